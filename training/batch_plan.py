@@ -1,0 +1,103 @@
+"""Which examples each step takes, and how they are dealt to ranks and micro-batches."""
+
+import bisect
+import heapq
+import itertools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+
+class BatchPlan:
+    """The examples of a step follow from the seed, the lengths and the global batch alone.
+
+    A token budget is filled in shuffled order and never exceeded, except by an example that is larger on its own.
+    """
+
+    def __init__(self, lengths: np.ndarray, seed: int, size: int | None = None, tokens: int | None = None) -> None:
+        if (size is None) == (tokens is None) or len(lengths) == 0:
+            raise ValueError("a plan needs examples, and either a size or a token budget")
+        self._lengths = lengths
+        self._seed = seed
+        self._size = size
+        self._tokens = tokens
+        self._steps_before_epoch = [0]
+        self._cached: tuple[int, np.ndarray, np.ndarray] | None = None
+
+    def examples(self, step: int) -> tuple[int, np.ndarray]:
+        """The epoch of a step (counted from 1), and the positions of its examples."""
+        while self._steps_before_epoch[-1] < step:
+            self._count_next_epoch()
+        epoch = bisect.bisect_left(self._steps_before_epoch, step) - 1
+        order, cuts = self._epoch(epoch)
+        index = step - 1 - self._steps_before_epoch[epoch]
+        return epoch, order[cuts[index] : cuts[index + 1]]
+
+    def steps_in(self, epochs: float) -> int:
+        while len(self._steps_before_epoch) <= math.ceil(epochs):
+            self._count_next_epoch()
+        before, after = self._steps_before_epoch[math.floor(epochs)], self._steps_before_epoch[math.ceil(epochs)]
+        return before + math.ceil(round(epochs % 1 * (after - before), 6))
+
+    def _count_next_epoch(self) -> None:
+        if self._size:
+            steps = math.ceil(len(self._lengths) / self._size)
+        else:
+            steps = len(self._epoch(len(self._steps_before_epoch) - 1)[1]) - 1
+        self._steps_before_epoch.append(self._steps_before_epoch[-1] + steps)
+
+    def _epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        if self._cached is None or self._cached[0] != epoch:
+            # NumPy freezes RandomState's stream, so a run resumes in the same order after an upgrade.
+            order = np.random.RandomState([self._seed, epoch]).permutation(len(self._lengths))
+            self._cached = (epoch, order, self._cuts(order))
+        return self._cached[1:]
+
+    def _cuts(self, order: np.ndarray) -> np.ndarray:
+        if self._tokens is None:
+            return np.append(np.arange(0, len(order), self._size), len(order))
+        tokens_before = np.concatenate([[0], np.cumsum(self._lengths[order], dtype=np.int64)])
+        furthest_end = np.searchsorted(tokens_before, tokens_before + self._tokens, side="right") - 1
+        cuts = [0]
+        while cuts[-1] < len(order):
+            cuts.append(max(furthest_end.item(cuts[-1]), cuts[-1] + 1))
+        return np.array(cuts)
+
+
+@dataclass(frozen=True)
+class Layout:
+    world_size: int
+    accumulation: int = 1
+    max_tokens: int | None = None
+
+    def deal(self, examples: np.ndarray, lengths: np.ndarray) -> list[list[list[int]]]:
+        """Micro-batches of near-equal cost, as [rank][micro-batch]. All ranks get as many; some may be empty."""
+        costs = dict(zip(examples.tolist(), lengths[examples].tolist(), strict=True))
+        shares = _balance(sorted(costs, key=lambda example: -costs[example]), costs, self.world_size)
+        count = self.accumulation
+        if self.max_tokens:
+            fullest = max(sum(min(costs[example], self.max_tokens) for example in share) for share in shares)
+            count = max(count, math.ceil(fullest / self.max_tokens))
+        count = min(count, max(map(len, shares)))  # no round in which every rank would run a dummy
+        while True:
+            dealt = [_balance(share, costs, count) for share in shares]
+            if all(self._fits(micro_batch, costs) for micro_batch in itertools.chain(*dealt)):
+                return dealt
+            count += 1
+
+    def _fits(self, micro_batch: list[int], costs: dict[int, int]) -> bool:
+        return (
+            not self.max_tokens or len(micro_batch) < 2 or sum(map(costs.__getitem__, micro_batch)) <= self.max_tokens
+        )
+
+
+def _balance(longest_first: list[int], costs: dict[int, int], count: int) -> list[list[int]]:
+    """Each example goes to the lightest part so far."""
+    parts: list[list[int]] = [[] for _ in range(count)]
+    loads = [(0, 0, index) for index in range(count)]
+    for example in longest_first:
+        load, size, index = loads[0]
+        parts[index].append(example)
+        heapq.heapreplace(loads, (load + costs[example], size + 1, index))
+    return parts

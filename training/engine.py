@@ -1,0 +1,177 @@
+"""A model with its optimizer, behind the calls that are the same for every layout."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from training.optimization import build_optimizer, moment_names
+from training.options import TrainingOptions
+from training.task import Batch, Sums, Weights
+from training.world import World
+
+Objective = Callable[[Any, Batch], tuple[torch.Tensor, Sums]]
+WEIGHT = "weight"
+
+
+class Caller(nn.Module):
+    """Runs a function of the model inside one forward pass, where DDP and ZeRO-3 see all that it touches."""
+
+    def __init__(self, model: nn.Module, device: torch.device, precision: str | None) -> None:
+        super().__init__()
+        self.model = model
+        self.device_type = device.type
+        self.autocast_dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision or "")
+
+    def forward(self, function: Callable[[Any, Batch], Any], batch: Batch) -> Any:
+        with torch.autocast(self.device_type, self.autocast_dtype, enabled=self.autocast_dtype is not None):
+            return function(self.model, batch)
+
+
+class Engine(ABC):
+    """All ranks call each method together. `kind` is WEIGHT or one of `moments`."""
+
+    wrapped: Any
+    optimizer: torch.optim.Optimizer
+    zero_stage: int | None = None
+
+    def __init__(self, model: nn.Module, options: TrainingOptions, world: World) -> None:
+        self.model = model
+        self.options = options
+        self.world = world
+        self.moments = moment_names(options)
+        self.trainable = {name: value for name, value in model.named_parameters() if value.requires_grad}
+        self.shapes = {name: value.shape for name, value in self.trainable.items()}
+        stored = model.state_dict()
+        self._buffer_names = [name for name, _ in model.named_buffers() if name in stored]
+
+    @abstractmethod
+    def accumulate(self, objective: Objective, batch: Batch, last: bool) -> Sums:
+        """Forward and backward. Gradients are averaged over ranks, and complete after the `last` micro-batch."""
+
+    @abstractmethod
+    def step(self, learning_rate: float) -> float:
+        """Clips, updates and clears. Returns the norm before clipping; if that is not finite, nothing was updated."""
+
+    @abstractmethod
+    def read(self, name: str, kind: str) -> torch.Tensor:
+        """A whole tensor of a trainable parameter, at the optimizer's precision."""
+
+    @abstractmethod
+    def write(self, name: str, kind: str, value: torch.Tensor) -> None: ...
+
+    @abstractmethod
+    def finish_writing(self, updates: int) -> None:
+        """Makes written tensors take effect, as the state after this many optimizer updates."""
+
+    @abstractmethod
+    def loss_scaler_state(self) -> dict[str, float]:
+        """Empty without fp16; else the `scale`, and what the engine needs to continue its schedule."""
+
+    @abstractmethod
+    def restore_loss_scaler(self, state: dict[str, float]) -> None: ...
+
+    def read_frozen(self, parameter: nn.Parameter) -> torch.Tensor:
+        return parameter.detach()
+
+    def call(self, function: Callable[[Any, Batch], Any], batch: Batch) -> Any:
+        with torch.no_grad():
+            return self.wrapped(function, batch)
+
+    def buffers(self) -> Weights:
+        """The buffers that belong to the model's state, such as running statistics."""
+        return {name: self.model.get_buffer(name) for name in self._buffer_names}
+
+    def gather_weights(self) -> Weights:
+        """A CPU copy of the whole model on rank 0, and nothing on the others."""
+        weights = {}
+        for name, parameter in self.model.named_parameters():
+            whole = self.read(name, WEIGHT) if name in self.trainable else self.read_frozen(parameter)
+            if self.world.is_main:
+                weights[name] = whole.to("cpu", copy=True)
+        if self.world.is_main:
+            weights.update({name: buffer.to("cpu", copy=True) for name, buffer in self.buffers().items()})
+        return weights
+
+    def _set_learning_rate(self, learning_rate: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate
+
+    def _state_of(self, tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+        """The optimizer's state for a tensor that it updates. Torch would only create it in the first step."""
+        state = self.optimizer.state[tensor]
+        if not state:
+            state["step"] = torch.zeros((), dtype=torch.float32, device=tensor.device)
+            state.update({moment: torch.zeros_like(tensor) for moment in self.moments})
+        return state
+
+
+class ReplicatedEngine(Engine):
+    """Every rank holds everything, with fp32 weights: one process, or DDP."""
+
+    def __init__(self, model: nn.Module, options: TrainingOptions, world: World) -> None:
+        super().__init__(model.to(world.device), options, world)
+        self.optimizer = build_optimizer(self.trainable.values(), options)
+        self._scaler = torch.amp.GradScaler(world.device.type, enabled=options.precision == "fp16")
+        self.wrapped = self._wrap(Caller(model, world.device, options.precision))
+
+    def _wrap(self, caller: Caller) -> Any:
+        if self.world.size > 1:
+            # DDP prints a warning whenever its search for unused parameters finds none.
+            caller.unused = nn.Parameter(torch.zeros(1))
+        return self.world.accelerator.prepare_model(caller)
+
+    def accumulate(self, objective: Objective, batch: Batch, last: bool) -> Sums:
+        with nullcontext() if last else self.world.accelerator.no_sync(self.wrapped):
+            loss, sums = self.wrapped(objective, batch)
+            self._scaler.scale(loss).backward()
+        return sums
+
+    def step(self, learning_rate: float) -> float:
+        parameters = list(self.trainable.values())
+        for parameter in parameters:
+            if parameter.grad is None:  # ZeRO steps such a parameter with zeros, so every layout must
+                parameter.grad = torch.zeros_like(parameter)
+        self._scaler.unscale_(self.optimizer)
+        norm_tensor = _gradient_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
+        norm = norm_tensor.item()
+        if math.isfinite(norm):
+            if 0 < self.options.max_grad_norm < norm + 1e-6:
+                nn.utils.clip_grads_with_norm_(parameters, self.options.max_grad_norm, norm_tensor)
+            self._set_learning_rate(learning_rate)
+            self.optimizer.step()
+        self._scaler.update()
+        self.optimizer.zero_grad()
+        return norm
+
+    def read(self, name: str, kind: str) -> torch.Tensor:
+        parameter = self.trainable[name]
+        return parameter.detach() if kind == WEIGHT else self._state_of(parameter)[kind]
+
+    def write(self, name: str, kind: str, value: torch.Tensor) -> None:
+        self.read(name, kind).copy_(value)
+
+    def finish_writing(self, updates: int) -> None:
+        for parameter in self.trainable.values():
+            self._state_of(parameter)["step"].fill_(updates)
+
+    def loss_scaler_state(self) -> dict[str, float]:
+        state = self._scaler.state_dict()
+        return {"scale": state["scale"], "steps_since_change": state["_growth_tracker"]} if state else {}
+
+    def restore_loss_scaler(self, state: dict[str, float]) -> None:
+        if state and self._scaler.is_enabled():
+            changes = {"scale": state["scale"], "_growth_tracker": int(state.get("steps_since_change", 0))}
+            self._scaler.load_state_dict({**self._scaler.state_dict(), **changes})
+
+
+def _gradient_norm(gradients: list[torch.Tensor]) -> torch.Tensor:
+    if gradients[0].is_cuda:
+        return nn.utils.get_total_norm(gradients)
+    # The CPU kernel adds in a plain fp32 loop, which drifts by whole percents over a large embedding.
+    row_norms = [torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in gradients]
+    return torch.linalg.vector_norm(torch.cat(row_norms).double()).float()

@@ -1,0 +1,137 @@
+"""Owns a run folder: its lock, its record and `status.json`."""
+
+import errno
+import fcntl
+import json
+import logging
+import os
+import socket
+import threading
+import uuid
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from trainyard import durable, run_folder
+from trainyard.errors import UserError
+
+logger = logging.getLogger(__name__)
+RECORD_VERSION = 1
+_OVERWRITTEN = (run_folder.CONFIG, run_folder.STATUS, run_folder.DATA_REPORT, run_folder.METRICS, run_folder.RECORD)
+
+
+@dataclass
+class Ending:
+    """Why all ranks must leave now, without meeting again."""
+
+    state: str
+    message: str
+    exit_status: int
+
+
+def claim(path: Path, script: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Locks the folder until this process ends, however it ends. Returns its record and its last status."""
+    record = _read_json(path / run_folder.RECORD)
+    if "run_id" not in record:
+        taken = [name for name in _OVERWRITTEN if (path / name).exists()]
+        if taken or run_folder.holds_training(path):
+            raise UserError(
+                f"{path} holds {taken[0] if taken else 'a model or checkpoints'} that no Trainyard run made. "
+                "Choose another --output_dir"
+            )
+    try:
+        (path / run_folder.LOGS).mkdir(parents=True, exist_ok=True)
+        _lock(path)
+    except OSError as error:
+        raise UserError(f"--output_dir {path} cannot be written: {error.strerror}") from None
+
+    record = _read_json(path / run_folder.RECORD)  # the last holder of the lock may have changed it
+    if record.get("format_version", 0) > RECORD_VERSION:
+        raise UserError(f"{path} was made by a newer Trainyard: upgrade")
+    if record.get("script", script) != script and run_folder.holds_training(path):
+        raise UserError(f"{path} holds a run of {record['script']}. Choose another --output_dir")
+    record = {"run_id": uuid.uuid4().hex, **record, "format_version": RECORD_VERSION, "script": script}
+    record["launch_id"] = uuid.uuid4().hex
+    durable.remove_drafts(path)
+    for stale in (path / run_folder.LOGS).glob(".ending-*"):
+        stale.unlink()
+    durable.write_json(path / run_folder.RECORD, record)
+    return record, _read_json(path / run_folder.STATUS)
+
+
+def _lock(path: Path) -> None:
+    # A POSIX lock: it works over NFS, and loader workers do not inherit it. The descriptor stays open for good.
+    descriptor = os.open(path / run_folder.LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            holder = os.read(descriptor, 200).decode(errors="replace")
+            raise UserError(
+                f"another run is using {path} ({holder}). Stop it, or choose another --output_dir"
+            ) from None
+        logger.warning("%s has no file locks (%s): make sure that no other run uses it", path, error.strerror)
+    os.ftruncate(descriptor, 0)
+    os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError):
+        content = json.loads(path.read_text(encoding="utf-8"))
+        return content if isinstance(content, dict) else {}
+    return {}
+
+
+class Folder:
+    """A claimed run folder. Every rank keeps the status up to date, so that any of them can report a failure."""
+
+    def __init__(self, path: Path, record: dict[str, Any], last_status: dict[str, Any], is_main: bool) -> None:
+        self.path = path
+        self.record = record
+        self._is_main = is_main
+        self._guard = threading.RLock()
+        self._ending_path = path / run_folder.LOGS / f".ending-{record['launch_id']}"
+        self._ended = False
+        blank = {"step": 0, "max_steps": None, "world_size": None, "zero_stage": None, "precision": None}
+        state = "finished" if self.finished else "running"
+        self.status: dict[str, Any] = {"state": state, **blank, **last_status} | {"state": state, "message": ""}
+
+    @property
+    def finished(self) -> dict[str, Any] | None:
+        """The course of the run that `final/` came from, unless that run was taken further."""
+        return self.record.get("finished") if (self.path / run_folder.FINAL).is_dir() else None
+
+    def is_visible(self) -> bool:
+        """Whether this process sees the record that rank 0 wrote for this launch."""
+        return _read_json(self.path / run_folder.RECORD).get("launch_id") == self.record["launch_id"]
+
+    def update_record(self, **changes: Any) -> None:
+        self.record.update(changes)
+        if self._is_main:
+            durable.write_json(self.path / run_folder.RECORD, self.record)
+
+    def update_status(self, **changes: Any) -> None:
+        with self._guard:
+            if not self._ended:
+                self.status.update(changes)
+                if self._is_main:
+                    durable.write_json(self.path / run_folder.STATUS, self.status)
+
+    def read_ending(self) -> Ending | None:
+        content = _read_json(self._ending_path)
+        return Ending(**content) if content else None
+
+    def end(self, ending: Ending) -> Ending:
+        """Tells the other ranks and `status.json`. The first rank to do so holds the cause, and that is returned."""
+        with self._guard:
+            with suppress(OSError), self._ending_path.open("x", encoding="utf-8") as file:
+                json.dump(asdict(ending), file)
+            ending = self.read_ending() or ending
+            self._ended = True
+            self.status["message"] = ending.message
+            if self.status["state"] != "finished":  # a refused launch does not undo a finished run
+                self.status["state"] = ending.state
+            with suppress(OSError):  # the disk may be full
+                durable.write_json(self.path / run_folder.STATUS, self.status)
+            return ending

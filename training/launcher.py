@@ -1,0 +1,67 @@
+"""What a worker can find out about the launcher that started it, and the launches that it must refuse."""
+
+import os
+import shlex
+import sys
+from dataclasses import dataclass
+
+import psutil
+
+from trainyard.command import flag_value
+from trainyard.errors import UserError
+
+
+@dataclass
+class Launcher:
+    arguments: list[str]
+    environment: dict[str, str]
+
+
+def under_launcher() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ or _one_process_launcher() is not None
+
+
+def _one_process_launcher() -> Launcher | None:
+    """The `accelerate launch` that started this script without torchrun, if there is one."""
+    if "RANK" in os.environ or "ACCELERATE_DYNAMO_BACKEND" not in os.environ:
+        return None
+    try:
+        parent = psutil.Process(os.getppid())
+        return Launcher(parent.cmdline(), parent.environ())
+    except psutil.Error:
+        return None
+
+
+def check_launch() -> None:
+    """Stops a launch that would train in one process, or in unconnected copies, without saying so."""
+    for mode in ("FSDP", "MEGATRON_LM"):
+        if os.environ.get(f"ACCELERATE_USE_{mode}", "").lower() == "true":
+            raise UserError(f"Accelerate is set up for {mode}, which Trainyard does not use. Shard with --deepspeed")
+    if "RANK" in os.environ:
+        return
+    script = shlex.join(sys.argv)
+    for variable in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "WORLD_SIZE"):
+        if int(os.environ.get(variable) or 1) > 1:
+            raise UserError(
+                f"{variable} is {os.environ[variable]}, but RANK is not set, so each process would train its own copy. "
+                "Start one `accelerate launch --multi_gpu` per node, as slurm/train.sbatch does"
+            )
+    if launcher := _one_process_launcher():
+        asked = flag_value(launcher.arguments, "--num_processes")
+        # For a count from a config file, the only trace is the rendezvous address that the launcher adds.
+        if int(asked or 1) > 1 or ("MASTER_ADDR" in os.environ and "MASTER_ADDR" not in launcher.environment):
+            raise UserError(
+                "several processes were asked for, but Accelerate started only one. Use --multi_gpu, which also "
+                f"works without GPUs:\n  accelerate launch --multi_gpu --num_processes {asked or 'N'} {script}"
+            )
+
+
+def launcher_limited_threads() -> bool:
+    """Whether OMP_NUM_THREADS=1 is only Accelerate's default, which would leave a CPU run on one core."""
+    launcher = _one_process_launcher()
+    return (
+        launcher is not None
+        and os.environ.get("OMP_NUM_THREADS") == "1"
+        and "OMP_NUM_THREADS" not in launcher.environment
+        and flag_value(launcher.arguments, "--num_cpu_threads_per_process") is None
+    )

@@ -1,0 +1,94 @@
+"""Builds this rank's micro-batches, step by step, ahead of time if there are workers."""
+
+import signal
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from training.batch_plan import Layout
+from training.options import TrainingOptions
+from training.task import Batch, Split, Task
+from training.world import World
+from trainyard.command import STOP_SIGNALS
+
+EVALUATION_EPOCH = -1
+
+
+@dataclass
+class MicroBatch:
+    batch: Batch
+    examples: list[int]
+    """Empty for a dummy, which runs the model so that ranks stay in step, and counts for nothing."""
+
+    def pin_memory(self) -> "MicroBatch":
+        return MicroBatch(_map_tensors(self.batch, torch.Tensor.pin_memory), self.examples)
+
+    def to(self, device: torch.device) -> Batch:
+        return _map_tensors(self.batch, lambda tensor: tensor.to(device, non_blocking=True))
+
+    @property
+    def counts(self) -> dict[str, float]:
+        return {name: float(count) if self.examples else 0.0 for name, count in self.batch["counts"].items()}
+
+
+@dataclass
+class _Steps(Dataset[list[MicroBatch]]):
+    split: Split
+    collate: Callable[..., Batch]
+    examples_of: Callable[[int], tuple[int, np.ndarray]]
+    layout: Layout
+    rank: int
+    seed: int
+
+    def __getitem__(self, step: int) -> list[MicroBatch]:
+        epoch, examples = self.examples_of(step)
+        shortest = int(examples[self.split.lengths[examples].argmin()])
+        micro_batches = self.layout.deal(examples, self.split.lengths)[self.rank]
+        return [MicroBatch(self._collate(chosen or [shortest], epoch), chosen) for chosen in micro_batches]
+
+    def _collate(self, examples: list[int], epoch: int) -> Batch:
+        key = [0, 0] if epoch == EVALUATION_EPOCH else [self.seed, epoch + 1]
+        generators = [np.random.default_rng([*key, example]) for example in examples]
+        fetch_many = getattr(self.split.rows, "__getitems__", None)
+        rows = fetch_many(examples) if fetch_many else [self.split.rows[example] for example in examples]
+        return self.collate(rows, generators)
+
+
+def load_steps(
+    task: Task,
+    split: Split,
+    examples_of: Callable[[int], tuple[int, np.ndarray]],
+    steps: Sequence[int],
+    layout: Layout,
+    options: TrainingOptions,
+    world: World,
+) -> Generator[list[MicroBatch], None, None]:
+    loader = DataLoader(
+        _Steps(split, task.collate, examples_of, layout, world.rank, options.seed),
+        sampler=steps,
+        batch_size=None,
+        collate_fn=list,  # type: ignore[arg-type]
+        num_workers=options.dataloader_num_workers,
+        pin_memory=options.dataloader_pin_memory and world.device.type == "cuda",
+    )
+    # Schedulers signal every process of a job. Workers inherit this mask, so they live until the save is done.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        iterator = iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    yield from iterator
+
+
+def _map_tensors(value: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, dict):
+        return {key: _map_tensors(item, function) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_map_tensors(item, function) for item in value]
+    return value

@@ -1,0 +1,47 @@
+"""One log file per rank. The console gets rank 0's messages, and every rank's warnings."""
+
+import faulthandler
+import logging
+import sys
+from pathlib import Path
+from typing import TextIO
+
+from tqdm import tqdm
+
+_LOGGERS = ("__main__", "data_prep", "modeling", "scripts", "training")
+FILE_ONLY = {"file_only": True}
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if getattr(record, "file_only", False):
+            return
+        serious = record.levelno >= logging.WARNING
+        stream = sys.stderr if serious else sys.stdout
+        try:
+            tqdm.write((f"{record.levelname.lower()}: " if serious else "") + self.format(record), file=stream)
+            stream.flush()
+        except (OSError, UnicodeError):
+            pass  # a launcher that died with our pipe must not cost the save
+
+
+def _attach(handler: logging.Handler) -> None:
+    for name in _LOGGERS:
+        logger = logging.getLogger(name)
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+        logger.addHandler(handler)
+
+
+def log_to_console(rank: int) -> None:
+    logging.raiseExceptions = False  # a full disk is reported once, not with every line
+    _attach(_Console(logging.INFO if rank == 0 else logging.WARNING))
+
+
+def log_to_file(folder: Path, rank: int) -> TextIO:
+    file = (folder / f"rank-{rank}.log").open("a", encoding="utf-8", errors="backslashreplace")
+    handler = logging.StreamHandler(file)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    _attach(handler)
+    faulthandler.enable(file)  # for crashes in native code
+    return file

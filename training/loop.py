@@ -1,0 +1,202 @@
+"""The training loop: step, log, evaluate, save."""
+
+import logging
+import resource
+import sys
+import time
+from contextlib import closing
+from typing import Any
+
+import torch
+
+from training.batch_plan import BatchPlan, Layout
+from training.engine import Engine
+from training.evaluation import evaluate
+from training.loader import MicroBatch, load_steps
+from training.optimization import learning_rate_at
+from training.reporting import Reporter, finite_or_null
+from training.resume import Progress
+from training.run import Run
+from training.saving import Saver
+from training.step import Step, StepResult
+from training.stopping import REASONS
+from training.task import Task
+from training.totals import Totals, with_total_loss
+from trainyard.errors import ExplainedError
+
+logger = logging.getLogger(__name__)
+_STATUS_SECONDS = 1.0
+
+
+class Loop:
+    """All ranks run it alike. Only rank 0 has a reporter."""
+
+    def __init__(
+        self,
+        run: Run[Any],
+        task: Task,
+        engine: Engine,
+        plan: BatchPlan,
+        total_steps: int,
+        progress: Progress,
+        saver: Saver,
+        reporter: Reporter | None,
+    ) -> None:
+        assert task.train is not None
+        self._run, self._options, self._world = run, run.options, run.world
+        self._task, self._split, self._engine, self._plan = task, task.train, engine, plan
+        self._total_steps, self._progress, self._saver, self._reporter = total_steps, progress, saver, reporter
+        self._unlogged = Totals.from_state(progress.unlogged, run.world)
+        self._work_done, self._seconds_worked = 0, 0.0
+        self._status_written = 0.0
+        self._diagnosis: str | None = None
+        self._stopped_by = ""
+        self._save_is_overdue = False
+
+    def run(self) -> str:
+        """Trains to the end and returns "", or saves and returns what stopped it."""
+        options, progress = self._options, self._progress
+        layout = Layout(self._world.size, options.gradient_accumulation_steps, options.max_tokens_per_device)
+        steps = range(progress.step + 1, self._total_steps + 1)
+        self._evaluate_and_save()  # step 0, or an evaluation that a stop cut short
+        loader = load_steps(self._task, self._split, self._plan.examples, steps, layout, options, self._world)
+        with closing(loader):
+            while progress.step < self._total_steps and not self._stopped_by:
+                started = time.perf_counter()
+                result = self._step(next(loader))
+                self._seconds_worked += time.perf_counter() - started
+                self._log(result)
+                self._stop_if_diverged()
+                self._check_requests()
+                self._evaluate_and_save()
+                if progress.step == options.stop_at_step and progress.step < self._total_steps:
+                    self._stopped_by = self._stopped_by or "--stop_at_step"
+                    self._save()
+        return self._stopped_by
+
+    def _is_due(self, interval: int) -> bool:
+        step = self._progress.step
+        return step == self._total_steps or (interval > 0 and step > 0 and step % interval == 0)
+
+    def _step(self, micro_batches: list[MicroBatch]) -> StepResult:
+        progress = self._progress
+        step = Step(self._engine, self._task, progress.step + 1, micro_batches)
+        result = step.run(learning_rate_at(progress.step + 1, self._total_steps, self._options))
+        progress.step += 1
+        if result.applied:
+            progress.skipped_in_a_row = 0
+            self._unlogged.add_sums(result.totals.sums)
+            self._unlogged.add_counts(result.totals.counts)
+        elif result.overflowed:
+            progress.overflow_steps += 1
+        else:
+            progress.skipped_steps += 1
+            progress.skipped_in_a_row += 1
+            self._report_skipped(step)
+        for micro_batch in micro_batches:
+            by_tokens = self._task.throughput_unit == "tokens"
+            examples = micro_batch.examples
+            self._work_done += int(self._split.lengths[examples].sum()) if by_tokens else len(examples)
+        return result
+
+    def _report_skipped(self, step: Step) -> None:
+        cause = ""
+        if self._diagnosis is None:
+            own = [
+                f"rank {self._world.rank}: {finding}, examples {', '.join(map(self._example_name, examples))}"
+                for finding, examples in step.diagnose()
+            ]
+            findings = [finding for findings in self._world.gather(own) for finding in findings]
+            self._diagnosis = "; ".join(findings) or "a replay of the step showed no NaN or Inf in any module"
+            cause = f": {self._diagnosis}"
+        if self._world.is_main:
+            logger.warning("step %d is not finite and was skipped%s", self._progress.step, cause)
+
+    def _example_name(self, position: int) -> str:
+        return str(self._split.rows[position].get("id", position))
+
+    def _stop_if_diverged(self) -> None:
+        in_a_row = self._progress.skipped_in_a_row
+        if in_a_row >= self._options.max_nonfinite_steps:
+            self._progress.skipped_in_a_row = 0  # a user who launches again gets as many tries again
+            self._save(prune=False)  # an older checkpoint may be the better place to go back to
+            raise ExplainedError(
+                f"{in_a_row} steps in a row were not finite (--max_nonfinite_steps); checkpoint-{self._progress.step} "
+                f"holds the weights from before them. The first cause: {self._diagnosis}"
+            )
+
+    def _log(self, result: StepResult) -> None:
+        progress, world = self._progress, self._world
+        if self._reporter:
+            self._reporter.advance()
+        self._run.folder.status["step"] = progress.step
+        if time.monotonic() - self._status_written > _STATUS_SECONDS:
+            self._run.folder.update_status()
+            self._status_written = time.monotonic()
+        if not self._is_due(self._options.logging_steps):
+            return
+
+        means = self._unlogged.means(world)
+        record: dict[str, Any] = with_total_loss(means, self._task.loss_weights) if means else {"loss": None}
+        record["grad_norm"] = result.grad_norm
+        record["learning_rate"] = learning_rate_at(progress.step, self._total_steps, self._options)
+        work = world.sum({"work": self._work_done})["work"]
+        record[f"{self._task.throughput_unit}_per_second"] = work / self._seconds_worked
+        record["peak_memory_mb"] = world.max([_peak_memory_mb(world.device)])[0]
+        record["epoch"] = self._plan.examples(progress.step)[0] + 1
+        if progress.skipped_steps:
+            record["skipped_steps"] = progress.skipped_steps
+        if scaler := self._engine.loss_scaler_state():
+            record.update(loss_scale=scaler["scale"], overflow_steps=progress.overflow_steps)
+        if self._reporter:
+            self._reporter.record(progress.step, record)
+        self._unlogged, self._work_done, self._seconds_worked = Totals(), 0, 0.0
+
+    def _check_requests(self) -> bool:
+        """Agrees among the ranks whether to stop, and whether the clock asks for a save."""
+        self._run.watchdog.beat()
+        reason, overdue = self._world.max([self._run.stop.pending(), self._saver.is_overdue()])
+        self._stopped_by = self._stopped_by or REASONS[int(reason)]
+        self._save_is_overdue = bool(overdue)
+        return bool(self._stopped_by)
+
+    def _evaluate_and_save(self) -> None:
+        options, progress = self._options, self._progress
+        is_due = progress.step == 0 or self._is_due(options.eval_steps)
+        if is_due and progress.evaluated_step < progress.step and not self._stopped_by:
+            self._evaluate()
+        is_best = self._saver.beats_best()
+        routine = self._is_due(options.save_steps) or self._save_is_overdue
+        already_saved = self._saver.saved_step == progress.step
+        if self._stopped_by or routine or (is_best and (options.load_best_model_at_end or already_saved)):
+            self._save()
+            if not (self._stopped_by or already_saved) and progress.step < self._total_steps:
+                self._saver.upload_midway()
+
+    def _evaluate(self) -> None:
+        task, progress = self._task, self._progress
+        if task.eval is None:
+            return
+        # A stop does not wait for a long evaluation, which is made up for after the resume.
+        metrics = evaluate(self._engine, task, task.eval, self._check_requests)
+        if metrics is None:
+            return
+        progress.evaluated_step, progress.last_evaluation = progress.step, finite_or_null(metrics)
+        if self._reporter:
+            self._reporter.record(progress.step, metrics)
+        if task.preview and "tensorboard" in self._options.report_to:
+            preview, weights, reporter = task.preview, self._engine.gather_weights(), self._reporter
+            self._run.on_main(lambda: reporter and reporter.show(progress.step, preview(weights)))
+
+    def _save(self, prune: bool = True) -> None:
+        if self._reporter:
+            self._reporter.flush()
+        self._progress.unlogged = self._unlogged.state(self._world)
+        self._saver.save(prune)
+        self._save_is_overdue = False
+
+
+def _peak_memory_mb(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)

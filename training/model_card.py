@@ -1,0 +1,39 @@
+"""The README of an exported model. It may be published, so it holds no local paths."""
+
+import textwrap
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from training.resume import Course
+from trainyard import __version__
+
+
+def write_model_card(
+    folder: Path, script: str, description: str, course: Course, step: int, evaluation: Mapping[str, Any]
+) -> None:
+    settings = {name: value for name, value in course.options.items() if value not in (None, [])}
+    batch = {"global_batch_size": course.global_batch_size, "global_batch_tokens": course.global_batch_tokens}
+    settings.update({name: value for name, value in batch.items() if value})
+    header: dict[str, Any] = {"tags": ["trainyard"]}
+    if (model := settings.pop("model", None)) and not Path(model).is_absolute():
+        header["base_model"] = model
+    settings = {name: value for name, value in settings.items() if not str(value).startswith("/")}
+
+    sections = [
+        f"---\n{yaml.safe_dump(header)}---",
+        f"# A model from `{script}`",
+        description,
+        f"Trained for {step} steps with Trainyard {__version__}.",
+        *(["## Evaluation", _as_text_block(evaluation)] if evaluation else []),
+        "## Settings",
+        _as_text_block(settings),
+    ]
+    (folder / "README.md").write_text("\n\n".join(filter(None, sections)) + "\n", encoding="utf-8")
+
+
+def _as_text_block(values: Mapping[str, Any]) -> str:
+    """An indented block, which no value can close or turn into markup."""
+    return textwrap.indent(yaml.safe_dump(dict(values), allow_unicode=True, sort_keys=False).rstrip(), "    ")

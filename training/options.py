@@ -1,0 +1,120 @@
+"""The options that every training script takes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+from training.command_line import option
+from trainyard.errors import UserError
+
+Precision = Literal["fp32", "bf16", "fp16"]
+
+_data = partial(option, group="model and data")
+_batch = partial(option, group="batch", at_least=1, one_of="batch size", sets_course=False)  # compared once resolved
+_layout = partial(option, group="layout and memory", sets_course=False)
+_optimisation = partial(option, group="optimisation")
+_run = partial(option, group="the run", sets_course=False)
+_reporting = partial(option, group="reporting and upload", sets_course=False)
+
+
+@dataclass
+class TrainingOptions:
+    model: str | None = _data(None, "Hub id or folder to start from, also an earlier final/", is_path=True)
+    # A resumed run compares the data by content, so the files may move.
+    train_data: list[str] = _data([], "Files or folders; none: the built-in sample", is_path=True, sets_course=False)
+    eval_data: list[str] = _data([], "Files or folders; none: a held-out share", is_path=True, sets_course=False)
+    eval_ratio: float = _data(0.05, "Share held out without --eval_data; 0: no evaluation", at_least=0, at_most=0.9)
+    on_bad_rows: Literal["error", "skip"] = _data("error", "What a malformed row does", sets_course=False)
+    prepare_only: bool = _data(False, "Check and cache the data, without loading weights", sets_course=False)
+    eval_only: bool = _data(False, "Evaluate --model on --eval_data", sets_course=False)
+    cache_dir: str | None = _data(
+        None, "Prepared data; default: $TRAINYARD_CACHE or ~/.cache/trainyard", is_path=True, sets_course=False
+    )
+    preprocessing_num_workers: int | None = _data(
+        None, "Threads that prepare the data; default: one per core, at most 16", at_least=1, sets_course=False
+    )
+
+    global_batch_size: int | None = _batch(None, "Examples in one step, over all processes (default: 16)")
+    global_batch_tokens: int | None = _batch(None, "Most tokens or frames in one step, over all processes")
+    per_device_train_batch_size: int | None = _batch(None, "Multiplied by processes and accumulation steps")
+
+    gradient_accumulation_steps: int = _layout(1, "Micro-batches per process and step", at_least=1)
+    max_tokens_per_device: int | None = _layout(None, "Add micro-batches until none is larger than this", at_least=1)
+    deepspeed: str | None = _layout(None, "DeepSpeed JSON, or a shipped one such as zero2", is_path=True)
+    precision: Precision | None = _layout(None, "Default: bf16 where a GPU has it, else fp32")
+    gradient_checkpointing: bool = _layout(False, "Recompute activations in the backward pass, to save memory")
+    deterministic: bool = _layout(False, "Use only deterministic CUDA kernels, for bit-identical runs")
+    per_device_eval_batch_size: int = _layout(8, "Examples per process in one evaluation pass", at_least=1)
+    dataloader_num_workers: int = _layout(0, "Processes per rank that build batches ahead", at_least=0)
+    dataloader_pin_memory: bool = _layout(True, "Pin batches for faster copies to a GPU")
+    ddp_timeout: int = _layout(1800, "Seconds without progress that end a distributed run", at_least=1)
+
+    optim: Literal["adamw", "adam", "adamw_torch", "adamw_torch_fused"] = _optimisation(
+        "adamw", "The optimizer; the last two are Hugging Face's names for adamw"
+    )
+    learning_rate: float = _optimisation(1e-4, "The peak learning rate", at_least=0)
+    lr_scheduler_type: Literal["constant", "linear", "cosine", "noam", "step"] = _optimisation(
+        "cosine", "What follows the warm-up"
+    )
+    warmup_steps: int = _optimisation(0, "Steps of linear warm-up", at_least=0, one_of="warm-up")
+    warmup_ratio: float | None = _optimisation(None, "Warm-up as a share", at_least=0, at_most=1, one_of="warm-up")
+    lr_decay_steps: list[int] = _optimisation([], "For the step schedule: the rate drops after each", at_least=1)
+    lr_decay_factor: float = _optimisation(0.1, "For the step schedule: the factor of each drop", at_least=0)
+    weight_decay: float = _optimisation(0.0, "Applies to matrices, not to biases and norm scales", at_least=0)
+    adam_beta1: float = _optimisation(0.9, "Adam's first decay rate", at_least=0, at_most=0.999999)
+    adam_beta2: float = _optimisation(0.999, "Adam's second decay rate", at_least=0, at_most=0.999999)
+    adam_epsilon: float = _optimisation(1e-8, "Adam's epsilon", at_least=1e-30)
+    amsgrad: bool = _optimisation(False, "Use the AMSGrad variant")
+    max_grad_norm: float = _optimisation(1.0, "Clip the gradient to this norm; 0: no clipping", at_least=0)
+    max_steps: int | None = _optimisation(None, "Steps to train; wins over epochs", at_least=0, sets_course=False)
+    num_train_epochs: float = _optimisation(3.0, "Passes over the data", at_least=0, sets_course=False)
+    seed: int = _optimisation(42, "Decides initial weights, split, order and dropout", at_least=0, at_most=2**32 - 1)
+
+    output_dir: str = _run("", "The run folder (default: outputs/SCRIPT)", is_path=True)
+    logging_steps: int = _run(10, "Steps between records; 0: only the last step", at_least=0)
+    eval_steps: int = _run(500, "Steps between evaluations; 0: only at the start and the end", at_least=0)
+    save_steps: int = _run(500, "Steps between checkpoints; 0: only at a stop and the end", at_least=0)
+    save_minutes: float = _run(30.0, "Also save when this long has passed since the last save; 0: never", at_least=0)
+    save_total_limit: int = _run(3, "Newest checkpoints kept beside the best one; 0: all", at_least=0)
+    load_best_model_at_end: bool = _run(False, "Make final/ from the best evaluated step instead of the last")
+    metric_for_best_model: str = _run("eval_loss", "Lowest wins if the name holds 'loss', else highest")
+    resume_from_checkpoint: str | None = _run(None, "Go on from this checkpoint, not the newest", is_path=True)
+    stop_at_step: int | None = _run(None, "Save and stop on reaching this step", at_least=1)
+    max_minutes: float | None = _run(None, "Save and stop this long after the launch", at_least=0)
+    max_nonfinite_steps: int = _run(10, "Skipped NaN or Inf steps in a row that end the run", at_least=1)
+
+    report_to: list[str] = _reporting(["tensorboard"], "tensorboard, none, or Accelerate's trackers such as wandb")
+    push_to_hub: bool = _reporting(False, "Upload final/; the token comes from HF_TOKEN or `hf auth login`")
+    hub_model_id: str | None = _reporting(None, "The repository (default: the run folder's name)")
+    hub_private_repo: bool = _reporting(True, "Whether a new repository is private")
+    hub_strategy: Literal["end", "every_save", "checkpoint", "all_checkpoints"] = _reporting(
+        "end", "Upload at the end, or the model at every save, or with the newest or every checkpoint too"
+    )
+
+    @classmethod
+    def defaults_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """A script's defaults that depend on what the user gave."""
+        return {}
+
+    def __post_init__(self) -> None:
+        if self.optim.startswith("adamw"):
+            self.optim = "adamw"
+        if not (self.global_batch_size or self.global_batch_tokens or self.per_device_train_batch_size):
+            self.global_batch_size = 16
+        if not self.metric_for_best_model.startswith("eval_"):
+            self.metric_for_best_model = f"eval_{self.metric_for_best_model}"
+        if self.resume_from_checkpoint and self.resume_from_checkpoint.lower() in ("true", "latest"):
+            self.resume_from_checkpoint = None  # resuming from the newest is what happens anyway
+        self.report_to = [name for name in map(str.lower, self.report_to) if name != "none"]
+
+        if self.eval_only and self.prepare_only:
+            raise UserError("--eval_only and --prepare_only exclude each other")
+        if self.eval_only and not self.model:
+            raise UserError("--eval_only needs --model")
+        if self.lr_scheduler_type == "noam" and not (self.warmup_steps or self.warmup_ratio):
+            raise UserError("--lr_scheduler_type noam needs --warmup_steps: the rate peaks there")
+        if (self.lr_scheduler_type == "step") != bool(self.lr_decay_steps):
+            raise UserError("--lr_scheduler_type step and --lr_decay_steps need each other")
+        if not self.eval_data and self.eval_ratio == 0 and (self.load_best_model_at_end or self.eval_only):
+            raise UserError("there is nothing to evaluate: give --eval_data, or an --eval_ratio above 0")

@@ -1,0 +1,151 @@
+"""One launch of a training script, from its command line to its exit status."""
+
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Generic, NoReturn, TypeVar
+
+from training import logs
+from training.deepspeed_config import DeepSpeedConfig
+from training.failures import explain
+from training.folder import Ending, Folder, claim
+from training.launcher import check_launch
+from training.options import TrainingOptions
+from training.reporting import check_trackers
+from training.startup import check_ranks_agree, resolve_options
+from training.stopping import REASONS, StopRequests
+from training.watchdog import Watchdog
+from training.world import World
+from training.zero_engine import start_deepspeed
+from trainyard import durable, run_folder
+from trainyard.command import flag_value
+from trainyard.errors import DataError, ExplainedError, UserError
+
+logger = logging.getLogger(__name__)
+Options = TypeVar("Options", bound=TrainingOptions)
+T = TypeVar("T")
+_PREPARATION_GRACE_SECONDS = 3.0  # under the launcher's shortest kill timer
+
+
+class Run(Generic[Options]):
+    """The options, the connected ranks and the claimed folder."""
+
+    def __init__(self, script: str, options: Options, deepspeed: DeepSpeedConfig | None, stop: StopRequests) -> None:
+        self.script = script
+        self.options = options
+        self.deepspeed = deepspeed
+        self.stop = stop
+        self.world = World(options, with_deepspeed=deepspeed is not None)
+        self.path = self.world.on_main(self._choose_folder)
+        record, last_status = self.world.on_main(lambda: claim(self.path, script))
+        self.folder = Folder(self.path, record, last_status, self.world.is_main)
+        self._leaving = threading.Lock()
+
+    def _choose_folder(self) -> Path:
+        path = Path(self.options.output_dir)
+        if (self.options.eval_only or self.options.prepare_only) and run_folder.holds_training(path):
+            path /= "eval" if self.options.eval_only else "prepare"
+            logger.info("%s holds a trained run, so this one writes to %s", path.parent, path)
+        return path
+
+    def start(self) -> None:
+        options, world = self.options, self.world
+        check_ranks_agree(world, options, self.folder)
+        log = logs.log_to_file(self.path / run_folder.LOGS, world.rank)
+        self.watchdog = Watchdog(self.folder, log, options.ddp_timeout, world.size == 1, self.leave)
+        self.stop.limit_minutes(options.max_minutes)
+        if world.is_main:
+            self.stop.stop_file = self.path / run_folder.STOP
+        if not self.folder.finished:
+            stage = self.deepspeed.stage if self.deepspeed else None
+            self.folder.update_status(world_size=world.size, zero_stage=stage, precision=options.precision)
+        if self.deepspeed:
+            start_deepspeed(self.engine_config(), self.deepspeed.source, world)
+
+    def engine_config(self) -> dict[str, Any]:
+        return self.deepspeed.for_engine(self.options, self.world.device.type == "cuda") if self.deepspeed else {}
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Does `work` on rank 0, for as long as it takes, and gives every rank the result."""
+        with self.watchdog.paused():
+            return self.world.on_main(work)
+
+    def prepare(self, work: Callable[[], T]) -> T:
+        """`on_main` for downloads and data preparation. With nothing to save yet, a stop request ends it."""
+        asked_at: list[float] = []
+
+        def stop_if_asked() -> Ending | None:
+            if not (reason := self.stop.pending()):
+                return None
+            asked_at.append(time.monotonic())
+            if asked_at[-1] - asked_at[0] < _PREPARATION_GRACE_SECONDS:
+                return None
+            self.stop.honoured()
+            return Ending("stopped", f"stopped by {REASONS[reason]} while preparing the data", 0)
+
+        def work_and_report() -> T:
+            try:
+                return work()
+            except DataError as error:
+                if error.report:
+                    durable.write_json(self.path / run_folder.DATA_REPORT, error.report)
+                raise UserError(str(error)) from None
+
+        self.watchdog.also_check = stop_if_asked
+        try:
+            return self.on_main(work_and_report)
+        finally:
+            self.watchdog.also_check = None
+
+    def leave(self, ending: Ending) -> NoReturn:
+        """Ends this rank at once, from any thread. An orderly exit could wait for ever on ranks that are gone."""
+        self._leaving.acquire()
+        ending = self.folder.end(ending)
+        quiet = logs.FILE_ONLY if os.environ.get("LOCAL_RANK", "0") != "0" else None
+        logger.log(logging.ERROR if ending.exit_status else logging.INFO, "%s", ending.message, extra=quiet)
+        os._exit(ending.exit_status)
+
+
+def run_script(options_class: type[Options], main: Callable[[Run[Options]], None], description: str | None) -> None:
+    """Starts a run, calls `main`, and reports whatever goes wrong in the console, the log and `status.json`."""
+    script, arguments = Path(sys.argv[0]).stem, sys.argv[1:]
+    rank = int(os.environ.get("RANK", "0"))
+    logs.log_to_console(rank)
+    stop = StopRequests()
+    output_dir = flag_value(arguments, "--output_dir")
+    try:
+        options, deepspeed = resolve_options(options_class, arguments, script, (description or "").partition("\n")[0])
+        output_dir = options.output_dir
+        check_launch()
+        check_trackers(options.report_to)
+        run = Run(script, options, deepspeed, stop)
+    except ExplainedError as error:
+        _refuse(error, script, output_dir if rank == 0 else None)
+
+    try:
+        run.start()
+        main(run)
+        run.watchdog.close()
+        run.world.close()
+    except Exception as error:
+        ending = explain(error, rank, options)
+        if not isinstance(error, ExplainedError):
+            follows_another = run.folder.read_ending() is not None
+            logger.exception("rank %d failed", rank, extra=logs.FILE_ONLY if ending or follows_another else None)
+        run.leave(ending or Ending("failed", f"rank {rank}: {type(error).__name__}: {error}", 1))
+
+
+def _refuse(error: ExplainedError, script: str, output_dir: str | None) -> NoReturn:
+    """Reports a launch that never got its folder. The status is left alone if the folder is not free to take."""
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        logger.error("%s", error)
+    if output_dir:
+        with suppress(UserError, OSError):
+            path = Path(output_dir).expanduser()
+            Folder(path, *claim(path, script), is_main=True).end(Ending("failed", str(error), error.exit_status))
+    sys.exit(error.exit_status)

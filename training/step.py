@@ -1,0 +1,118 @@
+"""One optimizer step over a global batch."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from training.engine import Engine
+from training.loader import MicroBatch
+from training.nonfinite import NonFiniteDetector
+from training.task import Batch, Sums, Task
+from training.totals import Totals
+
+
+@dataclass
+class StepResult:
+    totals: Totals
+    """Holds the step's share of the mean over steps: each loss term divided by its count, with a count of one."""
+    grad_norm: float
+    overflowed: bool
+    """Skipped only because the fp16 loss scale was too high."""
+
+    @property
+    def applied(self) -> bool:
+        return math.isfinite(self.grad_norm)
+
+
+def seed_torch(*key: int) -> None:
+    """Dropout and sampling follow from the key, so no checkpoint needs to hold a random state."""
+    torch.manual_seed(int(np.random.SeedSequence(key).generate_state(1, np.uint64)[0]))
+
+
+def count_locally(micro_batches: Iterable[MicroBatch]) -> dict[str, float]:
+    counts: Counter[str] = Counter()
+    for micro_batch in micro_batches:
+        counts.update(micro_batch.counts)
+    return dict(counts)
+
+
+def complete_batch(engine: Engine, task: Task, micro_batch: MicroBatch) -> MicroBatch:
+    if task.before_step is None:
+        return micro_batch
+    return MicroBatch(engine.call(task.before_step, micro_batch.to(engine.world.device)), micro_batch.examples)
+
+
+class Step:
+    def __init__(self, engine: Engine, task: Task, number: int, micro_batches: list[MicroBatch]) -> None:
+        self._engine = engine
+        self._task = task
+        self._key = (engine.options.seed, number, engine.world.rank)
+        if task.before_step:
+            seed_torch(*self._key, 0)
+        self._micro_batches = [complete_batch(engine, task, micro_batch) for micro_batch in micro_batches]
+        self._counts = engine.world.sum(count_locally(self._micro_batches))
+        # A NaN in the forward pass would stay in running statistics for good.
+        self._buffers_before = {name: buffer.clone() for name, buffer in engine.buffers().items()}
+
+    def run(self, learning_rate: float) -> StepResult:
+        engine, loss_weights = self._engine, self._task.loss_weights
+        scale = engine.loss_scaler_state().get("scale", 1.0)
+        totals = Totals()
+        for index, micro_batch in enumerate(self._micro_batches):
+            sums = self._accumulate(index, last=index == len(self._micro_batches) - 1)
+            totals.add_sums(sums if micro_batch.examples else {name: 0 * value for name, value in sums.items()})
+        grad_norm = engine.step(learning_rate)
+
+        for name in loss_weights:
+            totals.sums[name] = totals.sums[name] / (self._counts[name] or 1)
+        totals.add_counts({**self._counts, **dict.fromkeys(loss_weights, 1.0)})
+        overflowed = False
+        if not math.isfinite(grad_norm):
+            self._restore_buffers()
+            means = totals.means(engine.world)
+            loss_is_finite = all(math.isfinite(means[name]) for name in loss_weights)
+            overflowed = loss_is_finite and scale > 1
+        return StepResult(totals, grad_norm, overflowed)
+
+    def diagnose(self) -> list[tuple[str, list[int]]]:
+        """Replays the step and changes nothing. Returns where each micro-batch of this rank went wrong."""
+        scaler = self._engine.loss_scaler_state()
+        findings = []
+        for index, micro_batch in enumerate(self._micro_batches):
+            with NonFiniteDetector(self._engine.wrapped) as detector:
+                sums = self._accumulate(index, last=False)
+            bad_terms = [name for name in self._task.loss_weights if not sums[name].isfinite()]
+            finding = detector.forward_finding or (f"the sum `{bad_terms[0]}`" if bad_terms else None)
+            if micro_batch.examples and (finding := finding or detector.backward_finding):
+                findings.append((finding, micro_batch.examples))
+        # A step that is sure to be skipped is the one way to drop gradients that every engine has.
+        self._accumulate(0, last=True, poison=True)
+        self._engine.step(0.0)
+        self._engine.restore_loss_scaler(scaler)
+        self._restore_buffers()
+        return findings
+
+    def _accumulate(self, index: int, last: bool, poison: bool = False) -> Sums:
+        micro_batch, world = self._micro_batches[index], self._engine.world
+        # Engines average gradients over ranks, which the world size undoes.
+        share = math.nan if poison else world.size * bool(micro_batch.examples)
+        factors = {name: weight * share / (self._counts[name] or 1) for name, weight in self._task.loss_weights.items()}
+        seed_torch(*self._key, index + 1)
+        return self._engine.accumulate(partial(self._objective, factors), micro_batch.to(world.device), last)
+
+    def _objective(self, factors: Mapping[str, float], model: Any, batch: Batch) -> tuple[torch.Tensor, Sums]:
+        sums = self._task.compute_loss(model, batch)
+        loss = torch.stack([sums[name].float() * factor for name, factor in factors.items()]).sum()
+        # A non-finite loss can have finite gradients. Spoiling them tells all ranks, without waiting for the device.
+        loss = loss * torch.where(loss.isfinite(), 1.0, math.nan)
+        return loss, {name: value.detach() for name, value in sums.items()}
+
+    def _restore_buffers(self) -> None:
+        for name, buffer in self._engine.buffers().items():
+            buffer.copy_(self._buffers_before[name])

@@ -1,0 +1,60 @@
+"""What a script hands to the loop."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+Batch = dict[str, Any]
+Sums = dict[str, torch.Tensor]
+Weights = dict[str, torch.Tensor]
+
+
+@dataclass
+class Split:
+    rows: Any
+    """Indexed by position, giving a dict. Its "id", if any, names the example in messages."""
+    lengths: np.ndarray
+    """Each example's cost, in tokens or frames."""
+    fingerprint: str
+    """Changes when the content does."""
+
+
+@dataclass
+class Audio:
+    samples: torch.Tensor
+    sample_rate: int
+
+
+@dataclass
+class Task:
+    train: Split | None
+    eval: Split | None
+    data_report: dict[str, Any]
+
+    collate: Callable[[list[dict[str, Any]], list[np.random.Generator]], Batch]
+    """Joins rows, each with its own random generator. `batch["counts"]` holds a count for each sum of the loss."""
+    build_model: Callable[[], torch.nn.Module]
+    """Called once the options, the data and the run folder have passed their checks."""
+    compute_loss: Callable[[Any, Batch], Sums]
+    """Named sums over one micro-batch. It must call the same modules for every batch."""
+    export: Callable[[Weights, Path], None]
+    """Writes the model into an empty folder, on rank 0, from whole weights on the CPU."""
+
+    loss_weights: Mapping[str, float] = field(default_factory=lambda: {"loss": 1.0})
+    """The sums that are optimised. The others are metrics."""
+    throughput_unit: Literal["tokens", "samples"] = "tokens"
+    description: str = ""
+    """Markdown for the model card."""
+
+    before_step: Callable[[Any, Batch], Batch] | None = None
+    """Completes each micro-batch without gradients, before counts are summed: rollouts, reference scores."""
+    predict: Callable[[Any, Batch], list[Any]] | None = None
+    """A record per example, in evaluation."""
+    score: Callable[[Sequence[Any]], dict[str, float]] | None = None
+    """Metrics from the records of the whole evaluation set, in its order."""
+    preview: Callable[[Weights], Mapping[str, Audio | torch.Tensor]] | None = None
+    """Audio, or pictures as [3, height, width], for TensorBoard at each evaluation. Runs on rank 0."""

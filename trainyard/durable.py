@@ -1,0 +1,78 @@
+"""Writes that leave the old state or the new one, whenever the process is killed."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        # File names that are not UTF-8 reach reports as lone surrogates.
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+        flush_to_disk(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_text(path, json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def draft_of(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.partial")
+
+
+def remove_folder(folder: Path) -> None:
+    """Takes the name away first, so that a half-deleted folder never passes for a whole one."""
+    doomed = folder.with_name(f".{folder.name}.removed.partial")
+    shutil.rmtree(doomed, ignore_errors=True)
+    folder.rename(doomed)
+    shutil.rmtree(doomed, ignore_errors=True)
+
+
+def publish_folder(draft: Path, folder: Path) -> None:
+    """Gives a draft, whose files are on disk, its real name."""
+    flush_to_disk(draft)
+    if folder.exists():
+        remove_folder(folder)
+    draft.rename(folder)
+    flush_to_disk(folder.parent)
+
+
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """Yields an empty draft that replaces `folder` if the block succeeds."""
+    draft = draft_of(folder)
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for path in draft.rglob("*"):
+            flush_to_disk(path)
+        publish_folder(draft, folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def remove_drafts(parent: Path) -> None:
+    """Clears what killed writers left behind. Only for the owner of `parent`."""
+    for draft in parent.glob(".*.partial"):
+        if draft.is_dir():
+            shutil.rmtree(draft, ignore_errors=True)
+        else:
+            draft.unlink(missing_ok=True)

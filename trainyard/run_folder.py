@@ -1,0 +1,29 @@
+"""The names inside a run folder. Other programs rely on them: see docs/run-folder.md."""
+
+import re
+from pathlib import Path
+
+CONFIG = "config.yaml"
+STATUS = "status.json"
+RECORD = "run.json"
+STOP = "STOP"
+LOCK = ".lock"
+DATA_REPORT = "data_report.json"
+METRICS = "metrics.jsonl"
+FINAL = "final"
+LOGS = "logs"
+TENSORBOARD = "tensorboard"
+
+
+def checkpoint_path(folder: Path, step: int) -> Path:
+    return folder / f"checkpoint-{step}"
+
+
+def checkpoint_steps(folder: Path) -> list[int]:
+    """The steps that have a checkpoint, oldest first."""
+    matches = (re.fullmatch(r"checkpoint-(0|[1-9][0-9]*)", path.name) for path in folder.glob("checkpoint-*"))
+    return sorted(int(match[1]) for match in matches if match)
+
+
+def holds_training(folder: Path) -> bool:
+    return bool(checkpoint_steps(folder)) or (folder / FINAL).exists()
