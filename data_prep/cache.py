@@ -1,0 +1,81 @@
+"""Prepared data, made once and made again when any file that it came from changes."""
+
+import hashlib
+import json
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TextIO
+
+from trainyard import durable
+from trainyard.errors import UserError
+
+_INPUTS = "inputs.jsonl"
+_ABANDONED_SECONDS = 7 * 24 * 3600
+Watch = Callable[[Path], None]
+
+
+def ignore(_path: Path) -> None:
+    """A `Watch` for reading files a second time."""
+
+
+def cache_root(chosen: str | None) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "trainyard"
+    return Path(chosen or os.environ.get("TRAINYARD_CACHE") or default).expanduser().absolute()
+
+
+def cached(root: Path, name: str, settings: Mapping[str, Any], build: Callable[[Path, Watch], None]) -> Path:
+    """The folder that `build(folder, watch)` filled. It must `watch` each file and folder before it looks at it.
+
+    Entries never change once they have their name, so runs can share a cache and need no lock.
+    """
+    key = f"{name}-{hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]}"
+    for entry in root.glob(f"{key}-*"):
+        if _is_current(entry):
+            return entry
+
+    draft = root / f".{key}-{uuid.uuid4().hex}.partial"
+    try:
+        draft.mkdir(parents=True)
+    except (PermissionError, NotADirectoryError, FileExistsError) as error:
+        raise UserError(f"the cache {root} cannot be written: {error.strerror}. Choose another --cache_dir") from None
+    _remove_abandoned_drafts(root)
+    try:
+        with (draft / _INPUTS).open("w") as inputs:
+            build(draft, lambda path: _note(inputs, path))
+        for path in draft.iterdir():
+            durable.flush_to_disk(path)
+        entry = root / f"{key}-{uuid.uuid4().hex[:8]}"
+        durable.publish_folder(draft, entry)
+        return entry
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _signature(path: str) -> list[int] | None:
+    try:
+        status = os.stat(path)  # noqa: PTH116 (this runs for every clip)
+    except (OSError, ValueError):
+        return None
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def _note(inputs: TextIO, path: Path) -> None:
+    inputs.write(json.dumps([str(path), _signature(str(path))]) + "\n")
+
+
+def _is_current(entry: Path) -> bool:
+    try:
+        with (entry / _INPUTS).open() as inputs:
+            return all(_signature(path) == signature for path, signature in map(json.loads, inputs))
+    except (OSError, ValueError):
+        return False
+
+
+def _remove_abandoned_drafts(root: Path) -> None:
+    for draft in root.glob(".*.partial"):
+        if (signature := _signature(str(draft))) and time.time() - signature[1] / 1e9 > _ABANDONED_SECONDS:
+            shutil.rmtree(draft, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""Text and speech tokens for the CosyVoice2 language model."""

@@ -1,0 +1,265 @@
+"""Users' corpora in; text and speech tokens out, in streaming passes: screen, fit the codec if need be, encode."""
+
+import hashlib
+import itertools
+import json
+import logging
+import time
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from data_prep import cache
+from data_prep.cosyvoice.screening import Filters, Screen, Screened
+from data_prep.cosyvoice.token_source import Choice, TokenSource
+from data_prep.holdout import content_key, hold_out
+from data_prep.parallel import Workers, start_workers
+from data_prep.prepared import PreparedSplit, SplitWriter, open_split
+from data_prep.rows import (
+    BadRow,
+    LeftOut,
+    SplitReport,
+    length_statistics,
+    log_summary,
+    raise_on_empty,
+    raise_on_malformed,
+)
+from data_prep.speech.corpus import read_corpus
+from data_prep.speech.utterance import Utterance
+from modeling.cosyvoice.codec import FILE_NAME as CODEC_FILE
+from modeling.cosyvoice.codec import MelCodec, stacked_frames
+from modeling.cosyvoice.config import BUILT_IN_CODEC, CODES_PER_SECOND, FROM_DATA
+from modeling.cosyvoice.folder import ModelFolder
+from modeling.cosyvoice.official_tokenizer import OfficialSpeechTokenizer
+from modeling.cosyvoice.text_tokenizer import byte_tokenizer, encode_text
+from trainyard import durable
+from trainyard.errors import DataError
+
+logger = logging.getLogger(__name__)
+FORMAT_VERSION = 1
+SAMPLE = Path(__file__).parents[1] / "samples" / "speech" / "metadata.csv"
+_SCHEMA = pa.schema({"id": pa.string(), "text_tokens": pa.list_(pa.int32()), "speech_tokens": pa.list_(pa.int32())})
+_SPLITS = ("train", "eval")
+_DROPPED = -1
+_VECTORS_PER_CODE = 32  # how much audio the codec is fitted on, at most
+_CHUNK = 16
+
+
+@dataclass
+class DataSettings:
+    train_data: list[str]
+    eval_data: list[str]
+    eval_ratio: float = 0.05
+    seed: int = 42
+    skip_bad_rows: bool = False
+    filters: Filters = Filters()
+    speech_token_source: Choice = "auto"
+    codec_size: int = 1024
+    speech_token_size: int = 6561
+    """For a new model whose data brings tokens."""
+
+
+@dataclass
+class PreparedSpeech:
+    train: PreparedSplit | None
+    eval: PreparedSplit | None
+    report: dict[str, Any]
+    codec: MelCodec | None
+    """The one that was fitted for a new model."""
+
+    @classmethod
+    def open(cls, folder: Path) -> "PreparedSpeech":
+        train, evaluation = (open_split(folder, name) for name in _SPLITS)
+        report = json.loads((folder / "report.json").read_text(encoding="utf-8"))
+        return cls(train, evaluation, report, MelCodec.load(folder) if (folder / CODEC_FILE).exists() else None)
+
+
+def prepare(settings: DataSettings, model: ModelFolder | None, cache_dir: str | None, workers: int | None) -> Path:
+    """The folder of prepared data, from the cache if nothing has changed."""
+    identity = {"format": FORMAT_VERSION, **asdict(settings)}
+    if model:
+        text_tokenizer = hashlib.sha256(model.text_tokenizer.to_str().encode()).hexdigest()
+        has_tokenizer = TokenSource(model, "auto").has_official_tokenizer
+        identity["model"] = [
+            text_tokenizer,
+            model.config.speech_tokenizer,
+            model.config.speech_token_size,
+            has_tokenizer,
+        ]
+
+    def build(folder: Path, watch: cache.Watch) -> None:
+        logger.info("Preparing the data")
+        with start_workers(workers) as pool:
+            _Preparation(settings, model, pool).write(folder, watch)
+
+    folder = cache.cached(cache.cache_root(cache_dir), "cosyvoice", identity, build)
+    report = json.loads((folder / "report.json").read_text(encoding="utf-8"))
+    logger.info("Prepared data is in %s; speech tokens: %s", folder, report["speech_tokenizer"])
+    for split in _SPLITS:
+        if split in report:
+            log_summary(split, report[split])
+    return folder
+
+
+@dataclass
+class _Scan:
+    """A few bytes for each row of one option's files, so that the later passes know what to do with it."""
+
+    sources: list[str]
+    destination: np.ndarray  # an index into _SPLITS, or _DROPPED
+    keys: np.ndarray
+    seconds: np.ndarray
+
+
+class _Preparation:
+    def __init__(self, settings: DataSettings, model: ModelFolder | None, workers: Workers) -> None:
+        self._settings = settings
+        self._model = model
+        self._workers = workers
+        self._source = TokenSource(model, settings.speech_token_source)
+        self._text_tokenizer = model.text_tokenizer if model else byte_tokenizer()
+        self._reports = {split: SplitReport() for split in _SPLITS}
+        self._logged_at = time.monotonic()
+
+    def write(self, folder: Path, watch: cache.Watch) -> None:
+        settings = self._settings
+        given = {"train": settings.train_data, "eval": settings.eval_data}
+        scans = {split: self._screen(split, sources, watch) for split, sources in given.items() if sources}
+        self._check(scans)
+        if "eval" not in scans:
+            train = scans["train"]
+            kept = np.flatnonzero(train.destination != _DROPPED)
+            train.destination[kept[hold_out(train.keys[kept], settings.eval_ratio)]] = _SPLITS.index("eval")
+
+        speech_tokenizer = self._model.config.speech_tokenizer if self._model else FROM_DATA
+        if self._model is None and self._source.kind == BUILT_IN_CODEC:
+            codec = self._fit_codec(scans["train"])
+            codec.save(folder)
+            self._source.use_codec(codec)
+            speech_tokenizer = codec.identity
+        tokens_from = self._encode(scans.values(), folder)
+        self._check(scans)
+        report: dict[str, Any] = {name: split.as_dict() for name, split in self._reports.items() if split.rows_kept}
+        if "eval" in report:
+            report["eval"]["held_out_from_train_data"] = "eval" not in scans
+        durable.write_json(
+            folder / "report.json",
+            {**report, "speech_tokenizer": speech_tokenizer, "rows_by_token_source": tokens_from},
+        )
+
+    def _check(self, splits: Iterable[str]) -> None:
+        if not self._settings.skip_bad_rows:
+            raise_on_malformed(self._reports)
+        for split in splits:
+            raise_on_empty(split, self._reports)
+
+    def _screen(self, split: str, sources: list[str], watch: cache.Watch) -> _Scan:
+        settings, source, report = self._settings, self._source, self._reports[split]
+        codes = self._model.config.speech_token_size if self._model else settings.speech_token_size
+        limit = OfficialSpeechTokenizer.max_seconds if source.has_official_tokenizer else float("inf")
+        screen = Screen(self._text_tokenizer, settings.filters, source.takes_audio, codes, limit)
+
+        def checked_rows() -> Iterator[Utterance | LeftOut]:
+            for row in read_corpus(sources, watch):
+                if isinstance(row, Utterance):
+                    source.check(row)
+                    if source.takes_audio(row) and row.audio and isinstance(row.audio.source, Path):
+                        watch(row.audio.source)
+                yield row
+
+        destination, keys, seconds = array("b"), array("Q"), array("f")
+        for row in self._workers.map(screen, checked_rows(), _CHUNK):
+            if isinstance(row, LeftOut):
+                report.leave_out(row, stop_on_malformed=not settings.skip_bad_rows)
+            else:
+                report.rows_kept += 1
+                source.offer_spot_check(row.utterance)
+            destination.append(_DROPPED if isinstance(row, LeftOut) else _SPLITS.index(split))
+            keys.append(0 if isinstance(row, LeftOut) else self._key(row))
+            seconds.append(0 if isinstance(row, LeftOut) else row.seconds)
+            self._log_progress("Checked %d rows", len(keys))
+        source.verify_spot_checks()
+        return _Scan(sources, np.array(destination), np.array(keys), np.array(seconds))
+
+    def _key(self, row: Screened) -> int:
+        speech = round(row.seconds, 6) if self._source.takes_audio(row.utterance) else row.utterance.speech_tokens
+        return content_key(self._settings.seed, row.utterance.text, speech)
+
+    def _rows_again(self, scan: _Scan, wanted: np.ndarray) -> Iterator[tuple[int, Utterance]]:
+        for index, row in itertools.zip_longest(range(len(wanted)), read_corpus(scan.sources, cache.ignore)):
+            if index is None or row is None or (wanted[index] and isinstance(row, LeftOut)):
+                raise DataError(f"{', '.join(scan.sources)} changed while it was being prepared. Run again")
+            if wanted[index] and isinstance(row, Utterance):
+                yield index, row
+
+    def _fit_codec(self, scan: _Scan) -> MelCodec:
+        """On a seeded sample of the training clips, whose size does not grow with the data."""
+        settings = self._settings
+        training = np.flatnonzero(scan.destination == _SPLITS.index("train"))
+        shuffled = training[np.argsort(scan.keys[training], kind="stable")]
+        vectors_before = (np.cumsum(scan.seconds[shuffled], dtype=float) - scan.seconds[shuffled]) * CODES_PER_SECOND
+        wanted = np.zeros(len(scan.keys), dtype=bool)
+        wanted[shuffled[vectors_before < _VECTORS_PER_CODE * settings.codec_size]] = True
+
+        def features(item: tuple[int, Utterance]) -> torch.Tensor | None:
+            try:
+                return stacked_frames(item[1].audio.read(MelCodec.sample_rate)) if item[1].audio else None
+            except BadRow:
+                return None  # the encoding pass reports it
+
+        clips = [
+            clip for clip in self._workers.map(features, self._rows_again(scan, wanted), _CHUNK) if clip is not None
+        ]
+        if not clips:
+            raise DataError(f"none of the audio in {', '.join(scan.sources)} can be decoded")
+        logger.info("Fitting the built-in codec on %d clips", len(clips))
+        return MelCodec.fit(torch.cat(clips), settings.codec_size, settings.seed, self._workers.map)
+
+    def _encode(self, scans: Iterable[_Scan], folder: Path) -> dict[str, int]:
+        """Writes both splits, and returns how many rows got their speech tokens from where."""
+        writers = [SplitWriter(folder, split, _SCHEMA) for split in _SPLITS]
+        tokens_from = {"data": 0, "audio": 0}
+
+        def with_tokenizer(scan: _Scan) -> Iterator[tuple[int, Utterance]]:
+            for index, row in self._rows_again(scan, scan.destination != _DROPPED):
+                if self._source.takes_audio(row):
+                    self._source.tokenizer()  # loaded once, before the threads need it
+                yield index, row
+
+        for scan in scans:
+            for index, row, tokens in self._workers.map(self._tokenize, with_tokenizer(scan), _CHUNK):
+                split = scan.destination[index]
+                if isinstance(tokens, LeftOut):
+                    self._reports[_SPLITS[split]].leave_out(tokens, not self._settings.skip_bad_rows)
+                    continue
+                text, speech = tokens
+                record = {"id": row.id.encode(errors="replace").decode(), "text_tokens": text, "speech_tokens": speech}
+                writers[split].add(record, len(text) + len(speech) + 2, content=tokens)
+                tokens_from["audio" if self._source.takes_audio(row) else "data"] += 1
+                self._log_progress("Encoded %d rows", sum(tokens_from.values()))
+        for writer, report in zip(writers, self._reports.values(), strict=True):
+            lengths = writer.close()
+            report.rows_kept, report.lengths = len(lengths), length_statistics(lengths)
+        return tokens_from
+
+    def _tokenize(self, item: tuple[int, Utterance]) -> tuple[int, Utterance, tuple[list[int], list[int]] | LeftOut]:
+        index, row = item
+        speech = row.speech_tokens or []
+        if self._source.takes_audio(row) and row.audio:
+            tokenizer = self._source.tokenizer()
+            try:
+                speech = tokenizer.encode(row.audio.read(tokenizer.sample_rate))
+            except BadRow as error:
+                return index, row, LeftOut(row.audio_place or row.place, str(error), id=row.id)
+        return index, row, (encode_text(self._text_tokenizer, row.text), speech)
+
+    def _log_progress(self, message: str, count: int) -> None:
+        if time.monotonic() - self._logged_at > 15:
+            self._logged_at = time.monotonic()
+            logger.info(message, count)

@@ -1,0 +1,88 @@
+"""The checks and filters of one utterance, which need no more than its audio's header."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tokenizers import Tokenizer
+
+from data_prep.rows import BadRow, LeftOut
+from data_prep.speech.utterance import Utterance
+from modeling.cosyvoice.config import CODES_PER_SECOND
+from modeling.cosyvoice.text_tokenizer import encode_text
+
+_MAX_CHARACTERS_PER_TOKEN = 200
+
+
+@dataclass(frozen=True)
+class Filters:
+    """Named like the options that set them."""
+
+    min_seconds: float = 0.0
+    max_seconds: float = 60.0
+    max_text_tokens: int = 1000
+    min_text_tokens_per_second: float = 0.0
+    max_text_tokens_per_second: float = 100.0
+    min_sample_rate: int = 0
+
+
+@dataclass
+class Screened:
+    utterance: Utterance
+    text_tokens: list[int]
+    seconds: float
+
+
+@dataclass
+class Screen:
+    text_tokenizer: Tokenizer
+    filters: Filters
+    takes_audio: Callable[[Utterance], bool]
+    """Whether speech tokens are to be made from the audio, not taken from the row."""
+    speech_token_size: int
+    tokenizer_max_seconds: float = float("inf")
+
+    def __call__(self, row: Utterance | LeftOut) -> Screened | LeftOut:
+        if isinstance(row, LeftOut):
+            return row
+        if not row.text:
+            return LeftOut(row.place, "the text is empty", id=row.id)
+        try:
+            seconds, sample_rate = self._measure(row)
+        except BadRow as error:
+            return LeftOut((self.takes_audio(row) and row.audio_place) or row.place, str(error), id=row.id)
+        if len(row.text) > _MAX_CHARACTERS_PER_TOKEN * self.filters.max_text_tokens:  # not worth tokenizing
+            return LeftOut(row.place, f"{len(row.text)} characters is over --max_text_tokens", False, row.id)
+        text_tokens = encode_text(self.text_tokenizer, row.text)
+        if reason := self._filter(len(text_tokens), seconds, sample_rate):
+            return LeftOut(row.place, reason, malformed=False, id=row.id)
+        return Screened(row, text_tokens, seconds)
+
+    def _measure(self, row: Utterance) -> tuple[float, int | None]:
+        if self.takes_audio(row):
+            if row.audio is None:
+                raise BadRow("there is no audio to make speech tokens from")
+            return row.audio.probe()
+        if (tokens := row.speech_tokens) is None:
+            raise BadRow("there are no speech tokens, which --speech_token_source data asks for")
+        if tokens and not 0 <= min(tokens) <= max(tokens) < self.speech_token_size:
+            outlier = min(tokens) if min(tokens) < 0 else max(tokens)
+            raise BadRow(f"the speech token {outlier} is outside 0 to {self.speech_token_size - 1}")
+        return len(tokens) / CODES_PER_SECOND, None
+
+    def _filter(self, text_length: int, seconds: float, sample_rate: int | None) -> str | None:
+        if seconds == 0:
+            return "no speech tokens (upstream stores none for clips over 30 s)"
+        if sample_rate and seconds > self.tokenizer_max_seconds:
+            return f"{seconds:.4g} s is over the speech tokenizer's limit of {self.tokenizer_max_seconds:g} s"
+        measures = {
+            "seconds": seconds,
+            "text_tokens": text_length,
+            "text_tokens_per_second": text_length / seconds,
+            "sample_rate": sample_rate,
+        }
+        for option, limit in vars(self.filters).items():
+            bound, _, measure = option.partition("_")
+            value = measures[measure]
+            if value is not None and (value < limit if bound == "min" else value > limit):
+                return f"{value:.5g} is {'under' if bound == 'min' else 'over'} --{option} {limit:g}"
+        return None

@@ -1,0 +1,74 @@
+"""One prepared split on disk: an Arrow file that is written as a stream and read by memory map."""
+
+import hashlib
+import json
+from array import array
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from datasets import Dataset
+
+from trainyard.errors import UserError
+
+_ROWS_PER_BATCH = 1000
+
+
+class SplitWriter:
+    def __init__(self, folder: Path, name: str, schema: pa.Schema) -> None:
+        self._stem = folder / name
+        self._schema = schema
+        self._file = self._stem.with_suffix(".arrow").open("wb")
+        self._writer = pa.ipc.new_stream(self._file, schema)
+        self._rows: list[dict[str, Any]] = []
+        self._lengths = array("i")
+        self._digest = hashlib.sha256()
+
+    def add(self, row: dict[str, Any], length: int, content: object) -> None:
+        """`content` is what training learns from the row. Names and paths stay out of it, so that data may move."""
+        self._rows.append(row)
+        self._lengths.append(length)
+        self._digest.update(repr(content).encode())
+        if len(self._rows) == _ROWS_PER_BATCH:
+            self._write_rows()
+
+    def _write_rows(self) -> None:
+        self._writer.write_batch(pa.RecordBatch.from_pylist(self._rows, self._schema))
+        self._rows = []
+
+    def close(self) -> np.ndarray:
+        """Returns the lengths."""
+        self._write_rows()
+        self._writer.close()
+        self._file.close()
+        lengths = np.array(self._lengths, dtype=np.int32)
+        np.save(self._stem.with_suffix(".npy"), lengths)
+        self._stem.with_suffix(".json").write_text(json.dumps({"fingerprint": self._digest.hexdigest()[:32]}))
+        return lengths
+
+
+@dataclass
+class PreparedSplit:
+    rows: Dataset
+    lengths: np.ndarray
+    fingerprint: str
+
+
+def open_split(folder: Path, name: str) -> PreparedSplit | None:
+    """None for a split without rows."""
+    stem = folder / name
+    try:
+        lengths = np.load(stem.with_suffix(".npy"))
+        if len(lengths) == 0:
+            return None
+        fingerprint = json.loads(stem.with_suffix(".json").read_text())["fingerprint"]
+        rows = Dataset.from_file(str(stem.with_suffix(".arrow")))
+        if len(rows) != len(lengths):
+            raise ValueError(f"{len(rows)} of {len(lengths)} rows")
+    except (OSError, ValueError, EOFError) as error:
+        if not folder.exists():
+            raise UserError(f"this node does not see {folder}. --cache_dir must be on a shared file system") from None
+        raise UserError(f"the prepared data is damaged ({error}). Remove {folder} and it is made again") from None
+    return PreparedSplit(rows, lengths, fingerprint)

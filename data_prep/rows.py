@@ -1,0 +1,101 @@
+"""The account of every row that is read: kept, filtered out, or malformed."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from trainyard.errors import DataError
+
+logger = logging.getLogger(__name__)
+MAX_MALFORMED_ROWS = 100_000
+_LISTED_IN_MESSAGES = 100
+
+
+@dataclass(frozen=True, slots=True)
+class LeftOut:
+    place: str
+    """`file:line`, or just the file where it has no lines."""
+    reason: str
+    malformed: bool = True
+    """False for a sound row that a filter took out."""
+    id: str | None = None
+
+
+class BadRow(Exception):
+    """Raised where the reason is known, and caught where the place is."""
+
+
+@dataclass
+class SplitReport:
+    left_out: list[LeftOut] = field(default_factory=list)
+    rows_kept: int = 0
+    lengths: dict[str, Any] = field(default_factory=dict)
+    _malformed: int = 0
+
+    def leave_out(self, row: LeftOut, stop_on_malformed: bool) -> None:
+        self.left_out.append(row)
+        self._malformed += row.malformed
+        if stop_on_malformed and self._malformed >= MAX_MALFORMED_ROWS:
+            raise_on_malformed({"data": self})
+
+    def as_dict(self) -> dict[str, Any]:
+        rows = [
+            {
+                "place": row.place,
+                "id": row.id,
+                "reason": row.reason,
+                "kind": "malformed" if row.malformed else "filtered",
+            }
+            for row in self.left_out
+        ]
+        read = self.rows_kept + len(rows)
+        return {"rows_read": read, "rows_kept": self.rows_kept, "lengths": self.lengths, "left_out": rows}
+
+
+def length_statistics(lengths: np.ndarray) -> dict[str, float]:
+    if len(lengths) == 0:
+        return {}
+    spread = {"mean": float(lengths.mean()), "median": float(np.median(lengths))}
+    return {"min": int(lengths.min()), **spread, "max": int(lengths.max()), "total": int(lengths.sum())}
+
+
+def _listed(rows: list[LeftOut]) -> str:
+    lines = [f"\n  {row.place}: {row.reason}" for row in rows[:_LISTED_IN_MESSAGES]]
+    more = len(rows) - len(lines)
+    return "".join(lines) + (f"\n  and {more} more, all in data_report.json" if more else "")
+
+
+def raise_on_malformed(reports: dict[str, SplitReport]) -> None:
+    # The same file may be given for both splits.
+    if rows := list(dict.fromkeys(row for report in reports.values() for row in report.left_out if row.malformed)):
+        raise DataError(
+            f"{len(rows)} malformed row(s). Mend them, or leave them out with --on_bad_rows skip:{_listed(rows)}",
+            {name: report.as_dict() for name, report in reports.items()},
+        )
+
+
+def raise_on_empty(split: str, reports: dict[str, SplitReport]) -> None:
+    if reports[split].rows_kept == 0:
+        left_out = reports[split].left_out
+        raise DataError(
+            f"--{split}_data has no usable row{':' if left_out else ''}{_listed(left_out)}",
+            {name: report.as_dict() for name, report in reports.items()},
+        )
+
+
+def log_summary(split: str, report: dict[str, Any]) -> None:
+    lengths = report["lengths"]
+    logger.info(
+        "%s: %d of %d rows kept; lengths %d to %d, mean %.1f",
+        *(split, report["rows_kept"], report["rows_read"], lengths["min"], lengths["max"], lengths["mean"]),
+    )
+    if left_out := report["left_out"]:
+        kinds = " and ".join(f"{count} {kind}" for kind, count in Counter(row["kind"] for row in left_out).items())
+        first = left_out[0]
+        logger.warning(
+            "%s: left out %s, all named in data_report.json. The first is %s: %s",
+            *(split, kinds, first["place"], first["reason"]),
+        )

@@ -1,0 +1,1 @@
+"""Recordings with transcripts, in the layouts that people keep them in."""

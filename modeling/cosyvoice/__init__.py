@@ -1,0 +1,1 @@
+"""The CosyVoice2 language model: text tokens in, speech tokens out."""

@@ -1,0 +1,134 @@
+"""A model with its tokenizers, as it is opened from a folder, made anew, and exported."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from tokenizers import Tokenizer
+
+from modeling.cosyvoice import official
+from modeling.cosyvoice.codec import FILE_NAME as CODEC_FILE
+from modeling.cosyvoice.codec import MelCodec
+from modeling.cosyvoice.config import BUILT_IN_CODEC, OFFICIAL_TOKENIZER, CosyVoiceConfig, Sampling
+from modeling.cosyvoice.model import CosyVoiceLM
+from modeling.cosyvoice.official_tokenizer import OfficialSpeechTokenizer
+from modeling.cosyvoice.text_tokenizer import byte_tokenizer, official_tokenizer
+from modeling.model_source import find_model
+from trainyard.errors import UserError
+from trainyard.text_files import read_text
+
+FORMAT_VERSION = 1
+MODEL_TYPE = "trainyard_cosyvoice2"
+CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
+
+
+def locate(name: str) -> Path:
+    return find_model(name, [CONFIG, WEIGHTS, TOKENIZER, CODEC_FILE, official.WEIGHTS, *official.RUNTIME_FILES])
+
+
+@dataclass
+class ModelFolder:
+    """Everything but the weights, which are only read by `build_model`."""
+
+    config: CosyVoiceConfig
+    text_tokenizer: Tokenizer
+    codec: MelCodec | None = None
+    weights_file: Path | None = None
+    official_folder: Path | None = None
+
+    @classmethod
+    def open(cls, path: Path) -> "ModelFolder":
+        """An earlier `final/`, the official folder, or a `.pt` file inside the official folder."""
+        if path.is_dir() and (path / CONFIG).is_file() and MODEL_TYPE in read_text(path / CONFIG):
+            return cls._open_exported(path)
+        folder, weights_file = (path, path / official.WEIGHTS) if path.is_dir() else (path.parent, path)
+        for other in ("cosyvoice.yaml", "cosyvoice3.yaml"):
+            if (folder / other).exists() and not (folder / official.SETTINGS).exists():
+                raise UserError(f"--model: {folder} has {other}; only CosyVoice2 is supported")
+        if not (weights_file.is_file() and (folder / official.BACKBONE).is_dir()):
+            hint = f" Did you mean {path / 'final'}?" if (path / "final").is_dir() else ""
+            raise UserError(
+                f"--model: {path} is neither an official CosyVoice2 folder (with {official.WEIGHTS} and "
+                f"{official.BACKBONE}/) nor the final/ of a run.{hint}"
+            )
+        config = official.read_config(folder)
+        tokenizer = official_tokenizer(folder / official.BACKBONE, config.backbone["vocab_size"])
+        return cls(config, tokenizer, weights_file=weights_file, official_folder=folder)
+
+    @classmethod
+    def _open_exported(cls, folder: Path) -> "ModelFolder":
+        try:
+            stored = json.loads(read_text(folder / CONFIG))
+        except json.JSONDecodeError as error:
+            raise UserError(f"{folder / CONFIG}:{error.lineno}: not JSON: {error.msg}") from None
+        if stored.pop("format_version") > FORMAT_VERSION:
+            raise UserError(f"--model: {folder} was made by a newer Trainyard: upgrade")
+        del stored["model_type"]
+        pairs = {name: tuple(stored[name]) for name in ("mix_ratio", "speech_per_text_token")}
+        config = CosyVoiceConfig(**{**stored, **pairs, "sampling": Sampling(**stored["sampling"])})
+        has_codec = config.speech_tokenizer_kind == BUILT_IN_CODEC
+        for name in (WEIGHTS, TOKENIZER, *([CODEC_FILE] if has_codec else [])):
+            if not (folder / name).is_file():
+                raise UserError(f"--model: {folder} lacks {name}")
+
+        codec = MelCodec.load(folder) if has_codec else None
+        is_official = config.speech_tokenizer_kind == OFFICIAL_TOKENIZER
+        present = codec.identity if codec else official.speech_tokenizer_identity(folder) if is_official else ""
+        if ":" in present:
+            if ":" in config.speech_tokenizer and present != config.speech_tokenizer:
+                raise UserError(
+                    f"--model: {folder} holds the tokenizer {present}, but learned {config.speech_tokenizer}"
+                )
+            config.speech_tokenizer = present
+        tokenizer = Tokenizer.from_file(str(folder / TOKENIZER))
+        return cls(config, tokenizer, codec, folder / WEIGHTS, folder if is_official else None)
+
+    @classmethod
+    def new(cls, hidden_size: int, layers: int, heads: int, speech_tokenizer: str, codes: int) -> "ModelFolder":
+        """A model without weights, which reads text as bytes."""
+        tokenizer = byte_tokenizer()
+        backbone = {
+            "vocab_size": tokenizer.get_vocab_size(),
+            "hidden_size": hidden_size,
+            "intermediate_size": 3 * hidden_size,
+            "num_hidden_layers": layers,
+            "num_attention_heads": heads,
+            "num_key_value_heads": heads,
+            "rms_norm_eps": 1e-6,
+            "rope_theta": 10000.0,
+        }
+        # Upstream's least length, two speech tokens per text token, is too much for a byte.
+        return cls(CosyVoiceConfig(backbone, codes, speech_tokenizer, speech_per_text_token=(0.25, 20)), tokenizer)
+
+    def speech_tokenizer(self) -> MelCodec | OfficialSpeechTokenizer | None:
+        """What turns audio into this model's speech tokens, if it has that."""
+        if self.official_folder and (self.official_folder / official.SPEECH_TOKENIZER).is_file():
+            return OfficialSpeechTokenizer(self.official_folder / official.SPEECH_TOKENIZER)
+        return self.codec
+
+    def build_model(self) -> CosyVoiceLM:
+        if self.weights_file is None:
+            return CosyVoiceLM(self.config)
+        if self.weights_file.suffix != ".safetensors":
+            return CosyVoiceLM.from_weights(self.config, official.read_weights(self.weights_file))
+        try:
+            weights = safetensors.torch.load_file(self.weights_file)
+        except SafetensorError as error:
+            raise UserError(f"--model: {self.weights_file} is damaged: {error}") from None
+        return CosyVoiceLM.from_weights(self.config, official.to_our_names(weights))
+
+    def export(self, weights: Mapping[str, torch.Tensor], folder: Path) -> None:
+        stored = {"model_type": MODEL_TYPE, "format_version": FORMAT_VERSION, **asdict(self.config)}
+        (folder / CONFIG).write_text(json.dumps(stored, indent=1) + "\n", encoding="utf-8")
+        (folder / TOKENIZER).write_text(self.text_tokenizer.to_str(), encoding="utf-8")
+        safetensors.torch.save_file(official.to_their_names(weights), folder / WEIGHTS)
+        (folder / WEIGHTS).chmod((folder / CONFIG).stat().st_mode)  # safetensors ignores the umask
+        if self.codec:
+            self.codec.save(folder)
+        if self.official_folder:
+            official.write_weights(weights, folder / official.WEIGHTS)
+            official.copy_runtime_files(self.official_folder, folder)

@@ -1,0 +1,66 @@
+"""How text and speech tokens are interleaved into one sequence, and several sequences into one batch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from modeling.cosyvoice.config import CosyVoiceConfig
+
+MARKER, TEXT, SPEECH = range(3)  # the three embedding tables
+START, TASK = range(2)  # the markers
+IGNORED = -1
+
+
+@dataclass
+class Laid:
+    """One sequence. Targets are aligned with inputs: there is no further shift."""
+
+    tables: list[int]
+    inputs: list[int]
+    targets: list[int]
+
+
+def allows_bistream(text_length: int, speech_length: int, config: CosyVoiceConfig) -> bool:
+    text_block, speech_block = config.mix_ratio
+    return speech_length * text_block > text_length * speech_block
+
+
+def lay_out(text: Sequence[int], speech: Sequence[int], bistream: bool, config: CosyVoiceConfig) -> Laid:
+    """START; in bistream, full blocks of text and speech; then the rest of the text, TASK and the rest of speech."""
+    text_block, speech_block = config.mix_ratio
+    blocks = len(text) // text_block if bistream else 0
+    laid = Laid([MARKER], [START], [IGNORED])
+
+    def add(lead_tables: list[int], lead: list[int], spoken: Sequence[int], closing: int) -> None:
+        laid.tables += lead_tables + [SPEECH] * len(spoken)
+        laid.inputs += [*lead, *spoken]
+        laid.targets += [IGNORED] * (len(lead) - 1) + [*spoken, closing]
+
+    for block in range(blocks):
+        lead = list(text[block * text_block : (block + 1) * text_block])
+        add([TEXT] * text_block, lead, speech[block * speech_block : (block + 1) * speech_block], config.fill_token)
+    rest = text[blocks * text_block :]
+    add([TEXT] * len(rest) + [MARKER], [*rest, TASK], speech[blocks * speech_block :], config.end_token)
+    return laid
+
+
+def pack(sequences: Sequence[Laid]) -> dict[str, Any]:
+    """Sequences end to end, with every index worked out here so that the model never waits for a GPU."""
+    tables = np.concatenate([sequence.tables for sequence in sequences])
+    inputs = np.concatenate([sequence.inputs for sequence in sequences])
+    targets = np.concatenate([sequence.targets for sequence in sequences])
+    lengths = [len(sequence.inputs) for sequence in sequences]
+    scored = np.flatnonzero(targets != IGNORED)
+    arrays = {
+        "marker_ids": inputs[tables == MARKER],
+        "text_ids": inputs[tables == TEXT],
+        "speech_ids": inputs[tables == SPEECH],
+        "order": np.argsort(np.argsort(tables, kind="stable")),  # where each position sits among the three above
+        "position_ids": np.concatenate([np.arange(length) for length in lengths]),
+        "scored": scored,
+        "targets": targets[scored],
+    }
+    return {**{name: torch.from_numpy(array).long() for name, array in arrays.items()}, "lengths": lengths}

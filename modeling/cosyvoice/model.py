@@ -1,0 +1,63 @@
+"""The network: a Qwen2 decoder between three embedding tables and a speech-token head."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import Qwen2Config, Qwen2Model
+
+from modeling.chunked_loss import linear_cross_entropy
+from modeling.cosyvoice.config import CosyVoiceConfig
+from modeling.packed_attention import PACKED, Packing
+from trainyard.errors import UserError
+
+
+class CosyVoiceLM(nn.Module):
+    def __init__(self, config: CosyVoiceConfig) -> None:
+        super().__init__()
+        self.config = config
+        # The official config says bfloat16, which would round the fp32 weights of llm.pt.
+        settings = {name: value for name, value in config.backbone.items() if name not in ("torch_dtype", "dtype")}
+        backbone_config = Qwen2Config(**settings, attn_implementation=PACKED)
+        width = backbone_config.hidden_size
+        self.backbone = Qwen2Model(backbone_config)  # without the text head, whose logits upstream throws away
+        self.llm_embedding = nn.Embedding(2, width)
+        self.speech_embedding = nn.Embedding(config.speech_vocabulary, width)
+        self.llm_decoder = nn.Linear(width, config.speech_vocabulary)
+        for module in (self.llm_embedding, self.speech_embedding, self.llm_decoder):
+            nn.init.normal_(module.weight, std=backbone_config.initializer_range)
+        nn.init.zeros_(self.llm_decoder.bias)
+
+    @classmethod
+    def from_weights(cls, config: CosyVoiceConfig, weights: Mapping[str, torch.Tensor]) -> "CosyVoiceLM":
+        with torch.device("meta"):
+            model = cls(config)
+        try:
+            model.load_state_dict({name: tensor.float() for name, tensor in weights.items()}, assign=True)
+        except RuntimeError as error:
+            raise UserError(
+                f"--model: the weights do not fit their config. {' '.join(str(error).split())[:600]}"
+            ) from None
+        model.backbone.rotary_emb = type(model.backbone.rotary_emb)(model.backbone.config)  # its tables are not stored
+        return model
+
+    def embed(self, batch: Mapping[str, Any]) -> torch.Tensor:
+        """[1, positions, width] for a batch from `layout.pack`."""
+        by_table = [
+            self.llm_embedding(batch["marker_ids"]),
+            self.backbone.embed_tokens(batch["text_ids"]),
+            self.speech_embedding(batch["speech_ids"]),
+        ]
+        return torch.cat(by_table).index_select(0, batch["order"])[None]
+
+    def forward(self, batch: Mapping[str, Any], smoothing: float = 0.0) -> tuple[torch.Tensor, torch.Tensor]:
+        """The summed loss over the positions that have a target, and how many of them were guessed right."""
+        hidden = self.backbone(
+            inputs_embeds=self.embed(batch),
+            position_ids=batch["position_ids"][None],
+            packing=Packing.of(batch["lengths"], batch["order"].device),
+            use_cache=False,
+        ).last_hidden_state[0]
+        scored, head = hidden.index_select(0, batch["scored"]), self.llm_decoder
+        return linear_cross_entropy(scored, head.weight, head.bias, batch["targets"], smoothing)

@@ -1,0 +1,43 @@
+"""From a text of any length to speech tokens."""
+
+import re
+from collections.abc import Sequence
+
+import torch
+from tokenizers import Tokenizer
+
+from modeling.cosyvoice.decoding import generate
+from modeling.cosyvoice.model import CosyVoiceLM
+from modeling.cosyvoice.text_tokenizer import encode_text
+
+_TOKENS_PER_PIECE = 80
+_END_OF_PROMPT = "<|endofprompt|>"
+_AFTER_A_SENTENCE = re.compile(r"(?<=[.!?;])(?=\s)|(?<=[\u3002\uff01\uff1f\uff1b\n])")
+
+
+def split_into_pieces(text: str, tokenizer: Tokenizer) -> list[str]:
+    """Whole sentences, joined while they stay about as short as the utterances that models learn from."""
+    pieces = [""]
+    for sentence in _AFTER_A_SENTENCE.split(text):
+        if pieces[-1].strip() and len(encode_text(tokenizer, pieces[-1] + sentence)) > _TOKENS_PER_PIECE:
+            pieces.append("")
+        pieces[-1] += sentence
+    return [" ".join(piece.split()) for piece in pieces if piece.strip()]
+
+
+def speak(
+    model: CosyVoiceLM,
+    tokenizer: Tokenizer,
+    text: str,
+    seed: int,
+    prompt_text: str = "",
+    prompt_speech: Sequence[int] = (),
+) -> list[int]:
+    """An instruction before <|endofprompt|> applies to every piece, and is not itself spoken."""
+    instruction, mark, spoken = text.rpartition(_END_OF_PROMPT)
+    prompt = encode_text(tokenizer, instruction + mark + prompt_text)
+    generator = torch.Generator().manual_seed(seed)
+    tokens: list[int] = []
+    for piece in split_into_pieces(spoken, tokenizer):
+        tokens += generate(model, encode_text(tokenizer, piece), generator, prompt, prompt_speech)
+    return tokens

@@ -1,0 +1,60 @@
+"""Mel spectrograms, and the way back to audio by Griffin-Lim."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+
+@dataclass(frozen=True)
+class MelScale:
+    """Centred Hann frames, and Slaney's scale with filters of equal area, as in librosa."""
+
+    sample_rate: int
+    fft_size: int
+    hop: int
+    bins: int
+
+    @cached_property
+    def filters(self) -> torch.Tensor:
+        """[bins, frequencies]"""
+        from transformers.audio_utils import mel_filter_bank
+
+        frequencies, top = self.fft_size // 2 + 1, self.sample_rate / 2
+        bank = mel_filter_bank(frequencies, self.bins, 0, top, self.sample_rate, norm="slaney", mel_scale="slaney")
+        return torch.from_numpy(bank.T.copy()).float()
+
+    @cached_property
+    def _window(self) -> torch.Tensor:
+        return torch.hann_window(self.fft_size)
+
+    def _spectrum(self, samples: torch.Tensor) -> torch.Tensor:
+        padding = "reflect" if len(samples) > self.fft_size // 2 else "constant"
+        return torch.stft(samples, self.fft_size, self.hop, window=self._window, pad_mode=padding, return_complex=True)
+
+    def spectrogram(self, samples: torch.Tensor, power: float = 1.0) -> torch.Tensor:
+        """[bins, 1 + len(samples) // hop]"""
+        return self.filters @ self._spectrum(samples).abs() ** power
+
+    def to_audio(self, mel: torch.Tensor, iterations: int = 64) -> torch.Tensor:
+        """Audio whose magnitude `spectrogram` is near `mel`, by fast Griffin-Lim (Perraudin and others, 2013)."""
+        magnitude = self._spread_over_frequencies(mel)
+        length = (mel.shape[1] - 1) * self.hop
+        phase = 2 * math.pi * torch.rand(magnitude.shape, generator=torch.Generator().manual_seed(0))
+        estimate, previous = torch.polar(magnitude, phase), None
+        for _ in range(iterations):
+            consistent = self._spectrum(
+                torch.istft(estimate, self.fft_size, self.hop, window=self._window, length=length)
+            )
+            pushed = consistent if previous is None else consistent + 0.99 * (consistent - previous)
+            estimate, previous = magnitude * pushed.sgn(), consistent
+        return torch.istft(estimate, self.fft_size, self.hop, window=self._window, length=length)
+
+    def _spread_over_frequencies(self, mel: torch.Tensor) -> torch.Tensor:
+        """Non-negative least squares, by multiplicative updates."""
+        wanted = self.filters.T @ mel
+        magnitude = wanted.clone()
+        for _ in range(50):
+            magnitude *= wanted / (self.filters.T @ (self.filters @ magnitude)).clamp_min(1e-20)
+        return magnitude

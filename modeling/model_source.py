@@ -1,0 +1,23 @@
+"""Turns `--model` into a local folder."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainyard.errors import UserError
+
+
+def find_model(name: str, wanted_files: Sequence[str]) -> Path:
+    """A path as it is, or the download of a hub id. A mistyped path is an error, never a fresh model."""
+    path = Path(name).expanduser()
+    if path.exists():
+        return path
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or path.parent.exists():
+        raise UserError(f"--model: {name} does not exist")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=list(wanted_files)))
+    except Exception as error:  # the client raises its HTTP library's errors as well as its own
+        cause = type(error).__name__  # its text may quote the request's headers
+        raise UserError(f"--model: {name} does not exist as a path, nor could the hub give it ({cause})") from None

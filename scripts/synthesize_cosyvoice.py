@@ -1,0 +1,96 @@
+"""Speaks a text with a trained model: a wav for the built-in codec, else the speech tokens as JSON.
+
+python scripts/synthesize_cosyvoice.py --model outputs/train_cosyvoice/final --text "Hello." --output hello.wav
+"""
+
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from data_prep.rows import BadRow
+from data_prep.speech.audio import Clip, write_wav
+from modeling.cosyvoice.config import CODES_PER_SECOND
+from modeling.cosyvoice.folder import ModelFolder, locate
+from modeling.cosyvoice.synthesis import speak
+from training.command_line import option, parse
+from trainyard import durable
+from trainyard.errors import UserError, exit_on_explained_error
+from trainyard.text_files import is_garbled
+
+MAX_TEXT_CHARACTERS = 20_000
+MAX_PROMPT_SECONDS = 30
+
+
+@dataclass
+class Options:
+    model: str = option("", "A final/ folder, the official folder, or a hub id", is_path=True)
+    text: str = option("", "What to say")
+    output: str = option("", "The file to write (default: speech.wav, or speech.json for speech tokens)")
+    overwrite: bool = option(False, "Replace the output if it exists")
+    prompt_audio: str | None = option(None, "A recording whose voice to continue", is_path=True)
+    prompt_text: str = option("", "The words of --prompt_audio")
+    seed: int = option(0, "Another seed gives another reading", at_least=0, at_most=2**32 - 1)
+    top_p: float | None = option(None, "Default: the model's, usually 0.8", at_least=1e-6, at_most=1)
+    top_k: int | None = option(None, "Default: the model's, usually 25", at_least=1)
+
+    def __post_init__(self) -> None:
+        if not self.model or not self.text.rpartition("<|endofprompt|>")[2].strip():
+            raise UserError("--model and --text are needed")
+        if len(self.text) > MAX_TEXT_CHARACTERS or is_garbled(self.text + self.prompt_text):
+            raise UserError(f"--text must be UTF-8, and at most {MAX_TEXT_CHARACTERS:,} characters")
+        if bool(self.prompt_audio) != bool(self.prompt_text):
+            raise UserError("--prompt_audio and --prompt_text need each other")
+
+
+def output_path(options: Options, source: ModelFolder) -> Path:
+    path = Path(options.output or ("speech.wav" if source.codec else "speech.json")).expanduser()
+    if path.suffix.lower() == ".wav" and not source.codec:
+        path = path.with_suffix(".json")
+        print(f"This model has no built-in codec, so its speech tokens go to {path}", file=sys.stderr)
+    if source.codec and path.suffix.lower() not in (".wav", ".json"):
+        raise UserError("--output must end in .wav, or in .json for the speech tokens")
+    if path.is_dir() or (path.exists() and not options.overwrite):
+        raise UserError(f"{path} exists. Choose another --output, or add --overwrite true")
+    return path
+
+
+def prompt_tokens(audio: str, source: ModelFolder) -> list[int]:
+    if (tokenizer := source.speech_tokenizer()) is None:
+        raise UserError("--prompt_audio needs a speech tokenizer, and --model has none")
+    clip = Clip(Path(audio))
+    try:
+        if clip.probe()[0] > MAX_PROMPT_SECONDS:
+            raise UserError(f"--prompt_audio is longer than {MAX_PROMPT_SECONDS} seconds")
+        return tokenizer.encode(clip.read(tokenizer.sample_rate))
+    except BadRow as error:
+        raise UserError(f"--prompt_audio: {error}") from None
+
+
+def main(options: Options) -> None:
+    source = ModelFolder.open(locate(options.model))
+    path = output_path(options, source)
+    prompt = prompt_tokens(options.prompt_audio, source) if options.prompt_audio else []
+    sampling = source.config.sampling
+    source.config.sampling = replace(
+        sampling, top_p=options.top_p or sampling.top_p, top_k=options.top_k or sampling.top_k
+    )
+    model = source.build_model().to("cuda" if torch.cuda.is_available() else "cpu").eval()
+    tokens = speak(model, source.text_tokenizer, options.text, options.seed, options.prompt_text, prompt)
+
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if source.codec and path.suffix.lower() == ".wav":
+            write_wav(path, source.codec.decode(tokens), source.codec.sample_rate)
+        else:
+            tokenizer = source.config.speech_tokenizer
+            durable.write_json(path, {"text": options.text, "speech_tokenizer": tokenizer, "speech_tokens": tokens})
+    except OSError as error:
+        raise UserError(f"--output {path} cannot be written: {error.strerror}") from None
+    print(f"Wrote {len(tokens) / CODES_PER_SECOND:.1f} seconds of speech to {path}")
+
+
+if __name__ == "__main__":
+    with exit_on_explained_error():
+        main(parse(Options, sys.argv[1:], __doc__.partition("\n")[0]))
