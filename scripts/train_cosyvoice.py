@@ -65,7 +65,7 @@ class Options(TrainingOptions):
     max_seconds: float = _filter(Filters.max_seconds, "Leave out longer clips")
     max_text_tokens: int = _filter(Filters.max_text_tokens, "Leave out longer texts")
     min_text_tokens_per_second: float = _filter(Filters.min_text_tokens_per_second, "Leave out slower speech")
-    max_text_tokens_per_second: float = _filter(Filters.max_text_tokens_per_second, "Leave out faster speech")
+    max_text_tokens_per_second: float | None = _filter(None, "Leave out faster speech")
     min_sample_rate: int = _filter(Filters.min_sample_rate, "Leave out audio at a lower rate")
 
     @classmethod

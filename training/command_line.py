@@ -149,6 +149,8 @@ def _build_parser(options_class: type, description: str) -> jsonargparse.Argumen
         if typing.get_origin(hint) is list:
             settings = {"type": typing.get_args(hint)[0], "nargs": "*"}
         plain = _without_none(settings["type"])
+        if plain is str:
+            settings["type"] = str  # an optional one would be read as YAML, and `# 1` would vanish
         choices = typing.get_args(plain) if typing.get_origin(plain) is Literal else ()
         metavar = "true|false" if plain is bool else "|".join(choices) or plain.__name__.upper()
         help_text = (field.metadata["help"] + shown_default).replace("%", "%%")

@@ -18,7 +18,9 @@ def create_repository(options: TrainingOptions) -> str:
     """Called before training, so that a missing login does not show only at the end. Returns the full id."""
     name = options.hub_model_id or Path(options.output_dir).name
     with _explained(UserError, f"--push_to_hub cannot use {name}. Check --hub_model_id, and set HF_TOKEN or log in"):
-        return HfApi().create_repo(name, private=options.hub_private_repo, exist_ok=True).repo_id
+        repository = HfApi().create_repo(name, private=options.hub_private_repo, exist_ok=True).repo_id
+        HfApi().auth_check(repository, write=True)  # the call above is content with a repository that it can read
+    return repository
 
 
 def upload(repository: str, folder: Path, step: int, subfolder: str | None = None) -> None:

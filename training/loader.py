@@ -71,7 +71,7 @@ def load_steps(
         _Steps(split, task.collate, examples_of, layout, world.rank, options.seed),
         sampler=steps,
         batch_size=None,
-        collate_fn=list,  # type: ignore[arg-type]
+        collate_fn=list,
         num_workers=options.dataloader_num_workers,
         pin_memory=options.dataloader_pin_memory and world.device.type == "cuda",
     )

@@ -186,7 +186,7 @@ class Loop:
             self._reporter.record(progress.step, metrics)
         if task.preview and "tensorboard" in self._options.report_to:
             preview, weights, reporter = task.preview, self._engine.gather_weights(), self._reporter
-            self._run.on_main(lambda: reporter and reporter.show(progress.step, preview(weights)))
+            self._run.on_main(lambda: reporter.show(progress.step, preview(weights)) if reporter else None)
 
     def _save(self, prune: bool = True) -> None:
         if self._reporter:

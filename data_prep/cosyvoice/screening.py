@@ -21,7 +21,7 @@ class Filters:
     max_seconds: float = 60.0
     max_text_tokens: int = 1000
     min_text_tokens_per_second: float = 0.0
-    max_text_tokens_per_second: float = 100.0
+    max_text_tokens_per_second: float | None = None
     min_sample_rate: int = 0
 
 
@@ -83,6 +83,6 @@ class Screen:
         for option, limit in vars(self.filters).items():
             bound, _, measure = option.partition("_")
             value = measures[measure]
-            if value is not None and (value < limit if bound == "min" else value > limit):
+            if value is not None and limit is not None and (value < limit if bound == "min" else value > limit):
                 return f"{value:.5g} is {'under' if bound == 'min' else 'over'} --{option} {limit:g}"
         return None

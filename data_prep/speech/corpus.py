@@ -139,7 +139,8 @@ def _read_loose_files(root: Path, watch: Watch) -> Utterances:
     found_audio, shards = False, []
     for folder, names in _walk(root, watch):
         by_lower_case = {name.lower(): name for name in names}
-        present, used = set(names), set()
+        present = set(names)
+        used: set[str | None] = set()
         for name in names:
             stem, suffix = os.path.splitext(name)  # noqa: PTH122
             if suffix.lower() in (*AUDIO_SUFFIXES, *UNREADABLE_SUFFIXES):

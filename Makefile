@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+
+.PHONY: demo install test test-cuda lint lint-deployment format
+
+demo: install
+	"$(VENV)/bin/accelerate" launch scripts/train_cosyvoice.py
+
+install: $(VENV)/.installed
+
+test: $(VENV)/.installed-dev
+	"$(VENV)/bin/pytest" $(ARGS)
+
+test-cuda: $(VENV)/.installed-dev
+	TRAINYARD_TEST_CUDA=1 "$(VENV)/bin/pytest" -m cuda $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	"$(VENV)/bin/ruff" check .
+	"$(VENV)/bin/ruff" format --check .
+	"$(VENV)/bin/mypy"
+
+# Needs hadolint and shellcheck on the PATH.
+lint-deployment:
+	hadolint Dockerfile
+	shellcheck --external-sources slurm/*.sbatch .ci/run
+
+format: $(VENV)/.installed-dev
+	"$(VENV)/bin/ruff" format .
+
+$(VENV)/.installed: requirements.txt pyproject.toml
+	$(PYTHON) -m venv "$(VENV)"
+	"$(VENV)/bin/pip" install -r requirements.txt
+	touch "$@"
+
+$(VENV)/.installed-dev: $(VENV)/.installed requirements-dev.txt
+	"$(VENV)/bin/pip" install -r requirements-dev.txt
+	touch "$@"

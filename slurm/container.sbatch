@@ -1,0 +1,31 @@
+#!/bin/bash
+# train.sbatch inside a container: Apptainer for a .sif image, Pyxis for any other. Submit it from the folder that
+# holds slurm/, or name that folder's slurm/ in TRAINYARD_SLURM_DIR.
+#
+#   IMAGE=/shared/trainyard.sif MOUNTS=/shared sbatch --nodes 2 --gpus-per-node 8 slurm/container.sbatch \
+#       train_cosyvoice --train_data /shared/corpus --cache_dir /shared/cache --output_dir /shared/run
+#
+#SBATCH --job-name=trainyard
+#SBATCH --ntasks-per-node=1
+#SBATCH --signal=B:USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -euo pipefail
+
+: "${IMAGE:?name the container image in IMAGE}"
+mounts=$PWD${MOUNTS:+,$MOUNTS}
+# The image's own cache folders are read-only or private to a node here.
+cache=${TRAINYARD_CACHE:-$PWD/.cache/trainyard}
+caches=(env "TRAINYARD_CACHE=$cache" "HF_HOME=${HF_HOME:-$cache/huggingface}" "XDG_CACHE_HOME=$cache"
+    "TRITON_CACHE_DIR=$cache/triton" "TORCH_EXTENSIONS_DIR=$cache/torch_extensions")
+
+# shellcheck disable=SC2034
+if [[ $IMAGE == *.sif ]]; then
+    container=(apptainer exec --nv --bind "$mounts" "$IMAGE" "${caches[@]}")
+else
+    container=(--container-image="$IMAGE" --container-mounts="$mounts" --container-workdir="$PWD" "${caches[@]}")
+fi
+
+# SLURM runs a copy of this file, so its neighbour cannot be found through $0.
+# shellcheck source=slurm/train.sbatch
+source "${TRAINYARD_SLURM_DIR:-$SLURM_SUBMIT_DIR/slurm}/train.sbatch"

@@ -1,0 +1,169 @@
+"""Runs the real scripts as ranks forked from one warm process, with the environment that torchrun would give them."""
+
+import json
+import multiprocessing
+import os
+import runpy
+import socket
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+ROOT = Path(__file__).parents[1]
+GOLDEN = ROOT / "tests/golden/cosyvoice2"
+ROWS = GOLDEN / "data/utterances.jsonl"
+COSYVOICE = ROOT / "scripts/train_cosyvoice.py"
+SYNTHESIZE = ROOT / "scripts/synthesize_cosyvoice.py"
+TOY = ROOT / "tests/toy_script.py"
+TIMEOUT = 240
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["tests.preload"])
+
+
+def flags(**options):
+    arguments = []
+    for name, value in options.items():
+        if value is not None:
+            values = value if isinstance(value, list) else [value]
+            arguments += [f"--{name}", *(str(item).lower() if isinstance(item, bool) else str(item) for item in values)]
+    return arguments
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def wait_until(condition, seconds=TIMEOUT, pause=0.01):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(pause)
+
+
+def _rank_main(script, arguments, environment, console, before):
+    descriptor = os.open(console, os.O_WRONLY | os.O_APPEND)
+    for stream in (1, 2):
+        os.dup2(descriptor, stream)
+    os.environ.clear()
+    os.environ.update(environment)
+    multiprocessing.set_start_method("fork", force=True)  # for loader workers, as in a fresh interpreter
+    sys.argv = [str(script), *arguments]
+    if before:
+        before(int(environment.get("RANK", 0)))
+    runpy.run_path(str(script), run_name="__main__")
+
+
+def _reject(constant):
+    raise ValueError(f"{constant} is not strict JSON")
+
+
+@dataclass
+class RunFolder:
+    path: Path
+
+    @property
+    def status(self):
+        return json.loads((self.path / "status.json").read_text())
+
+    @property
+    def report(self):
+        return json.loads((self.path / "data_report.json").read_text())
+
+    @property
+    def records(self):
+        return [
+            json.loads(line, parse_constant=_reject) for line in (self.path / "metrics.jsonl").read_text().splitlines()
+        ]
+
+    def series(self, name):
+        pairs = [(record["step"], record[name]) for record in self.records if name in record]
+        assert len(dict(pairs)) == len(pairs), f"a step has two records of {name}"
+        return dict(pairs)
+
+    @property
+    def weights(self):
+        return load_file(self.path / "final/model.safetensors")
+
+    @property
+    def checkpoints(self):
+        return sorted(int(path.name.removeprefix("checkpoint-")) for path in self.path.glob("checkpoint-*"))
+
+    def reached(self, step):
+        path = self.path / "metrics.jsonl"
+        return path.exists() and f'"step": {step}, "loss"' in path.read_text()
+
+
+class Launch(RunFolder):
+    """`before(rank)` runs in each rank ahead of the script, to plant a fault."""
+
+    def __init__(self, script, output_dir=None, *, ranks=1, before=None, environment=None, **options):
+        super().__init__(output_dir)
+        self._console = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        port = free_port()
+        self.processes = []
+        for rank in range(ranks):
+            variables = {**os.environ, **(environment or {})}
+            if ranks > 1:
+                variables.update(
+                    RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks)
+                )
+                variables.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+            arguments = (script, flags(output_dir=output_dir, **options), variables, self._console.name, before)
+            self.processes.append(_context.Process(target=_rank_main, args=arguments))
+            self.processes[-1].start()
+
+    @property
+    def console(self):
+        return Path(self._console.name).read_text(errors="replace")
+
+    def kill(self):
+        for process in self.processes:
+            process.kill()
+        return self.wait(None)
+
+    def wait(self, expected=0):
+        """`expected` is the exit status of every rank, a list of them, or None for any."""
+        deadline = time.monotonic() + TIMEOUT
+        for process in self.processes:
+            process.join(max(0, deadline - time.monotonic()))
+        statuses = [process.exitcode for process in self.processes]
+        for process in self.processes:
+            process.kill()
+        assert None not in statuses, f"a rank hangs:\n{self.console}"
+        if expected is not None:
+            assert statuses == (expected if isinstance(expected, list) else [expected] * len(statuses)), self.console
+        return self
+
+
+def run(script, output_dir=None, *, expect=0, **settings):
+    launch = Launch(script, output_dir, **settings).wait(expect)
+    if expect == 2:
+        assert "Traceback" not in launch.console
+    return launch
+
+
+def assert_layout(folder, world_size, zero_stage, precision="fp32"):
+    status = folder.status
+    assert (status["world_size"], status["zero_stage"], status["precision"]) == (world_size, zero_stage, precision)
+
+
+def assert_same_run(actual, expected, tolerance=0.0):
+    """Bit-identical by default. Else metrics agree within the relative tolerance, and so does each tensor's norm."""
+    assert actual.status["state"] == "finished"
+    speeds = {"step", "tokens_per_second", "samples_per_second", "peak_memory_mb"}
+    for name in {name for record in expected.records for name in record} - speeds:
+        series = expected.series(name)
+        assert actual.series(name) == (pytest.approx(series, rel=tolerance, abs=0) if tolerance else series), name
+    ours, theirs = actual.weights, expected.weights
+    assert ours.keys() == theirs.keys()
+    for name, tensor in theirs.items():
+        assert torch.dist(ours[name].double(), tensor.double()) <= tolerance * tensor.double().norm(), name

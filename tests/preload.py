@@ -1,0 +1,10 @@
+"""Imported once by the fork server, so that a rank starts in milliseconds instead of half a minute."""
+
+import os
+
+os.environ.setdefault("DS_ACCELERATOR", "cpu")
+
+import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401
+import torch.utils.tensorboard  # noqa: F401
+
+import scripts.train_cosyvoice  # noqa: F401

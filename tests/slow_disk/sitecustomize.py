@@ -1,0 +1,16 @@
+"""On PYTHONPATH, this makes every save take longer than the launcher's 5-second kill timer."""
+
+import time
+
+from trainyard import durable
+
+_publish = durable.publish_folder
+
+
+def publish_slowly(draft, folder):
+    if folder.name.startswith("checkpoint-"):
+        time.sleep(8)
+    _publish(draft, folder)
+
+
+durable.publish_folder = publish_slowly

@@ -1,0 +1,47 @@
+"""What only a GPU can show. Run with `make test-cuda`."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from modeling import packed_attention
+from tests.launching import COSYVOICE, GOLDEN, ROWS, RunFolder, assert_layout, assert_same_run, flags
+
+pytestmark = pytest.mark.cuda
+SETTINGS = {"model": GOLDEN / "model", "train_data": ROWS, "eval_data": ROWS, "global_batch_size": 5, "max_steps": 10}
+
+
+def train(folder, **options):
+    """In a new interpreter, since a forked one cannot use CUDA."""
+    command = [sys.executable, COSYVOICE, *flags(output_dir=folder, learning_rate=1e-3, **SETTINGS, **options)]
+    subprocess.run(command, check=True, env={**os.environ, "DS_ACCELERATOR": "cuda"})
+    return RunFolder(folder)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_flash_attention_equals_attention_per_sequence(dtype):
+    torch.manual_seed(0)
+    packing = packed_attention.Packing.of([1, 200, 37], torch.device("cuda"))
+    exact = [torch.randn(1, heads, 238, 64, device="cuda", requires_grad=True) for heads in (14, 2, 2)]
+    if not packed_attention._has_flash_kernel(exact[0].to(dtype), 0.0):
+        pytest.skip("this GPU has no flash kernel")
+    results = []
+    for inputs in (exact, [tensor.to(dtype) for tensor in exact]):
+        attended, _ = packed_attention.packed_attention(None, *inputs, None, packing=packing)
+        results.append([attended.float(), *torch.autograd.grad(attended.float().square().sum(), exact)])
+    for ours, plain in zip(*results, strict=True):
+        assert torch.dist(ours, plain) < 0.02 * plain.norm()
+
+
+@pytest.mark.parametrize(("deepspeed", "stage"), [(None, None), ("zero2", 2), ("zero3_offload", 3)])
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_trains_and_resumes_exactly(precision, deepspeed, stage, tmp_path):
+    options = {"precision": precision, "deepspeed": deepspeed, "deterministic": True, "attention_dropout": 0.1}
+    unbroken = train(tmp_path / "unbroken", **options)
+    assert_layout(unbroken, 1, stage, precision)
+    assert unbroken.series("eval_loss")[10] < unbroken.series("eval_loss")[0]
+    train(tmp_path / "resumed", stop_at_step=4, **options)
+    assert_same_run(train(tmp_path / "resumed", **options), unbroken)

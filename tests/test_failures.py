@@ -1,0 +1,144 @@
+"""Stops, non-finite steps, and failures that must end every rank with their cause."""
+
+import signal
+from functools import partial
+
+import pytest
+
+from tests import faults
+from tests.launching import TOY, Launch, assert_layout, assert_same_run, run, wait_until
+from training import startup
+
+ENDLESS = {"max_steps": 10**7, "logging_steps": 5}
+
+
+@pytest.mark.parametrize(("number", "on_rank"), [(signal.SIGTERM, 1), (signal.SIGUSR1, 0)])
+def test_a_repeated_signal_to_one_rank_and_its_workers_stops_all(number, on_rank, tmp_path):
+    settings = {"ranks": 2, "deepspeed": "zero3", "max_steps": 6, "eval_steps": 3, "dataloader_num_workers": 2}
+    send = partial(faults.at_step, 3, on_rank, partial(faults.signal_self_and_workers, number))
+    stopped = run(TOY, tmp_path / "run", before=send, **settings)
+    assert (stopped.status["state"], stopped.status["step"], stopped.checkpoints) == ("stopped", 3, [3])
+    assert number.name in stopped.status["message"]
+    assert 3 not in stopped.series("eval_loss"), "the save must not wait for an evaluation"
+    assert_same_run(run(TOY, stopped.path, **settings), run(TOY, tmp_path / "unbroken", **settings))
+
+
+def test_the_stop_file_and_the_lock(tmp_path):
+    live = Launch(TOY, tmp_path, ranks=2, **ENDLESS)
+    wait_until(lambda: live.reached(5))
+    assert "another run is using" in run(TOY, tmp_path, ranks=2, expect=2, **ENDLESS).console
+    assert live.status["state"] == "running"
+    (tmp_path / "STOP").touch()
+    live.wait(0)
+    step = live.status["step"]
+    assert live.status["state"] == "stopped" and live.checkpoints[-1] == step and not (tmp_path / "STOP").exists()
+
+    killed = Launch(TOY, tmp_path, dataloader_num_workers=1, **ENDLESS)
+    wait_until(lambda: killed.reached(step // 5 * 5 + 10))
+    killed.kill()
+    assert "--max_minutes" in run(TOY, tmp_path, max_minutes=0.01, **ENDLESS).status["message"]
+
+
+def test_the_clock_asks_for_saves(tmp_path):
+    assert run(TOY, tmp_path, max_steps=3, save_steps=0, save_minutes=1e-9, save_total_limit=0).checkpoints[-3:] == [
+        1,
+        2,
+        3,
+    ]
+
+
+def test_a_signal_ends_a_long_preparation(tmp_path):
+    launch = Launch(TOY, tmp_path, ranks=2, before=partial(faults.prepare_slowly, 600))
+    wait_until((tmp_path / "logs/rank-1.log").exists)
+    launch.processes[1].terminate()
+    assert launch.wait(0).status["state"] == "stopped"
+
+
+def test_a_long_preparation_trips_no_timeout(tmp_path):
+    result = run(TOY, tmp_path, ranks=2, max_steps=1, ddp_timeout=6, before=partial(faults.prepare_slowly, 8))
+    assert result.status["state"] == "finished"
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+@pytest.mark.parametrize(("deepspeed", "stage"), [(None, None), ("zero0", 0), ("zero2", 2), ("zero3", 3)])
+def test_a_nan_on_one_rank_is_named_and_skipped_by_all(deepspeed, stage, direction, tmp_path):
+    plant = partial(faults.plant_nan, "body.1", [3], direction, 1)
+    result = run(TOY, tmp_path, ranks=2, deepspeed=deepspeed, gradient_accumulation_steps=2, max_steps=5, before=plant)
+    assert_layout(result, 2, stage)
+    where = "output" if direction == "forward" else "gradient"
+    assert (
+        f"step 3 is not finite and was skipped: rank 1: NaN in the {where} of body.1 (Tanh), {direction}"
+        in result.console
+    )
+    assert "examples row" in result.console and "rank 0:" not in result.console
+    assert result.series("loss")[3] is None and result.series("skipped_steps") == {3: 1, 4: 1, 5: 1}
+    assert all(tensor.isfinite().all() for tensor in result.weights.values())
+
+
+@pytest.mark.parametrize("deepspeed", [None, "zero1", "zero2_offload", "zero3"])
+def test_the_replay_leaves_no_trace(deepspeed, tmp_path):
+    """A replay that comes out finite must not update, and neither kind may disturb what follows."""
+    settings = {"ranks": 2, "deepspeed": deepspeed, "max_steps": 5, "dropout": 0.3, "batch_norm": True}
+    passing = partial(faults.plant_nan, "body.0", [3], "backward", 0, once=True)
+    lasting = partial(faults.plant_nan, "frozen", [3], "forward", 0)
+    clean_replay = run(TOY, tmp_path / "passing", before=passing, **settings)
+    assert "showed no NaN" in clean_replay.console
+    assert_same_run(run(TOY, tmp_path / "lasting", before=lasting, **settings), clean_replay)
+
+
+def test_a_run_of_nan_steps_ends_with_a_good_checkpoint(tmp_path):
+    settings = {"ranks": 2, "deepspeed": "zero2", "max_steps": 8, "max_nonfinite_steps": 3}
+    failed = run(
+        TOY, tmp_path, before=partial(faults.plant_nan, "body.3", range(3, 9), "forward", 1), expect=1, **settings
+    )
+    assert failed.status["state"] == "failed" and "body.3" in failed.status["message"] and failed.checkpoints == [5]
+    assert all(tensor.isfinite().all() for tensor in run(TOY, tmp_path, **settings).weights.values())
+
+
+@pytest.mark.parametrize("deepspeed", [None, "zero3"])
+@pytest.mark.parametrize(
+    ("action", "statuses", "cause"),
+    [
+        (faults.crash, [1, 1], "rank 1: ZeroDivisionError: planted"),
+        (faults.exhaust_memory, [1, 1], "lower --max_tokens_per_device"),
+        (faults.die, [1, -signal.SIGKILL], "died without a message"),
+    ],
+)
+def test_a_failing_rank_ends_all_with_the_cause(action, statuses, cause, deepspeed, tmp_path):
+    plant = partial(faults.at_step, 2, 1, action)
+    failed = run(TOY, tmp_path, ranks=2, deepspeed=deepspeed, before=plant, expect=statuses)
+    assert failed.status["state"] == "failed" and cause in failed.status["message"]
+    assert cause in (tmp_path / "logs/rank-0.log").read_text()
+
+
+def test_a_stall_dumps_every_stack_and_ends(tmp_path):
+    failed = run(TOY, tmp_path, ranks=2, ddp_timeout=6, before=partial(faults.at_step, 2, 1, faults.hang), expect=1)
+    assert "no progress for 6 seconds" in failed.status["message"]
+    assert "in hang" in (tmp_path / "logs/rank-1.log").read_text()
+    assert "most recent call first" in (tmp_path / "logs/rank-0.log").read_text()
+
+
+def older_torch(rank):
+    real = startup._version
+    startup._version = lambda package: "1.0" if rank == 1 and package == "torch" else real(package)
+
+
+def unshared_folder(rank):
+    from training import folder
+
+    startup.VISIBILITY_SECONDS = 0.2
+    if rank == 1:
+        folder._read_json = lambda path: {}
+
+
+@pytest.mark.parametrize(("fault", "cause"), [(older_torch, "has torch 1.0"), (unshared_folder, "shared file system")])
+def test_ranks_that_differ_are_refused(fault, cause, tmp_path):
+    assert cause in run(TOY, tmp_path, ranks=2, before=fault, expect=2).status["message"]
+
+
+@pytest.mark.parametrize("name", ["config.yaml", "final/mine.txt", "checkpoint-5/mine.txt"])
+def test_a_folder_with_the_users_files_is_refused(name, tmp_path):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    assert "no Trainyard run made" in run(TOY, tmp_path, expect=2).console
+    assert [path.read_text() for path in tmp_path.rglob("*") if path.is_file()] == ["mine"]

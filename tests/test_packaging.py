@@ -1,0 +1,78 @@
+"""The installed package, in a new environment that borrows only third-party packages from this one."""
+
+import ast
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+
+import pytest
+import soundfile
+
+from tests.launching import ROOT, TIMEOUT, RunFolder, assert_layout
+
+PACKAGES = ("trainyard", "data_prep", "ds_configs", "modeling", "recipes", "scripts", "slurm", "training")
+
+
+def call(*command, **settings):
+    result = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT, **settings)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.mark.install
+def test_the_command_works_from_a_git_url_in_a_folder_with_clashing_names(tmp_path):
+    source = tmp_path / "source"
+    for name in PACKAGES:
+        shutil.copytree(ROOT / name, source / name)
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, source)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
+    for arguments in (["init"], ["add", "."], [*identity, "commit", "--message=test"]):
+        call("git", *arguments, cwd=source)
+    pip, offline = [sys.executable, "-m", "pip"], ["--no-deps", "--no-index"]
+    call(*pip, "wheel", *offline, "--no-build-isolation", "--wheel-dir", tmp_path, f"git+{source.as_uri()}")
+    (wheel,) = tmp_path.glob("*.whl")
+    assert {name.partition("/")[0] for name in zipfile.ZipFile(wheel).namelist() if "dist-info" not in name} == {
+        "trainyard"
+    }
+    shutil.rmtree(source)
+
+    environment = tmp_path / "environment"
+    venv.create(environment, symlinks=True)
+    call(*pip, "--python", environment / "bin/python", "install", *offline, wheel)
+    # A path in a .pth file brings its packages, but not the editable checkout that is installed there.
+    (next(environment.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+
+    home = tmp_path / "my project"
+    for name in ("scripts", "training", "modeling"):
+        (home / name).mkdir(parents=True)
+        (home / name / "__init__.py").write_text("raise SystemExit('the wrong package')")
+    command, settings = environment / "bin/trainyard", {"cwd": home, "env": {**os.environ, "PYTHONPATH": "."}}
+    assert str(environment) in call(command, "--help", **settings)
+    arguments = ["--config", "cosyvoice/small", "--deepspeed", "zero2", "--max_steps", "3"]
+    call(command, "--num_processes", "2", "train_cosyvoice", *arguments, **settings)
+    folder = RunFolder(home / "outputs/train_cosyvoice")
+    assert_layout(folder, 2, 2)
+    call(command, "synthesize_cosyvoice", "--model", folder.path / "final", "--text", "Hi.", **settings)
+    assert soundfile.info(home / "speech.wav").duration > 0
+
+
+@pytest.mark.parametrize(
+    ("package", "forbidden"),
+    [
+        ("trainyard", {"training", "modeling", "data_prep", "scripts", "torch", "numpy"}),
+        ("training", {"modeling", "data_prep", "scripts"}),
+        ("modeling", {"training", "data_prep", "scripts", "accelerate", "datasets", "deepspeed"}),
+        ("data_prep", {"training", "scripts", "accelerate", "deepspeed"}),
+    ],
+)
+def test_imports_run_one_way(package, forbidden):
+    for path in (ROOT / package).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                modules = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
+                assert not {module.partition(".")[0] for module in modules} & forbidden, path
