@@ -32,8 +32,10 @@ class Options:
     prompt_audio: str | None = option(None, "A recording whose voice to continue", is_path=True)
     prompt_text: str = option("", "The words of --prompt_audio")
     seed: int = option(0, "Another seed gives another reading", at_least=0, at_most=2**32 - 1)
-    top_p: float | None = option(None, "Default: the model's, usually 0.8", at_least=1e-6, at_most=1)
-    top_k: int | None = option(None, "Default: the model's, usually 25", at_least=1)
+    top_p: float | None = option(
+        None, "Share of the probability to draw from (default: the model's)", at_least=1e-6, at_most=1
+    )
+    top_k: int | None = option(None, "Most tokens to draw from (default: the model's)", at_least=1)
 
     def __post_init__(self) -> None:
         if not self.model or not self.text.rpartition("<|endofprompt|>")[2].strip():

@@ -36,7 +36,7 @@ NEW_MODEL = {
     "hidden_size": 128,
     "num_hidden_layers": 3,
     "num_attention_heads": 4,
-    "codec_size": 512,
+    "codec_size": 1024,
     "speech_token_size": OFFICIAL_CODES,
 }
 DESCRIPTIONS = {
@@ -58,7 +58,7 @@ class Options(TrainingOptions):
     hidden_size: int | None = _new_model(None, "Width of the decoder (default: 128)")
     num_hidden_layers: int | None = _new_model(None, "Depth of the decoder (default: 3)")
     num_attention_heads: int | None = _new_model(None, "Attention heads (default: 4)")
-    codec_size: int | None = _new_model(None, "Codes of the built-in codec (default: 512)", at_most=16384)
+    codec_size: int | None = _new_model(None, "Codes of the built-in codec (default: 1024)", at_most=8192)
     speech_token_size: int | None = _new_model(None, "Number of codes, if the data brings tokens (default: 6561)")
 
     min_seconds: float = _filter(Filters.min_seconds, "Leave out shorter clips")
@@ -102,11 +102,8 @@ def new_model(options: Options, data: PreparedSpeech) -> ModelFolder:
     assert (
         options.hidden_size and options.num_hidden_layers and options.num_attention_heads and options.speech_token_size
     )
-    codes = len(data.codec.codebook) if data.codec else options.speech_token_size
     shape = (options.hidden_size, options.num_hidden_layers, options.num_attention_heads)
-    source = ModelFolder.new(*shape, speech_tokenizer=data.report["speech_tokenizer"], codes=codes)
-    source.codec = data.codec
-    return source
+    return ModelFolder.new(*shape, codes=data.codec or options.speech_token_size)
 
 
 def build_model(source: ModelFolder, options: Options) -> CosyVoiceLM:

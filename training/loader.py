@@ -1,6 +1,5 @@
 """Builds this rank's micro-batches, step by step, ahead of time if there are workers."""
 
-import signal
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ from training.batch_plan import Layout
 from training.options import TrainingOptions
 from training.task import Batch, Split, Task
 from training.world import World
-from trainyard.command import STOP_SIGNALS
+from trainyard.signals import stop_signals_blocked
 
 EVALUATION_EPOCH = -1
 
@@ -76,11 +75,8 @@ def load_steps(
         pin_memory=options.dataloader_pin_memory and world.device.type == "cuda",
     )
     # Schedulers signal every process of a job. Workers inherit this mask, so they live until the save is done.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
+    with stop_signals_blocked():
         iterator = iter(loader)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     yield from iterator
 
 

@@ -3,6 +3,7 @@
 import faulthandler
 import logging
 import sys
+import warnings
 from pathlib import Path
 from typing import TextIO
 
@@ -35,6 +36,8 @@ def _attach(handler: logging.Handler) -> None:
 
 def log_to_console(rank: int) -> None:
     logging.raiseExceptions = False  # a full disk is reported once, not with every line
+    for name in ("broadcast_buffers", "torch.distributed.*"):  # Accelerate's and DeepSpeed's calls, not the user's
+        warnings.filterwarnings("ignore", f"`{name}` is deprecated", FutureWarning)
     _attach(_Console(logging.INFO if rank == 0 else logging.WARNING))
 
 

@@ -1,5 +1,6 @@
 """The ways to ask a run to save and stop."""
 
+import atexit
 import os
 import signal
 import time
@@ -9,7 +10,7 @@ from types import FrameType
 import psutil
 
 from training.launcher import under_launcher
-from trainyard.command import STOP_SIGNALS
+from trainyard.signals import STOP_SIGNALS, ignore_stop_signals
 
 REASONS = ("", "the end of the launcher", "--max_minutes", "the STOP file", "SIGINT", "SIGTERM", "SIGUSR1")
 
@@ -26,6 +27,7 @@ class StopRequests:
         self._supervisor = _supervisor()
         for number in STOP_SIGNALS:
             signal.signal(number, self._remember)
+        atexit.register(ignore_stop_signals)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # the `trainyard` command starts us with them blocked
 
     def _remember(self, number: int, _frame: FrameType | None) -> None:

@@ -12,8 +12,8 @@ import psutil
 from trainyard import __version__
 from trainyard.errors import UserError, exit_on_explained_error
 from trainyard.shipped import ROOT, shipped_names
+from trainyard.signals import STOP_SIGNALS, ignore_stop_signals, stop_signals_blocked
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _MODE_FLAGS = {"--multi_gpu", "--use_deepspeed", "--use_fsdp", "--config_file"}
 USAGE = """usage: trainyard [launcher flags] SCRIPT [script flags]
 
@@ -56,7 +56,6 @@ def complete_launcher_flags(flags: list[str]) -> list[str]:
         added.append("--multi_gpu")  # only means "use torchrun"; it needs no GPU
         if "--cpu" in flags:
             flags = [flag for flag in flags if flag != "--cpu"]
-            added += ["--gpu_ids", "all"]
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
         if machines == 1 and "--main_process_port" not in names:
             added += ["--main_process_port", "0"]
@@ -78,9 +77,8 @@ def supervise(command: list[str], requeue_status: int) -> int:
 
     for number in STOP_SIGNALS:
         signal.signal(number, remember)
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    launcher = subprocess.Popen(command, env={**os.environ, "TRAINYARD_SUPERVISOR": str(os.getpid())})
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    with stop_signals_blocked():
+        launcher = subprocess.Popen(command, env={**os.environ, "TRAINYARD_SUPERVISOR": str(os.getpid())})
     while True:
         with suppress(subprocess.TimeoutExpired):
             status = launcher.wait(timeout=0.2)
@@ -88,10 +86,17 @@ def supervise(command: list[str], requeue_status: int) -> int:
         if received:  # again and again, since the workers may not exist yet
             with suppress(psutil.NoSuchProcess):
                 for worker in psutil.Process(launcher.pid).children():
-                    worker.send_signal(signal.SIGUSR1 if signal.SIGUSR1 in received else signal.SIGTERM)
+                    worker.send_signal(_passed_on(received))
+    ignore_stop_signals()
     if status == 0 and signal.SIGUSR1 in received:
         return requeue_status
     return status if status >= 0 else 128 - status
+
+
+def _passed_on(received: list[int]) -> int:
+    if received.count(signal.SIGINT) > 1:
+        return signal.SIGKILL  # a second Ctrl-C does not wait for the save
+    return signal.SIGUSR1 if signal.SIGUSR1 in received else signal.SIGTERM
 
 
 def _without(arguments: list[str], flag: str) -> list[str]:

@@ -47,7 +47,7 @@ SAMPLE = Path(__file__).parents[1] / "samples" / "speech" / "metadata.csv"
 _SCHEMA = pa.schema({"id": pa.string(), "text_tokens": pa.list_(pa.int32()), "speech_tokens": pa.list_(pa.int32())})
 _SPLITS = ("train", "eval")
 _DROPPED = -1
-_VECTORS_PER_CODE = 32  # how much audio the codec is fitted on, at most
+_CODEC_VECTORS = 2**15  # the most that the codec is fitted on: 22 minutes of audio
 _CHUNK = 16
 
 
@@ -205,7 +205,7 @@ class _Preparation:
         shuffled = training[np.argsort(scan.keys[training], kind="stable")]
         vectors_before = (np.cumsum(scan.seconds[shuffled], dtype=float) - scan.seconds[shuffled]) * CODES_PER_SECOND
         wanted = np.zeros(len(scan.keys), dtype=bool)
-        wanted[shuffled[vectors_before < _VECTORS_PER_CODE * settings.codec_size]] = True
+        wanted[shuffled[vectors_before < _CODEC_VECTORS]] = True
 
         def features(item: tuple[int, Utterance]) -> torch.Tensor | None:
             try:

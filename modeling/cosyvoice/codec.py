@@ -18,7 +18,7 @@ from modeling.mel import MelScale
 FILE_NAME = "codec.safetensors"
 _MEL = MelScale(sample_rate=16000, fft_size=512, hop=160, bins=80)
 _FRAMES_PER_CODE = 4
-_COMPRESSION = 0.3  # a logarithm would spend codes on differences between silences
+_COMPRESSION = 0.15  # a logarithm would spend codes on differences between silences
 _LOUDNESS = 0.1
 _VECTORS_PER_CHUNK = 2048
 
@@ -69,7 +69,7 @@ class MelCodec:
         """Lloyd's algorithm from random vectors. `map_chunks` may run in parallel: the result does not depend on it."""
         chosen = torch.randperm(len(vectors), generator=torch.Generator().manual_seed(seed))[:size]
         codec = cls(vectors[chosen])
-        for _ in range(25):
+        for _ in range(12):
             nearest = torch.cat(list(map_chunks(codec.nearest, vectors.split(_VECTORS_PER_CHUNK))))
             members = torch.bincount(nearest, minlength=len(chosen))[:, None]
             means = torch.zeros_like(codec.codebook).index_add_(0, nearest, vectors) / members.clamp_min(1)

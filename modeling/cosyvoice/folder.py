@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import safetensors.torch
@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from modeling.cosyvoice import official
 from modeling.cosyvoice.codec import FILE_NAME as CODEC_FILE
 from modeling.cosyvoice.codec import MelCodec
-from modeling.cosyvoice.config import BUILT_IN_CODEC, OFFICIAL_TOKENIZER, CosyVoiceConfig, Sampling
+from modeling.cosyvoice.config import BUILT_IN_CODEC, FROM_DATA, OFFICIAL_TOKENIZER, CosyVoiceConfig, Sampling
 from modeling.cosyvoice.model import CosyVoiceLM
 from modeling.cosyvoice.official_tokenizer import OfficialSpeechTokenizer
 from modeling.cosyvoice.text_tokenizer import byte_tokenizer, official_tokenizer
@@ -88,8 +88,8 @@ class ModelFolder:
         return cls(config, tokenizer, codec, folder / WEIGHTS, folder if is_official else None)
 
     @classmethod
-    def new(cls, hidden_size: int, layers: int, heads: int, speech_tokenizer: str, codes: int) -> "ModelFolder":
-        """A model without weights, which reads text as bytes."""
+    def new(cls, hidden_size: int, layers: int, heads: int, codes: MelCodec | int) -> "ModelFolder":
+        """A model without weights, which reads text as bytes. `codes` is its codec, or how many the data has."""
         tokenizer = byte_tokenizer()
         backbone = {
             "vocab_size": tokenizer.get_vocab_size(),
@@ -102,7 +102,14 @@ class ModelFolder:
             "rope_theta": 10000.0,
         }
         # Upstream's least length, two speech tokens per text token, is too much for a byte.
-        return cls(CosyVoiceConfig(backbone, codes, speech_tokenizer, speech_per_text_token=(0.25, 20)), tokenizer)
+        config = CosyVoiceConfig(backbone, speech_per_text_token=(0.25, 20))
+        if isinstance(codes, int):
+            return cls(replace(config, speech_token_size=codes, speech_tokenizer=FROM_DATA), tokenizer)
+        # This codec repeats a code through a steady sound, which upstream's settings would forbid,
+        # and a small model's less likely codes are mostly wrong.
+        config.sampling = Sampling(top_p=0.5, tau_r=0.8)
+        config.speech_token_size, config.speech_tokenizer = len(codes.codebook), codes.identity
+        return cls(config, tokenizer, codes)
 
     def speech_tokenizer(self) -> MelCodec | OfficialSpeechTokenizer | None:
         """What turns audio into this model's speech tokens, if it has that."""

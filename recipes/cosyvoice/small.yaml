@@ -3,7 +3,7 @@
 hidden_size: 128
 num_hidden_layers: 3
 num_attention_heads: 4
-codec_size: 1024
+codec_size: 4096
 bistream_prob: 0
 
 global_batch_size: 32
