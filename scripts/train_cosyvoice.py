@@ -136,6 +136,8 @@ def main(run: Run[Options]) -> None:
         run.prepare(lambda: locate(model_name))  # rank 0 downloads first, for however long that takes
         start = ModelFolder.open(locate(model_name))
     settings = data_settings(options)
+    if settings.train_data and not options.train_data:
+        logger.info("There is no --train_data, so this run uses the built-in sample")
     data = PreparedSpeech.open(
         run.prepare(lambda: prepare(settings, start, options.cache_dir, options.preprocessing_num_workers))
     )

@@ -182,3 +182,12 @@ def test_several_terms_and_an_unused_parameter_follow_a_plain_loop(deepspeed, ze
         assert record[f"{prefix}loss"] == pytest.approx(record[f"{prefix}value_loss"] + record[f"{prefix}class_loss"])
     assert set(result.series("eval_records").values()) == {7}
     assert_same_run(result, run(TOY, tmp_path / "one", **settings), TOLERANCE)
+
+
+@pytest.mark.parametrize("deepspeed", [None, "zero0", "zero1", "zero2", "zero2_offload", "zero3", "zero3_offload"])
+def test_bf16_gradients_accumulate_in_fp32(deepspeed, tmp_path):
+    script, settings = ROOT / "tests/equal_rows_script.py", {"global_batch_size": 600, "max_steps": 1}
+    exact = run(script, tmp_path / "exact", **settings)
+    result = run(script, tmp_path / "bf16", precision="bf16", deepspeed=deepspeed, max_tokens_per_device=1, **settings)
+    assert result.status["precision"] == "bf16" and (result.status["zero_stage"] is None) == (deepspeed is None)
+    assert result.series("grad_norm") == pytest.approx(exact.series("grad_norm"), rel=0.02)

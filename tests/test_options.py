@@ -168,6 +168,8 @@ def test_schedules_match_transformers(name):
 def test_the_step_schedule():
     options = TrainingOptions(learning_rate=1.0, lr_scheduler_type="step", lr_decay_steps=[2, 3], lr_decay_factor=0.5)
     assert [learning_rate_at(step, 5, options) for step in range(1, 6)] == [1, 1, 0.5, 0.25, 0.25]
+    options.lr_decay_steps = []
+    assert [learning_rate_at(step, 4, options) for step in range(1, 5)] == [1, 1, 0.5, 0.25]
 
 
 @pytest.mark.parametrize(("optim", "moved_to"), [("adamw", 1 - 0.1 * 0.5), ("adam", 1 - 0.1)])

@@ -133,6 +133,14 @@ def test_each_malformed_line_is_named(tmp_path):
     assert [place for place, _ in problems(path)] == [f"rows.jsonl:{number}" for number in range(2, 11)]
 
 
+def test_ljspeech_that_a_spreadsheet_resaved_is_not_misread(tmp_path):
+    (tmp_path / "metadata.csv").write_text(lines("a|One, two, three", "b|One,,", 'c|He said," ""no""",'))
+    assert [place for place, reason in problems(tmp_path) if "spreadsheet" in reason] == [
+        "metadata.csv:2",
+        "metadata.csv:3",
+    ]
+
+
 def test_a_stray_quote_or_comma_costs_one_row(tmp_path):
     (tmp_path / "rows.csv").write_text(lines("audio,text", 'a.wav,"open', "b.wav,fine", "c.wav,one, two", "d.wav,last"))
     assert [getattr(row, "text", row.place[-1]) for row in read(tmp_path / "rows.csv")] == ["2", "fine", "4", "last"]

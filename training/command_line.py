@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import difflib
+import logging
 import math
 import types
 import typing
@@ -17,6 +18,7 @@ from trainyard.errors import UserError
 from trainyard.shipped import find_file, shipped_names
 from trainyard.text_files import read_text
 
+logger = logging.getLogger(__name__)
 Options = TypeVar("Options")
 
 
@@ -66,6 +68,9 @@ def read_given(options_class: type, arguments: Sequence[str], description: str =
         name = argument.partition("=")[0]
         if name.startswith("--") and " " not in name and name[2:] not in (*known, "config", "help"):
             raise UserError(_unknown(name[2:], known))
+    for name, field in known.items():
+        if isinstance(default_of(field), list) and list(arguments).count(f"--{name}") > 1:
+            logger.warning("only the last --%s counts. To give several values, put them after one flag", name)
     try:
         flags = parser.parse_args(list(arguments), defaults=False).as_dict()
     except argparse.ArgumentError as error:
@@ -147,7 +152,7 @@ def _build_parser(options_class: type, description: str) -> jsonargparse.Argumen
         shown_default = "" if default in (None, [], "") else f" (default: {_as_typed(default)})"
         settings: dict[str, Any] = {"type": hint}
         if typing.get_origin(hint) is list:
-            settings = {"type": typing.get_args(hint)[0], "nargs": "*"}
+            settings = {"type": typing.get_args(hint)[0], "nargs": "+"}
         plain = _without_none(settings["type"])
         if plain is str:
             settings["type"] = str  # an optional one would be read as YAML, and `# 1` would vanish
@@ -197,8 +202,8 @@ def _read_config(name: str, parser: jsonargparse.ArgumentParser, options_class: 
         takes_list = typing.get_origin(hints[option_name]) is list
         if not all(isinstance(item, yaml.ScalarNode) for item in items) or (len(items) != 1 and not takes_list):
             raise UserError(f"{place}: {option_name} takes {'a list of plain values' if takes_list else 'one value'}")
-        if node.tag == "tag:yaml.org,2002:null":
-            values[option_name] = None
+        if node.tag == "tag:yaml.org,2002:null" or not items:
+            values[option_name] = None if items else []
             continue
         texts = [item.value for item in items]
         try:

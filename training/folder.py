@@ -132,6 +132,11 @@ class Folder:
             self.status["message"] = ending.message
             if self.status["state"] != "finished":  # a refused launch does not undo a finished run
                 self.status["state"] = ending.state
-            with suppress(OSError):  # the disk may be full
+            try:
                 durable.write_json(self.path / run_folder.STATUS, self.status)
+            except OSError:
+                if self._is_main:  # a full disk has no room for a new file, but the old one's block can be reused
+                    with suppress(OSError), (self.path / run_folder.STATUS).open("r+") as status:
+                        json.dump(self.status, status)
+                        status.truncate()
             return ending

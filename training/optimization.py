@@ -34,11 +34,12 @@ def learning_rate_at(step: int, total_steps: int, options: TrainingOptions) -> f
     if step <= warmup:
         return options.learning_rate * step / warmup
     progress = (step - 1 - warmup) / (total_steps - warmup)
+    drops = options.lr_decay_steps or [math.ceil(total_steps / 2), math.ceil(total_steps * 3 / 4)]
     factors = {
         "constant": 1.0,
         "linear": 1 - progress,
         "cosine": (1 + math.cos(math.pi * progress)) / 2,
         "noam": math.sqrt(warmup / step),
-        "step": options.lr_decay_factor ** sum(step > drop for drop in options.lr_decay_steps),
+        "step": options.lr_decay_factor ** sum(step > drop for drop in drops),
     }
     return options.learning_rate * factors[options.lr_scheduler_type]

@@ -54,12 +54,12 @@ class TrainingOptions:
         "adamw", "The optimizer; the last two are Hugging Face's names for adamw"
     )
     learning_rate: float = _optimisation(1e-4, "The peak learning rate", at_least=0)
-    lr_scheduler_type: Literal["constant", "linear", "cosine", "noam", "step"] = _optimisation(
+    lr_scheduler_type: Literal["constant", "constant_with_warmup", "linear", "cosine", "noam", "step"] = _optimisation(
         "cosine", "What follows the warm-up"
     )
     warmup_steps: int = _optimisation(0, "Steps of linear warm-up", at_least=0, one_of="warm-up")
     warmup_ratio: float | None = _optimisation(None, "Warm-up as a share", at_least=0, at_most=1, one_of="warm-up")
-    lr_decay_steps: list[int] = _optimisation([], "For the step schedule: the rate drops after each", at_least=1)
+    lr_decay_steps: list[int] = _optimisation([], "For the step schedule; default: at 1/2 and 3/4", at_least=1)
     lr_decay_factor: float = _optimisation(0.1, "For the step schedule: the factor of each drop", at_least=0)
     weight_decay: float = _optimisation(0.0, "Applies to matrices, not to biases and norm scales", at_least=0)
     adam_beta1: float = _optimisation(0.9, "Adam's first decay rate", at_least=0, at_most=0.999999)
@@ -100,6 +100,8 @@ class TrainingOptions:
     def __post_init__(self) -> None:
         if self.optim.startswith("adamw"):
             self.optim = "adamw"
+        if self.lr_scheduler_type == "constant_with_warmup":  # Hugging Face's name; every schedule warms up here
+            self.lr_scheduler_type = "constant"
         if not (self.global_batch_size or self.global_batch_tokens or self.per_device_train_batch_size):
             self.global_batch_size = 16
         if not self.metric_for_best_model.startswith("eval_"):
@@ -114,7 +116,7 @@ class TrainingOptions:
             raise UserError("--eval_only needs --model")
         if self.lr_scheduler_type == "noam" and not (self.warmup_steps or self.warmup_ratio):
             raise UserError("--lr_scheduler_type noam needs --warmup_steps: the rate peaks there")
-        if (self.lr_scheduler_type == "step") != bool(self.lr_decay_steps):
-            raise UserError("--lr_scheduler_type step and --lr_decay_steps need each other")
+        if self.lr_decay_steps and self.lr_scheduler_type != "step":
+            raise UserError("--lr_decay_steps needs --lr_scheduler_type step")
         if not self.eval_data and self.eval_ratio == 0 and (self.load_best_model_at_end or self.eval_only):
             raise UserError("there is nothing to evaluate: give --eval_data, or an --eval_ratio above 0")

@@ -225,6 +225,7 @@ class _Preparation:
         """Writes both splits, and returns how many rows got their speech tokens from where."""
         writers = [SplitWriter(folder, split, _SCHEMA) for split in _SPLITS]
         tokens_from = {"data": 0, "audio": 0}
+        self._logged_at = time.monotonic()
 
         def with_tokenizer(scan: _Scan) -> Iterator[tuple[int, Utterance]]:
             for index, row in self._rows_again(scan, scan.destination != _DROPPED):

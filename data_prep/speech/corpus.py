@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from trainyard.text_files import NOT_UTF8, is_garbled, numbered_lines, read_text
 _INDEX_FILES = ("data.list", "metadata.csv", "metadata.tsv", "metadata.jsonl")
 _TRANSCRIPT_SUFFIXES = (".normalized.txt", ".txt", ".lab")  # the first is LibriTTS's
 _MAX_TRANSCRIPT_BYTES = 2**20
+_RESAVED_AS_CSV = re.compile(r'(,,|;;)$|," [^"]*""')  # padded to the widest row, or a quoted cell after a comma
 
 
 def read_corpus(sources: Sequence[str], watch: Watch) -> Utterances:
@@ -119,6 +121,8 @@ def _read_ljspeech(path: Path, watch: Watch) -> Utterances:
         try:
             if is_garbled(line):
                 raise BadRow(NOT_UTF8)
+            if _RESAVED_AS_CSV.search(line):
+                raise BadRow("a spreadsheet has saved this as CSV and changed the text. Save it with | between cells")
             if len(cells) < 2 or any(cells[3:]):
                 raise BadRow(f"expected `id|text` or `id|text|normalized text`, found {len(cells)} cell(s)")
             text = "".join(cells[2:3]) or cells[1]
