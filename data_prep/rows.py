@@ -87,7 +87,7 @@ def raise_on_empty(split: str, reports: dict[str, SplitReport]) -> None:
 
 
 def log_summary(split: str, report: dict[str, Any]) -> None:
-    lengths = report["lengths"]
+    lengths = report["lengths"] or {"min": 0, "max": 0, "mean": 0}
     logger.info(
         "%s: %d of %d rows kept; lengths %d to %d, mean %.1f",
         *(split, report["rows_kept"], report["rows_read"], lengths["min"], lengths["max"], lengths["mean"]),

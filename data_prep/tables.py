@@ -117,12 +117,18 @@ def split_cells(line: str, separator: str) -> list[str]:
     return line.split(separator)
 
 
-def read_delimited(path: Path, header_line: int, separator: str, names: list[str]) -> Records:
+def read_delimited(
+    path: Path, header_line: int, separator: str, names: list[str], sign_of_a_row: re.Pattern[str]
+) -> Records:
+    """A line that has the `sign_of_a_row` is never taken for a title, or for the continuation of a quoted cell."""
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise DataError(f"{path}:{header_line}: the column {repeated[0]} appears twice")
     needed = max(index for index, name in enumerate(names) if name) + 1
-    lines = itertools.islice(numbered_lines(path), header_line, None)
-    for number, cells in _delimited_rows(lines, separator, needed):
+    lines = numbered_lines(path)
+    for number, line in itertools.islice(lines, header_line):
+        if number < header_line and sign_of_a_row.search(line):
+            yield LeftOut(f"{path}:{number}", f"a row above the header, which is on line {header_line}")
+    for number, cells in _delimited_rows(lines, separator, needed, sign_of_a_row):
         place = f"{path}:{number}"
         if cells is None:
             yield LeftOut(place, 'a quote is not closed. In a quoted cell, write a quote as ""')
@@ -136,7 +142,7 @@ def read_delimited(path: Path, header_line: int, separator: str, names: list[str
 
 
 def _delimited_rows(
-    lines: Iterator[tuple[int, str]], separator: str, width: int
+    lines: Iterator[tuple[int, str]], separator: str, width: int, sign_of_a_row: re.Pattern[str]
 ) -> Iterator[tuple[int, list[str] | None]]:
     """A quoted cell may span lines. A quote that is never closed costs its own row only."""
     csv.field_size_limit(MAX_LINE_CHARACTERS)
@@ -160,6 +166,8 @@ def _delimited_rows(
         # Files with tabs or bars are seldom quoted, so a line that is a whole row as it stands is taken literally.
         if separator in "\t|" and (cells is None or used > 1) and _is_whole_row(ahead, used, separator, width):
             cells, used = line.split(separator), 1
+        elif used > 1 and sum(bool(sign_of_a_row.search(line)) for _, line in ahead[:used]) > 1:
+            cells, used = None, 1
         del ahead[:used]
         yield number, cells
 

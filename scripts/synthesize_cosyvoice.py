@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from data_prep.rows import BadRow
-from data_prep.speech.audio import Clip, write_wav
+from data_prep.speech.audio import AUDIO_SUFFIXES, Clip, write_wav
 from modeling.cosyvoice.config import CODES_PER_SECOND
 from modeling.cosyvoice.folder import ModelFolder, locate
 from modeling.cosyvoice.synthesis import speak
@@ -44,11 +44,13 @@ class Options:
             raise UserError(f"--text must be UTF-8, and at most {MAX_TEXT_CHARACTERS:,} characters")
         if bool(self.prompt_audio) != bool(self.prompt_text):
             raise UserError("--prompt_audio and --prompt_text need each other")
+        if self.prompt_audio and "<|endofprompt|>" in self.text:
+            raise UserError("an instruction in --text takes the prompt's place, so it cannot go with --prompt_audio")
 
 
 def output_path(options: Options, source: ModelFolder) -> Path:
     path = Path(options.output or ("speech.wav" if source.codec else "speech.json")).expanduser()
-    if path.suffix.lower() == ".wav" and not source.codec:
+    if path.suffix.lower() in AUDIO_SUFFIXES and not source.codec:
         path = path.with_suffix(".json")
         print(f"This model has no built-in codec, so its speech tokens go to {path}", file=sys.stderr)
     if source.codec and path.suffix.lower() not in (".wav", ".json"):
@@ -63,7 +65,7 @@ def prompt_tokens(audio: str, source: ModelFolder) -> list[int]:
         raise UserError("--prompt_audio needs a speech tokenizer, and --model has none")
     clip = Clip(Path(audio))
     try:
-        if clip.probe()[0] > MAX_PROMPT_SECONDS:
+        if clip.probe().seconds > MAX_PROMPT_SECONDS:
             raise UserError(f"--prompt_audio is longer than {MAX_PROMPT_SECONDS} seconds")
         return tokenizer.encode(clip.read(tokenizer.sample_rate))
     except BadRow as error:

@@ -54,6 +54,10 @@ wait "$step" || status=$?
 
 # 138 is death by SIGUSR1, which came while the step was still starting.
 if ((status == REQUEUE_STATUS)) || { $warned && ((status == 138)); }; then
+    if ((${SLURM_RESTART_COUNT:-0} >= ${MAX_REQUEUES:-100})); then
+        echo "The run has stopped cleanly, but was queued MAX_REQUEUES times already. Is --time too short?" >&2
+        exit 1
+    fi
     echo "The run has stopped cleanly; queueing job $SLURM_JOB_ID again."
     scontrol requeue "$SLURM_JOB_ID"
     exit 0

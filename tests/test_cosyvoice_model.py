@@ -163,3 +163,4 @@ def test_long_text_is_cut_at_sentences():
     text = " ".join(f"This is sentence {number} of 3.5 thousand." for number in range(7))
     pieces = split_into_pieces(text, byte_tokenizer())
     assert " ".join(pieces) == text and len(pieces) == 4 and all(piece.endswith("thousand.") for piece in pieces)
+    assert max(map(len, split_into_pieces("no full stop " * 100, byte_tokenizer()))) <= 400

@@ -142,3 +142,26 @@ def test_a_folder_with_the_users_files_is_refused(name, tmp_path):
     (tmp_path / name).write_text("mine")
     assert "no Trainyard run made" in run(TOY, tmp_path, expect=2).console
     assert [path.read_text() for path in tmp_path.rglob("*") if path.is_file()] == ["mine"]
+
+
+def one_dies_while_the_other_waits(rank):
+    faults.at_step(2, rank, faults.die if rank else faults.hang, rank)
+
+
+def test_a_dead_rank_is_noticed_without_a_broken_connection(tmp_path):
+    """As under NCCL, where the others would wait in their collective."""
+    failed = run(TOY, tmp_path, ranks=2, before=one_dies_while_the_other_waits, expect=[1, -signal.SIGKILL])
+    assert failed.status["state"] == "failed" and "rank 1 died" in failed.status["message"]
+
+
+def nan_under_fp16(rank):
+    faults.allow_fp16(rank)
+    faults.plant_nan("body.1", range(9), "backward", 0, rank)
+
+
+def test_overflows_are_failures_once_the_scale_cannot_fall(tmp_path):
+    (tmp_path / "ds.json").write_text(
+        '{"zero_optimization": {"stage": 2}, "fp16": {"enabled": true, "loss_scale": 64}}'
+    )
+    settings = {"deepspeed": tmp_path / "ds.json", "max_nonfinite_steps": 2, "before": nan_under_fp16}
+    assert "body.1" in run(TOY, tmp_path / "run", expect=1, **settings).status["message"]

@@ -24,7 +24,7 @@ from tests.launching import (
     run,
     wait_until,
 )
-from trainyard.command import complete_launcher_flags
+from trainyard.launcher_flags import complete_launcher_flags
 
 BIN = Path(sys.executable).parent
 LAUNCH = [BIN / "accelerate", "launch"]
@@ -120,13 +120,14 @@ def test_the_command_passes_a_signal_on_to_real_ranks(start, tmp_path):
     assert folder.status["state"] == "stopped" and folder.checkpoints[-1] == folder.status["step"]
 
 
-def test_the_command_completes_launcher_flags(monkeypatch):
+def test_the_command_completes_launcher_flags(monkeypatch, tmp_path):
     monkeypatch.setenv("SLURM_NODEID", "3")
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
     assert complete_launcher_flags([]) == ["--quiet"]
     assert complete_launcher_flags(["--num-processes=2"])[2:] == ["--multi_gpu", "--main_process_port", "0"]
-    assert complete_launcher_flags(["--num_machines", "4", "--num_processes", "8"])[5:] == [
-        "--multi_gpu",
-        "--machine_rank",
-        "3",
-    ]
+    added = complete_launcher_flags(["--num_machines", "4", "--num_processes", "8"])[5:]
+    assert added == ["--multi_gpu", "--machine_rank", "3", "--deepspeed_multinode_launcher", "standard"]
     assert "--multi_gpu" not in complete_launcher_flags(["--use_deepspeed", "--num_processes", "2"])
+    (tmp_path / "accelerate").mkdir()
+    (tmp_path / "accelerate/default_config.yaml").write_text("debug: false\ndistributed_type: DEEPSPEED\n")
+    assert "--multi_gpu" not in complete_launcher_flags(["--num_processes", "2"])

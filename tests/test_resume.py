@@ -1,6 +1,7 @@
 """A run survives: kills, damage, another layout; and refuses to go on as something else."""
 
 import json
+import os
 import random
 import shutil
 import time
@@ -12,6 +13,7 @@ import yaml
 
 from tests import faults
 from tests.launching import COSYVOICE, GOLDEN, ROWS, TOY, Launch, assert_layout, assert_same_run, run, wait_until
+from tests.speech_files import write_jsonl
 
 # Three steps an epoch; records, evaluations and saves all fall on different steps.
 SPEECH = {
@@ -237,3 +239,27 @@ def test_the_best_checkpoint_is_kept_and_can_be_exported(take_best, tmp_path):
     assert result.checkpoints == [best, 12]
     ended_there = run(TOY, tmp_path / "short", **{**settings, "max_steps": best if take_best else 12})
     torch.testing.assert_close(result.weights, ended_there.weights, rtol=0, atol=0)
+
+
+def test_the_same_command_outlives_the_checkpoint_that_it_names(stopped):
+    settings = {"max_steps": 8, "save_steps": 1, "save_total_limit": 1, "eval_steps": 0}
+    settings["resume_from_checkpoint"] = os.path.relpath(stopped / "checkpoint-2") + "/"
+    assert run(TOY, stopped, stop_at_step=5, **settings).checkpoints == [5]
+    assert "checkpoint-5" in run(TOY, stopped, **settings).console
+    assert "already finished" in run(TOY, stopped, **settings).console
+
+
+def test_a_final_that_the_user_changed_is_kept(unbroken, tmp_path):
+    folder = shutil.copytree(unbroken.path, tmp_path / "run")
+    run(TOY, folder, max_steps=7)
+    assert not (folder / "unused-final").exists()
+    (folder / "final/notes.txt").write_text("mine")
+    run(TOY, folder, max_steps=8)
+    assert (folder / "unused-final/notes.txt").read_text() == "mine"
+
+
+def test_scores_on_other_evaluation_data_do_not_compete(tmp_path):
+    easy, hard = ROWS, write_jsonl(tmp_path / "hard.jsonl", [{"text": "Unseen.", "speech_tokens": list(range(30))}])
+    settings = {**SPEECH, "max_steps": 4, "eval_steps": 2, "load_best_model_at_end": True}
+    run(COSYVOICE, tmp_path / "run", stop_at_step=2, **{**settings, "eval_data": easy})
+    assert "model of step 4" in run(COSYVOICE, tmp_path / "run", **{**settings, "eval_data": hard}).console

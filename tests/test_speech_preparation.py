@@ -13,7 +13,7 @@ from data_prep.cosyvoice.screening import Filters
 from data_prep.speech.audio import Clip
 from modeling.cosyvoice.codec import MelCodec, stacked_frames
 from modeling.cosyvoice.folder import ModelFolder
-from modeling.cosyvoice.official_tokenizer import whisper_features
+from modeling.cosyvoice.official_tokenizer import OfficialSpeechTokenizer, whisper_features
 from tests.launching import GOLDEN
 from tests.speech_files import TEXTS, official_folder_with_tokenizer, tone, write_clips, write_jsonl
 from trainyard.errors import DataError, UserError
@@ -145,3 +145,39 @@ def test_the_codec_keeps_speech_at_25_codes_a_second():
 
 def test_the_sample_is_small():
     assert sum(path.stat().st_size for path in SAMPLE.parent.rglob("*")) < 2_000_000
+
+
+def test_clips_of_one_word_and_length_are_not_taken_for_copies(tmp_path):
+    for index in range(10):
+        soundfile.write(tmp_path / f"{index}.wav", tone(200 + 50 * index), 16000)
+    data = write_jsonl(tmp_path / "rows.jsonl", [{"text": "yes", "audio": f"{index}.wav"} for index in range(10)])
+    assert len(prepared(data, eval_ratio=0.3).eval.rows) == 3
+
+
+def test_a_row_can_name_its_tokenizer(tmp_path):
+    def rows_from(tokenizer):
+        return write_jsonl(
+            tmp_path / "rows.jsonl", [{"text": "a", "speech_tokens": [1], "speech_tokenizer": tokenizer}]
+        )
+
+    assert len(prepared(rows_from("speech_tokenizer_v2:abc"), GOLDEN / "model").train.rows) == 1
+    with pytest.raises(DataError, match="are from speech_tokenizer_v3"):
+        prepared(rows_from("speech_tokenizer_v3"), GOLDEN / "model")
+
+
+def test_no_clip_goes_through_the_official_graph_twice(corpus, tmp_path, monkeypatch):
+    model, cache, calls = official_folder_with_tokenizer(tmp_path / "model"), tmp_path / "cache", []
+    encode = OfficialSpeechTokenizer.encode
+    monkeypatch.setattr(OfficialSpeechTokenizer, "encode", lambda *args: (calls.append(1), encode(*args))[1])
+    first = prepared(corpus, model, cache=cache)
+    (journal,) = cache.glob("*/*.journal")
+    journal.write_bytes(journal.read_bytes()[:-3])  # as a kill leaves it
+    assert prepared(corpus, model, cache=cache, seed=1).train.fingerprint == first.train.fingerprint
+    assert len(calls) == 4 + 1
+
+
+def test_a_damaged_model_folder_is_named(tmp_path):
+    model = shutil.copytree(GOLDEN / "model", tmp_path / "model")
+    (model / "CosyVoice-BlankEN/vocab.json").write_text("{")
+    with pytest.raises(UserError, match="damaged"):
+        ModelFolder.open(model)

@@ -56,9 +56,12 @@ LAYOUTS = {  # the files of a layout; the first is what the user names
     "windows paths": {
         "rows.csv": delimited([("file name", "transcription"), *((a.replace("/", "\\"), t) for a, t in TABLE)])
     },
-    "ljspeech": {".": "", "metadata.csv": lines(*(f"{name}|raw|{text}" for name, text in PAIRS))},
+    "ljspeech": {".": "", "metadata.csv": lines(*(f"{name}|{text.upper()}|{text}" for name, text in PAIRS))},
     "ljspeech with a title": {
         "metadata.csv": lines("My corpus", "ID|Text", *(f"{name}|{text}" for name, text in PAIRS))
+    },
+    "ljspeech with speakers": {
+        "metadata.csv": delimited([("id", "text", "speaker"), *((*pair, 0) for pair in PAIRS)], "|")
     },
     "kaldi": {
         ".": "",
@@ -106,7 +109,7 @@ def test_kaldi_tokens_segments_and_mistakes(tmp_path):
     (tmp_path / "wav.scp").write_text(lines("take long take.wav", "piped sox a.wav -t wav - |"))
     (tmp_path / "segments").write_text(lines("a take 0.1 0.3", "b piped 0 1", "c take 2 1", "untold take 0 0.1"))
     (tmp_path / "text").write_text(lines("a one", "b two", "c three", "a again", "d four"))
-    assert read(tmp_path)[0].audio.probe() == (pytest.approx(0.2), 16000)
+    assert read(tmp_path)[0].audio.probe()[:2] == (pytest.approx(0.2), 16000)
     assert [place for place, _ in problems(tmp_path)] == ["segments:2", "segments:3", "text:4", "text:5", "segments:4"]
     assert "never run" in problems(tmp_path)[0][1]
 
@@ -215,3 +218,50 @@ def test_broken_audio_says_why(tmp_path):
     for name, cause in {"gone": "No such file", "text": "not readable", "empty": "no samples", "nan": "NaN"}.items():
         with pytest.raises(BadRow, match=cause):
             Clip(tmp_path / f"{name}.wav").read(16000)
+
+
+def test_a_half_copied_wav_is_noticed(tmp_path):
+    (clip,) = write_clips(tmp_path, ["a.wav"])
+    whole = clip.read_bytes()
+    clip.write_bytes(whole[:5000])
+    with pytest.raises(BadRow, match="cut short"):
+        Clip(clip).probe()
+    clip.write_bytes(whole[:40] + b"\xff\xff\xff\x7f" + whole[44:])  # as written to a pipe
+    assert Clip(clip).probe().seconds == 0.4
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "places"),
+    [
+        ("rows.csv", lines("audio,text", 'a.wav,"I will go.', "b.wav,It is late.", 'c.wav,Good night."'), [2]),
+        ("rows.csv", lines("a.wav,Sorted above it", "audio,text", "b.wav,Fine"), [1]),
+        ("rows.txt", lines("wavs/a.wav|Hello there.|0", "wavs/b.wav|And goodbye to you.|anna"), [1, 2]),
+        ("data.list", lines(json.dumps({"key": "a", "wav": "a.wav", "txt": "long " * 100})), [1]),
+    ],
+    ids=["quotes across rows", "row above the header", "speaker column", "another tool's list"],
+)
+def test_lookalikes_are_named_instead_of_misread(name, content, places, tmp_path):
+    (tmp_path / name).write_text(content)
+    assert [place for place, _ in problems(tmp_path / name)] == [f"{name}:{number}" for number in places]
+
+
+def test_times_are_used_or_refused(tmp_path):
+    write_clips(tmp_path, ["a.wav"])
+    times = [{"start": 0.1, "end": 0.3}, {"offset": 0.1, "duration": 0.2}, {"duration": "0:01"}]
+    rows = read(write_jsonl(tmp_path / "rows.jsonl", [{"audio": "a.wav", "text": "a", **row} for row in times]))
+    assert [row.audio.probe().seconds for row in rows] == pytest.approx([0.2, 0.2, 0.4])
+    (tmp_path / "a.txt").write_text("0 46797 She had your dark suit")
+    (tmp_path / "unrecorded").mkdir()
+    (tmp_path / "unrecorded/b.txt").write_text("Its audio was never copied")
+    assert [place for place, _ in problems(tmp_path)] == ["a.txt:1", "b.txt"]
+
+
+def test_a_shards_audio_is_read_only_where_it_is_needed(tmp_path):
+    tokens = [None if index == 70 else [index] for index in range(100)]
+    columns = {"text": ["a"] * 100, "speech_token": tokens, "audio_data": [bytes([index]) for index in range(100)]}
+    pq.write_table(pa.table(columns), tmp_path / "parquet_000000000.tar")
+    rows = list(read_corpus([str(tmp_path)], ignore, always_audio=False))
+    assert [row.speech_tokens for row in rows] == tokens
+    assert {index: row.audio.source[0] for index, row in enumerate(rows) if row.audio} == {
+        i: i for i in [*range(8), 70]
+    }

@@ -1,5 +1,6 @@
 """The one checkpoint format of every layout: whole tensors by parameter name. See docs/run-folder.md."""
 
+import itertools
 import json
 import shutil
 import zlib
@@ -128,7 +129,7 @@ def open_checkpoint(path: Path, world: World) -> Checkpoint:
     files = state.pop("files")
     own = sorted(files)[world.rank :: world.size]
     problems = [f"{name} {problem}" for name in own if (problem := _verify(path / name, files[name]))]
-    if problems := sum(world.gather(problems), []):  # noqa: RUF017
+    if problems := list(itertools.chain(*world.gather(problems))):
         raise DamagedCheckpoint(f"{path} is damaged: {', '.join(problems)}")
     return Checkpoint(path, state, files)
 
@@ -151,9 +152,12 @@ def _verify(path: Path, expected: dict[str, int]) -> str | None:
     if path.stat().st_size != expected["bytes"]:
         return f"has {path.stat().st_size} bytes instead of {expected['bytes']}"
     checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(2**24):
-            checksum = zlib.crc32(block, checksum)
+    try:
+        with path.open("rb") as file:
+            while block := file.read(2**24):
+                checksum = zlib.crc32(block, checksum)
+    except OSError as error:
+        return f"cannot be read ({error.strerror})"
     return None if checksum == expected["crc32"] else "does not match its checksum"
 
 

@@ -75,6 +75,9 @@ class Engine(ABC):
     @abstractmethod
     def restore_loss_scaler(self, state: dict[str, float]) -> None: ...
 
+    def can_lower_loss_scale(self) -> bool:
+        return self.loss_scaler_state().get("scale", 1.0) > 1
+
     def read_frozen(self, parameter: nn.Parameter) -> torch.Tensor:
         return parameter.detach()
 

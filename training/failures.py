@@ -6,9 +6,8 @@ import re
 import torch
 
 from training.folder import Ending
-from training.options import TrainingOptions
 from training.watchdog import stall_message
-from trainyard.errors import ExplainedError
+from trainyard.errors import ExplainedError, death_message
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory", re.IGNORECASE)
 _FROM_A_COLLECTIVE = re.compile(r"gloo|nccl|c10d", re.IGNORECASE)
@@ -16,7 +15,7 @@ _TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)
 _PEER_GONE = re.compile(r"connection (closed|reset|was likely closed)|broken pipe|remote process exited", re.IGNORECASE)
 
 
-def explain(error: Exception, rank: int, options: TrainingOptions) -> Ending | None:
+def explain(error: Exception, rank: int, timeout: float) -> Ending | None:
     """None for an error that only its traceback can explain."""
     text = str(error)
     first_line = text.partition("\n")[0]
@@ -26,19 +25,16 @@ def explain(error: Exception, rank: int, options: TrainingOptions) -> Ending | N
         message = f"the disk is full ({first_line}). Free some space and run the same command to go on"
     elif isinstance(error, MemoryError | torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(text):
         message = (
-            f"rank {rank} is out of memory. Run the same command with a lower --max_tokens_per_device (or a higher "
-            "--gradient_accumulation_steps), --gradient_checkpointing true, a lower --per_device_eval_batch_size, or "
-            f"--deepspeed zero2, zero3 or zero3_offload. None of them changes the result. ({first_line})"
+            f"rank {rank} is out of memory. Run the same command with a lower --max_tokens_per_device, with "
+            "--gradient_checkpointing true, or with --deepspeed zero2, zero3 or zero3_offload: none of them changes "
+            f"the result. Nor does a higher --gradient_accumulation_steps under a global batch size. ({first_line})"
         )
     elif not (isinstance(error, torch.distributed.DistError) or _FROM_A_COLLECTIVE.search(text)):
         return None
     elif _PEER_GONE.search(text):
-        message = (
-            f"rank {rank} lost its connection to another rank, which died without a message: it was killed (the "
-            f"kernel does that when a node runs out of memory), or its node failed. ({first_line})"
-        )
+        message = f"{death_message('another rank')} (rank {rank}: {first_line})"
     elif _TIMED_OUT.search(text):
-        message = stall_message(options.ddp_timeout)
+        message = stall_message(timeout)
     else:
         return None
     return Ending("failed", message, 1)

@@ -28,6 +28,7 @@ class Ending:
     state: str
     message: str
     exit_status: int
+    stopped_by: str | None = None
 
 
 def claim(path: Path, script: str) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -95,7 +96,8 @@ class Folder:
         self._ended = False
         blank = {"step": 0, "max_steps": None, "world_size": None, "zero_stage": None, "precision": None}
         state = "finished" if self.finished else "running"
-        self.status: dict[str, Any] = {"state": state, **blank, **last_status} | {"state": state, "message": ""}
+        self.status: dict[str, Any] = {"state": state, **blank, **last_status}
+        self.status.update(state=state, message="", stopped_by=None)
 
     @property
     def finished(self) -> dict[str, Any] | None:
@@ -129,7 +131,7 @@ class Folder:
                 json.dump(asdict(ending), file)
             ending = self.read_ending() or ending
             self._ended = True
-            self.status["message"] = ending.message
+            self.status.update(message=ending.message, stopped_by=ending.stopped_by)
             if self.status["state"] != "finished":  # a refused launch does not undo a finished run
                 self.status["state"] = ending.state
             try:

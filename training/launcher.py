@@ -3,12 +3,15 @@
 import os
 import shlex
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
-from trainyard.command import flag_value
 from trainyard.errors import UserError
+from trainyard.launcher_flags import flag_value
+from trainyard.supervisor import FOLDER_NOTE, SUPERVISOR_PID
 
 
 @dataclass
@@ -65,3 +68,25 @@ def launcher_limited_threads() -> bool:
         and "OMP_NUM_THREADS" not in launcher.environment
         and flag_value(launcher.arguments, "--num_cpu_threads_per_process") is None
     )
+
+
+def supervisor() -> psutil.Process | None:
+    """The `trainyard` command, if it started this run."""
+    wanted = os.environ.get(SUPERVISOR_PID)
+    return (
+        next((parent for parent in psutil.Process().parents() if str(parent.pid) == wanted), None) if wanted else None
+    )
+
+
+def tell_supervisor(folder: Path) -> None:
+    """Lets the `trainyard` command find out how the run ended."""
+    if note := os.environ.get(FOLDER_NOTE):
+        with suppress(OSError):
+            Path(note).write_bytes(bytes(folder))
+
+
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

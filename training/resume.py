@@ -11,7 +11,7 @@ from training.command_line import default_of, fields_of
 from training.options import TrainingOptions
 from training.run import Run
 from training.task import Task
-from trainyard import run_folder
+from trainyard import durable, run_folder
 from trainyard.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -108,11 +108,8 @@ def set_aside_later_checkpoints(folder: Path, step: int) -> None:
     """Damaged checkpoints, and those that the user went back from, give up their names but are kept."""
     for later in run_folder.checkpoint_steps(folder):
         if later > step:
-            path = target = run_folder.checkpoint_path(folder, later)
-            while target.exists():
-                target = target.with_name(f"unused-{target.name}")
-            path.rename(target)
-            logger.info("Renamed %s to %s", path, target.name)
+            path = run_folder.checkpoint_path(folder, later)
+            logger.info("Renamed %s to %s", path, durable.set_aside(path).name)
 
 
 def follow_stored_course(course: Course, stored: Course, run: Run[Any], is_branch: bool) -> None:
@@ -132,7 +129,8 @@ def follow_stored_course(course: Course, stored: Course, run: Run[Any], is_branc
         if course.micro_batches == stored.micro_batches and per_device != stored.per_device_batch_size:
             changes.append(f"--per_device_train_batch_size {per_device} makes another global batch")
         else:
-            options.gradient_accumulation_steps = math.ceil(stored.global_batch_size / (per_device * run.world.size))
+            needed = math.ceil(stored.global_batch_size / (per_device * run.world.size))
+            options.gradient_accumulation_steps = max(options.gradient_accumulation_steps, needed)
             course.global_batch_size = stored.global_batch_size
             logger.info("Keeping the run's global batch of %d examples on this layout", stored.global_batch_size)
     for name in ("global_batch_size", "global_batch_tokens"):

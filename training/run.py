@@ -14,7 +14,7 @@ from training import logs
 from training.deepspeed_config import DeepSpeedConfig
 from training.failures import explain
 from training.folder import Ending, Folder, claim
-from training.launcher import check_launch
+from training.launcher import check_launch, tell_supervisor
 from training.options import TrainingOptions
 from training.reporting import check_trackers
 from training.startup import check_ranks_agree, resolve_options
@@ -23,8 +23,8 @@ from training.watchdog import Watchdog
 from training.world import World
 from training.zero_engine import start_deepspeed
 from trainyard import durable, run_folder
-from trainyard.command import flag_value
 from trainyard.errors import DataError, ExplainedError, UserError
+from trainyard.launcher_flags import flag_value
 
 logger = logging.getLogger(__name__)
 Options = TypeVar("Options", bound=TrainingOptions)
@@ -57,7 +57,8 @@ class Run(Generic[Options]):
         options, world = self.options, self.world
         check_ranks_agree(world, options, self.folder)
         log = logs.log_to_file(self.path / run_folder.LOGS, world.rank)
-        self.watchdog = Watchdog(self.folder, log, options.ddp_timeout, world.size == 1, self.leave)
+        self.watchdog = Watchdog(self.folder, log, world, options.ddp_timeout, self.leave)
+        tell_supervisor(self.path)
         self.stop.limit_minutes(options.max_minutes)
         if world.is_main:
             self.stop.stop_file = self.path / run_folder.STOP
@@ -85,8 +86,8 @@ class Run(Generic[Options]):
             asked_at.append(time.monotonic())
             if asked_at[-1] - asked_at[0] < _PREPARATION_GRACE_SECONDS:
                 return None
-            self.stop.honoured()
-            return Ending("stopped", f"stopped by {REASONS[reason]} while preparing the data", 0)
+            self.stop.honoured(REASONS[reason])
+            return Ending("stopped", f"stopped by {REASONS[reason]} while preparing the data", 0, REASONS[reason])
 
         def work_and_report() -> T:
             try:
@@ -126,6 +127,10 @@ def run_script(options_class: type[Options], main: Callable[[Run[Options]], None
         run = Run(script, options, deepspeed, stop)
     except ExplainedError as error:
         _refuse(error, script, output_dir if rank == 0 else None)
+    except Exception as error:  # the ranks could not connect, say
+        logger.exception("rank %d could not start", rank)
+        failure = ExplainedError(f"rank {rank} could not start: {type(error).__name__}: {error}")
+        _refuse(failure, script, output_dir if rank == 0 else None)
 
     try:
         run.start()
@@ -133,7 +138,7 @@ def run_script(options_class: type[Options], main: Callable[[Run[Options]], None
         run.watchdog.close()
         run.world.close()
     except Exception as error:
-        ending = explain(error, rank, options)
+        ending = explain(error, rank, options.ddp_timeout)
         if not isinstance(error, ExplainedError):
             follows_another = run.folder.read_ending() is not None
             logger.exception("rank %d failed", rank, extra=logs.FILE_ONLY if ending or follows_another else None)

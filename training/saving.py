@@ -1,5 +1,6 @@
 """What a run keeps: checkpoints, the best one among them, `final/`, and their uploads."""
 
+import hashlib
 import logging
 import math
 import time
@@ -40,7 +41,7 @@ class Saver:
     def beats_best(self) -> bool:
         """Whether this step was evaluated, with a better result than any checkpoint."""
         progress, metric = self._progress, self._run.options.metric_for_best_model
-        if progress.evaluated_step != progress.step:
+        if progress.evaluated_step != progress.step or not progress.last_evaluation:
             return False
         if metric not in progress.last_evaluation:
             raise UserError(f"--metric_for_best_model {metric} is none of: {', '.join(progress.last_evaluation)}")
@@ -107,7 +108,14 @@ class Saver:
             if run.world.is_main:
                 weights.update(best.tensors("model"))
         final = run.path / run_folder.FINAL
-        run.on_main(lambda: self._export(weights, final, step, evaluation))
+
+        def replace_final() -> str:
+            if final.exists() and _listing_digest(final) != run.folder.record.get("final_listing"):
+                logger.warning("%s was changed by hand, and is kept as %s", final, durable.set_aside(final).name)
+            self._export(weights, final, step, evaluation)
+            return _listing_digest(final)
+
+        run.folder.update_record(final_listing=run.on_main(replace_final))
         logger.info("Wrote the model of step %d to %s", step, final)
         if repository := self._repository:
             run.on_main(lambda: hub.upload(repository, final, step))
@@ -117,3 +125,9 @@ class Saver:
         with durable.new_folder(folder) as draft:
             self._task.export(weights, draft)
             write_model_card(draft, self._run.script, self._task.description, self._course, step, evaluation)
+
+
+def _listing_digest(folder: Path) -> str:
+    files = [(path.relative_to(folder), path.lstat()) for path in sorted(folder.rglob("*")) if not path.is_dir()]
+    listing = [(str(name), status.st_size, status.st_mtime_ns) for name, status in files]
+    return hashlib.sha256(repr(listing).encode()).hexdigest()[:16]

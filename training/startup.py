@@ -45,6 +45,8 @@ def resolve_options(
     }
     options = command_line.build(options_class, command_line.overlay(options_class, defaults, given))
     options.output_dir = str(Path(options.output_dir).expanduser().resolve())
+    if options.resume_from_checkpoint:  # spelled the same after it has been pruned
+        options.resume_from_checkpoint = str(Path(options.resume_from_checkpoint).expanduser().resolve())
     if options.precision and not supports(options.precision):
         device, instead = ("GPU", "fp16 or fp32") if uses_gpu() else ("CPU", "bf16 or fp32")
         raise UserError(f"this {device} does not support {options.precision}. Use --precision {instead}")

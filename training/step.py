@@ -62,7 +62,7 @@ class Step:
 
     def run(self, learning_rate: float) -> StepResult:
         engine, loss_weights = self._engine, self._task.loss_weights
-        scale = engine.loss_scaler_state().get("scale", 1.0)
+        scale_could_fall = engine.can_lower_loss_scale()
         totals = Totals()
         for index, micro_batch in enumerate(self._micro_batches):
             sums = self._accumulate(index, last=index == len(self._micro_batches) - 1)
@@ -77,7 +77,7 @@ class Step:
             self._restore_buffers()
             means = totals.means(engine.world)
             loss_is_finite = all(math.isfinite(means[name]) for name in loss_weights)
-            overflowed = loss_is_finite and scale > 1
+            overflowed = loss_is_finite and scale_could_fall
         return StepResult(totals, grad_norm, overflowed)
 
     def diagnose(self) -> list[tuple[str, list[int]]]:

@@ -7,12 +7,11 @@ import time
 from pathlib import Path
 from types import FrameType
 
-import psutil
-
-from training.launcher import under_launcher
+from training.launcher import is_alive, supervisor, under_launcher
 from trainyard.signals import STOP_SIGNALS, ignore_stop_signals
 
-REASONS = ("", "the end of the launcher", "--max_minutes", "the STOP file", "SIGINT", "SIGTERM", "SIGUSR1")
+# Later ones win: a user's STOP must not pass for the signal that has a job queued again.
+REASONS = ("", "the end of the launcher", "--max_minutes", "SIGINT", "SIGTERM", "SIGUSR1", "the STOP file")
 
 
 class StopRequests:
@@ -24,7 +23,7 @@ class StopRequests:
         self._deadline = float("inf")
         self._started = time.monotonic()
         self._launcher = os.getppid() if under_launcher() else None
-        self._supervisor = _supervisor()
+        self._supervisor = supervisor()
         for number in STOP_SIGNALS:
             signal.signal(number, self._remember)
         atexit.register(ignore_stop_signals)
@@ -41,32 +40,18 @@ class StopRequests:
 
     def pending(self) -> int:
         """An index into REASONS; 0 while nobody asks."""
-        if self._signal:
-            return REASONS.index(self._signal)
         if self.stop_file and self.stop_file.exists():
             return REASONS.index("the STOP file")
+        if self._signal:
+            return REASONS.index(self._signal)
         if time.monotonic() >= self._deadline:
             return REASONS.index("--max_minutes")
         # Orphans would train on unseen, and keep the folder locked against the next launch.
-        if (self._launcher and os.getppid() != self._launcher) or (self._supervisor and not _lives(self._supervisor)):
+        if (self._launcher and os.getppid() != self._launcher) or (self._supervisor and not is_alive(self._supervisor)):
             return REASONS.index("the end of the launcher")
         return 0
 
-    def honoured(self) -> None:
-        if self.stop_file:
+    def honoured(self, reason: str | None) -> None:
+        """`reason` is None for a run that finished. A STOP file that came too late to count stops the next launch."""
+        if self.stop_file and reason in (None, "the STOP file"):
             self.stop_file.unlink(missing_ok=True)
-
-
-def _supervisor() -> psutil.Process | None:
-    """The `trainyard` command, if it started this run."""
-    wanted = os.environ.get("TRAINYARD_SUPERVISOR")
-    return (
-        next((parent for parent in psutil.Process().parents() if str(parent.pid) == wanted), None) if wanted else None
-    )
-
-
-def _lives(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

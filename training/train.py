@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 def train(run: Run[Any], task: Task) -> None:
     if run.options.prepare_only:
         _describe_run(run, task, asdict(run.options))
-        _end(run, "finished", f"the data is ready; see {run.path / run_folder.DATA_REPORT}")
+        _end(run, f"the data is ready; see {run.path / run_folder.DATA_REPORT}")
     elif run.options.eval_only:
         _evaluate_only(run, task)
     else:
@@ -70,12 +70,12 @@ def _train(run: Run[Any], task: Task) -> None:
             run.on_main(lambda: hub.upload(repository, run.path / run_folder.FINAL, course.total_steps))
             folder.update_record(uploaded_to=repository)
         run.on_main(lambda: durable.write_json(run.path / run_folder.DATA_REPORT, task.data_report))
-        _end(run, "finished", f"the run is already finished; its model is in {run.path / run_folder.FINAL}")
+        _end(run, f"the run is already finished; its model is in {run.path / run_folder.FINAL}")
         return
     checkpoint = find_checkpoint(run) if finished else checkpoint
     if checkpoint is None and (run.path / run_folder.FINAL).exists():
         raise UserError(f"{run.path} has no checkpoint to go on from. Train from its final/ with --model, elsewhere")
-    progress = _starting_progress(checkpoint, course, is_branch)
+    progress = run.on_main(lambda: _starting_progress(checkpoint, course, is_branch))
 
     # Every check has passed: from here on the folder changes.
     folder.update_record(finished=None, uploaded_to=None)
@@ -97,11 +97,11 @@ def _train(run: Run[Any], task: Task) -> None:
     with _reporter(run, config, range(progress.step, course.total_steps), progress.evaluated_step) as reporter:
         stopped_by = Loop(run, task, engine, plan, course.total_steps, progress, saver, reporter).run()
     if stopped_by:
-        _end(run, "stopped", f"stopped at step {progress.step} by {stopped_by}; the same command goes on from there")
+        _end(run, f"stopped at step {progress.step} by {stopped_by}; the same command goes on from there", stopped_by)
         return
     saver.export_final()
     folder.update_record(finished=asdict(course), final_is_best=options.load_best_model_at_end, uploaded_to=repository)
-    _end(run, "finished", f"finished after {progress.step} steps")
+    _end(run, f"finished after {progress.step} steps")
 
 
 def _wants_other_final(run: Run[Any]) -> bool:
@@ -126,6 +126,11 @@ def _starting_progress(checkpoint: Checkpoint | None, course: Course, is_branch:
         raise UserError(f"{checkpoint.path} is past the {course.total_steps} steps of --max_steps or the epochs")
     if is_branch or (stored.eval_data, stored.best_metric) != (course.eval_data, course.best_metric):
         progress.forget_best()
+    if stored.eval_data != course.eval_data:
+        progress.last_evaluation = {}
+    if progress.best_step and not run_folder.checkpoint_path(checkpoint.path.parent, progress.best_step).is_dir():
+        logger.warning("checkpoint-%d was the best, but is gone; only later steps compete", progress.best_step)
+        progress.forget_best()
     return progress
 
 
@@ -146,7 +151,7 @@ def _evaluate_only(run: Run[Any], task: Task) -> None:
         metrics = evaluate(engine, task, task.eval, interrupted)
         if reporter and metrics:
             reporter.record(0, metrics)
-    _end(run, *(("finished", "evaluated") if metrics else ("stopped", f"stopped by {REASONS[reason]}")))
+    _end(run, "evaluated" if metrics else f"stopped by {REASONS[reason]}", REASONS[reason] or None)
 
 
 def _describe_run(run: Run[Any], task: Task, config: dict[str, Any]) -> None:
@@ -189,7 +194,7 @@ def _reporter(run: Run[Any], config: dict[str, Any], steps: range, evaluated_ste
     return closing(Reporter(run.folder, run.options.report_to, config, steps, evaluated_step))
 
 
-def _end(run: Run[Any], state: str, message: str) -> None:
-    run.stop.honoured()
-    run.folder.update_status(state=state, message=message)
+def _end(run: Run[Any], message: str, stopped_by: str | None = None) -> None:
+    run.stop.honoured(stopped_by)
+    run.folder.update_status(state="stopped" if stopped_by else "finished", message=message, stopped_by=stopped_by)
     logger.info("%s", message[0].upper() + message[1:])

@@ -1,13 +1,20 @@
-"""Keeps a rank from waiting for ever: for a rank that failed, or in a stall."""
+"""Keeps a rank from waiting for ever: for a rank that failed or died, or in a stall."""
 
 import faulthandler
+import os
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TextIO
 
+import psutil
+
 from training.folder import Ending, Folder
+from training.launcher import is_alive
+from training.world import World
+from trainyard.errors import death_message
 
 _POLL_SECONDS = 0.5
 
@@ -16,13 +23,14 @@ class Watchdog:
     """Without a `beat` for half the timeout, it writes every thread's stack to the log; after all of it, it leaves."""
 
     def __init__(
-        self, folder: Folder, log: TextIO, timeout: float, alone: bool, leave: Callable[[Ending], None]
+        self, folder: Folder, log: TextIO, world: World, timeout: float, leave: Callable[[Ending], None]
     ) -> None:
         self.also_check: Callable[[], Ending | None] | None = None
         self._folder = folder
         self._log = log
         self._timeout = timeout
-        self._alone = alone
+        self._alone = world.size == 1
+        self._neighbours = _ranks_on_this_node(world)
         self._leave = leave
         self._last_beat: float | None = None
         self._closed = threading.Event()
@@ -52,14 +60,30 @@ class Watchdog:
     def _watch(self) -> None:
         while not self._closed.wait(_POLL_SECONDS):
             check = self.also_check
-            if ending := self._folder.read_ending() or self._stall() or (check and check()):
+            ending = self._folder.read_ending() or self._death() or self._stall() or (check and check())
+            if ending and not self._closed.is_set():
                 self._leave(ending)
+
+    def _death(self) -> Ending | None:
+        """NCCL does not notice that a rank on the same node is gone."""
+        dead = next((rank for rank, process in self._neighbours.items() if not is_alive(process)), None)
+        return None if dead is None else Ending("failed", death_message(f"rank {dead}"), 1)
 
     def _stall(self) -> Ending | None:
         last_beat = self._last_beat
         if self._alone or last_beat is None or time.monotonic() - last_beat < self._timeout:
             return None
         return Ending("failed", stall_message(self._timeout), 1)
+
+
+def _ranks_on_this_node(world: World) -> dict[int, psutil.Process]:
+    """Those with our parent, which also leaves out ranks in other containers."""
+    launcher = (socket.gethostname(), os.getppid())
+    ranks = enumerate(world.gather((launcher, os.getpid())))
+    wanted = {pid: rank for rank, (theirs, pid) in ranks if theirs == launcher}
+    with suppress(psutil.Error):
+        return {wanted[child.pid]: child for child in psutil.Process(os.getppid()).children() if child.pid in wanted}
+    return {}
 
 
 def stall_message(timeout: float) -> str:

@@ -131,6 +131,11 @@ class ShardedEngine(Engine):
 
         return GatheredParameters([parameter], modifier_rank=modifier_rank, enabled=self.zero_stage == 3)
 
+    def can_lower_loss_scale(self) -> bool:
+        if self.options.precision != "fp16" or not self._zero.dynamic_loss_scale:
+            return False
+        return self._zero.loss_scaler.cur_scale > self._zero.loss_scaler.min_scale
+
     def loss_scaler_state(self) -> dict[str, float]:
         if self.options.precision != "fp16":
             return {}

@@ -45,6 +45,14 @@ def remove_folder(folder: Path) -> None:
     shutil.rmtree(doomed, ignore_errors=True)
 
 
+def set_aside(path: Path) -> Path:
+    """Frees a name without deleting anything."""
+    target = path
+    while target.exists():
+        target = target.with_name(f"unused-{target.name}")
+    return path.rename(target)
+
+
 def publish_folder(draft: Path, folder: Path) -> None:
     """Gives a draft, whose files are on disk, its real name."""
     flush_to_disk(draft)

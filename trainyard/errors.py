@@ -26,6 +26,10 @@ class DataError(UserError):
         self.report = report
 
 
+def death_message(who: str) -> str:
+    return f"{who} died without a message: it was killed, as the kernel does when memory runs out, or it crashed"
+
+
 @contextmanager
 def exit_on_explained_error() -> Iterator[None]:
     try:

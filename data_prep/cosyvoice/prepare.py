@@ -16,7 +16,7 @@ import pyarrow as pa
 import torch
 
 from data_prep import cache
-from data_prep.cosyvoice.screening import Filters, Screen, Screened
+from data_prep.cosyvoice.screening import Filters, Screen
 from data_prep.cosyvoice.token_source import Choice, TokenSource
 from data_prep.holdout import content_key, hold_out
 from data_prep.parallel import Workers, start_workers
@@ -34,7 +34,7 @@ from data_prep.speech.corpus import read_corpus
 from data_prep.speech.utterance import Utterance
 from modeling.cosyvoice.codec import FILE_NAME as CODEC_FILE
 from modeling.cosyvoice.codec import MelCodec, stacked_frames
-from modeling.cosyvoice.config import BUILT_IN_CODEC, CODES_PER_SECOND, FROM_DATA
+from modeling.cosyvoice.config import BUILT_IN_CODEC, CODES_PER_SECOND
 from modeling.cosyvoice.folder import ModelFolder
 from modeling.cosyvoice.official_tokenizer import OfficialSpeechTokenizer
 from modeling.cosyvoice.text_tokenizer import byte_tokenizer, encode_text
@@ -85,20 +85,16 @@ def prepare(settings: DataSettings, model: ModelFolder | None, cache_dir: str | 
     identity = {"format": FORMAT_VERSION, **asdict(settings)}
     if model:
         text_tokenizer = hashlib.sha256(model.text_tokenizer.to_str().encode()).hexdigest()
-        has_tokenizer = TokenSource(model, "auto").has_official_tokenizer
-        identity["model"] = [
-            text_tokenizer,
-            model.config.speech_tokenizer,
-            model.config.speech_token_size,
-            has_tokenizer,
-        ]
+        codes = [model.config.speech_tokenizer, model.config.speech_token_size, model.onnx_file is not None]
+        identity["model"] = [text_tokenizer, *codes]
+    root = cache.cache_root(cache_dir)
 
     def build(folder: Path, watch: cache.Watch) -> None:
         logger.info("Preparing the data")
         with start_workers(workers) as pool:
-            _Preparation(settings, model, pool).write(folder, watch)
+            _Preparation(settings, model, pool, root).write(folder, watch)
 
-    folder = cache.cached(cache.cache_root(cache_dir), "cosyvoice", identity, build)
+    folder = cache.cached(root, "cosyvoice", identity, build)
     report = json.loads((folder / "report.json").read_text(encoding="utf-8"))
     logger.info("Prepared data is in %s; speech tokens: %s", folder, report["speech_tokenizer"])
     for split in _SPLITS:
@@ -118,11 +114,12 @@ class _Scan:
 
 
 class _Preparation:
-    def __init__(self, settings: DataSettings, model: ModelFolder | None, workers: Workers) -> None:
+    def __init__(self, settings: DataSettings, model: ModelFolder | None, workers: Workers, cache_root: Path) -> None:
         self._settings = settings
         self._model = model
         self._workers = workers
-        self._source = TokenSource(model, settings.speech_token_source)
+        self._source = TokenSource(model, settings.speech_token_source, cache_root)
+        self._always_audio = settings.speech_token_source == "audio"
         self._text_tokenizer = model.text_tokenizer if model else byte_tokenizer()
         self._reports = {split: SplitReport() for split in _SPLITS}
         self._logged_at = time.monotonic()
@@ -137,21 +134,17 @@ class _Preparation:
             kept = np.flatnonzero(train.destination != _DROPPED)
             train.destination[kept[hold_out(train.keys[kept], settings.eval_ratio)]] = _SPLITS.index("eval")
 
-        speech_tokenizer = self._model.config.speech_tokenizer if self._model else FROM_DATA
-        if self._model is None and self._source.kind == BUILT_IN_CODEC:
+        if self._source.kind == BUILT_IN_CODEC and self._source.codec is None:
             codec = self._fit_codec(scans["train"])
             codec.save(folder)
-            self._source.use_codec(codec)
-            speech_tokenizer = codec.identity
+            self._source.codec, self._source.identity = codec, codec.identity
         tokens_from = self._encode(scans.values(), folder)
         self._check(scans)
-        report: dict[str, Any] = {name: split.as_dict() for name, split in self._reports.items() if split.rows_kept}
-        if "eval" in report:
-            report["eval"]["held_out_from_train_data"] = "eval" not in scans
-        durable.write_json(
-            folder / "report.json",
-            {**report, "speech_tokenizer": speech_tokenizer, "rows_by_token_source": tokens_from},
-        )
+        splits = {name: split.as_dict() for name, split in self._reports.items() if split.rows_kept or split.left_out}
+        if "eval" in splits:
+            splits["eval"]["held_out_from_train_data"] = "eval" not in scans
+        report = {**splits, "speech_tokenizer": self._source.identity, "rows_by_token_source": tokens_from}
+        durable.write_json(folder / "report.json", report)
 
     def _check(self, splits: Iterable[str]) -> None:
         if not self._settings.skip_bad_rows:
@@ -162,16 +155,16 @@ class _Preparation:
     def _screen(self, split: str, sources: list[str], watch: cache.Watch) -> _Scan:
         settings, source, report = self._settings, self._source, self._reports[split]
         codes = self._model.config.speech_token_size if self._model else settings.speech_token_size
-        limit = OfficialSpeechTokenizer.max_seconds if source.has_official_tokenizer else float("inf")
+        limit = OfficialSpeechTokenizer.max_seconds if source.onnx_file else float("inf")
         screen = Screen(self._text_tokenizer, settings.filters, source.takes_audio, codes, limit)
 
         def checked_rows() -> Iterator[Utterance | LeftOut]:
-            for row in read_corpus(sources, watch):
-                if isinstance(row, Utterance):
-                    source.check(row)
-                    if source.takes_audio(row) and row.audio and isinstance(row.audio.source, Path):
-                        watch(row.audio.source)
-                yield row
+            for path in sources:
+                for row in source.checked(read_corpus([path], watch, self._always_audio)):
+                    audio = row.audio if isinstance(row, Utterance) and source.takes_audio(row) else None
+                    if audio and isinstance(audio.source, Path):
+                        watch(audio.source)
+                    yield row
 
         destination, keys, seconds = array("b"), array("Q"), array("f")
         for row in self._workers.map(screen, checked_rows(), _CHUNK):
@@ -179,20 +172,15 @@ class _Preparation:
                 report.leave_out(row, stop_on_malformed=not settings.skip_bad_rows)
             else:
                 report.rows_kept += 1
-                source.offer_spot_check(row.utterance)
             destination.append(_DROPPED if isinstance(row, LeftOut) else _SPLITS.index(split))
-            keys.append(0 if isinstance(row, LeftOut) else self._key(row))
+            keys.append(0 if isinstance(row, LeftOut) else content_key(settings.seed, row.content))
             seconds.append(0 if isinstance(row, LeftOut) else row.seconds)
             self._log_progress("Checked %d rows", len(keys))
-        source.verify_spot_checks()
         return _Scan(sources, np.array(destination), np.array(keys), np.array(seconds))
 
-    def _key(self, row: Screened) -> int:
-        speech = round(row.seconds, 6) if self._source.takes_audio(row.utterance) else row.utterance.speech_tokens
-        return content_key(self._settings.seed, row.utterance.text, speech)
-
     def _rows_again(self, scan: _Scan, wanted: np.ndarray) -> Iterator[tuple[int, Utterance]]:
-        for index, row in itertools.zip_longest(range(len(wanted)), read_corpus(scan.sources, cache.ignore)):
+        rows = read_corpus(scan.sources, cache.ignore, self._always_audio)
+        for index, row in itertools.zip_longest(range(len(wanted)), rows):
             if index is None or row is None or (wanted[index] and isinstance(row, LeftOut)):
                 raise DataError(f"{', '.join(scan.sources)} changed while it was being prepared. Run again")
             if wanted[index] and isinstance(row, Utterance):
@@ -213,9 +201,8 @@ class _Preparation:
             except BadRow:
                 return None  # the encoding pass reports it
 
-        clips = [
-            clip for clip in self._workers.map(features, self._rows_again(scan, wanted), _CHUNK) if clip is not None
-        ]
+        decoded = self._workers.map(features, self._rows_again(scan, wanted), _CHUNK)
+        clips = [clip for clip in decoded if clip is not None]
         if not clips:
             raise DataError(f"none of the audio in {', '.join(scan.sources)} can be decoded")
         logger.info("Fitting the built-in codec on %d clips", len(clips))
@@ -227,14 +214,9 @@ class _Preparation:
         tokens_from = {"data": 0, "audio": 0}
         self._logged_at = time.monotonic()
 
-        def with_tokenizer(scan: _Scan) -> Iterator[tuple[int, Utterance]]:
-            for index, row in self._rows_again(scan, scan.destination != _DROPPED):
-                if self._source.takes_audio(row):
-                    self._source.tokenizer()  # loaded once, before the threads need it
-                yield index, row
-
         for scan in scans:
-            for index, row, tokens in self._workers.map(self._tokenize, with_tokenizer(scan), _CHUNK):
+            rows = self._rows_again(scan, scan.destination != _DROPPED)
+            for index, row, tokens in self._workers.map(self._tokenize, rows, _CHUNK):
                 split = scan.destination[index]
                 if isinstance(tokens, LeftOut):
                     self._reports[_SPLITS[split]].leave_out(tokens, not self._settings.skip_bad_rows)
@@ -253,9 +235,8 @@ class _Preparation:
         index, row = item
         speech = row.speech_tokens or []
         if self._source.takes_audio(row) and row.audio:
-            tokenizer = self._source.tokenizer()
             try:
-                speech = tokenizer.encode(row.audio.read(tokenizer.sample_rate))
+                speech = self._source.encode(row.audio)
             except BadRow as error:
                 return index, row, LeftOut(row.audio_place or row.place, str(error), id=row.id)
         return index, row, (encode_text(self._text_tokenizer, row.text), speech)

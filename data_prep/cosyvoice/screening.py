@@ -27,9 +27,9 @@ class Filters:
 
 @dataclass
 class Screened:
-    utterance: Utterance
-    text_tokens: list[int]
     seconds: float
+    content: tuple[str, object]
+    """The same for copies of a row."""
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Screen:
         if not row.text:
             return LeftOut(row.place, "the text is empty", id=row.id)
         try:
-            seconds, sample_rate = self._measure(row)
+            seconds, sample_rate, speech = self._measure(row)
         except BadRow as error:
             return LeftOut((self.takes_audio(row) and row.audio_place) or row.place, str(error), id=row.id)
         if len(row.text) > _MAX_CHARACTERS_PER_TOKEN * self.filters.max_text_tokens:  # not worth tokenizing
@@ -55,9 +55,9 @@ class Screen:
         text_tokens = encode_text(self.text_tokenizer, row.text)
         if reason := self._filter(len(text_tokens), seconds, sample_rate):
             return LeftOut(row.place, reason, malformed=False, id=row.id)
-        return Screened(row, text_tokens, seconds)
+        return Screened(seconds, (row.text, speech))
 
-    def _measure(self, row: Utterance) -> tuple[float, int | None]:
+    def _measure(self, row: Utterance) -> tuple[float, int | None, object]:
         if self.takes_audio(row):
             if row.audio is None:
                 raise BadRow("there is no audio to make speech tokens from")
@@ -67,7 +67,7 @@ class Screen:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self.speech_token_size:
             outlier = min(tokens) if min(tokens) < 0 else max(tokens)
             raise BadRow(f"the speech token {outlier} is outside 0 to {self.speech_token_size - 1}")
-        return len(tokens) / CODES_PER_SECOND, None
+        return len(tokens) / CODES_PER_SECOND, None, tokens
 
     def _filter(self, text_length: int, seconds: float, sample_rate: int | None) -> str | None:
         if seconds == 0:

@@ -1,94 +1,120 @@
 """Where speech tokens come from, and the mismatches between data and model that must not pass."""
 
-from dataclasses import dataclass
+import logging
+from collections.abc import Iterator
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from data_prep.rows import BadRow
-from data_prep.speech.utterance import Utterance
-from modeling.cosyvoice.codec import MelCodec
+from data_prep.rows import BadRow, LeftOut
+from data_prep.speech.audio import Clip
+from data_prep.speech.corpus import ROWS_ALWAYS_WITH_AUDIO
+from data_prep.speech.utterance import Utterance, Utterances
+from data_prep.token_memo import TokenMemo
 from modeling.cosyvoice.config import BUILT_IN_CODEC, FROM_DATA
 from modeling.cosyvoice.folder import ModelFolder
 from modeling.cosyvoice.official import SPEECH_TOKENIZER
-from modeling.cosyvoice.official_tokenizer import OfficialSpeechTokenizer
+from modeling.cosyvoice.official_tokenizer import OfficialSpeechTokenizer, has_onnxruntime
 from trainyard.errors import DataError
 
+logger = logging.getLogger(__name__)
 Choice = Literal["auto", "data", "audio"]
-_SPOT_CHECKS = 8
 _LEAST_AGREEMENT = 0.2  # another resampler changes some tokens; another tokenizer leaves 1 in 6561
 
 
-@dataclass
 class TokenSource:
     """`model` is None for a new model, whose kind of tokens the first row decides."""
 
-    model: ModelFolder | None
-    choice: Choice
-    kind: str | None = None
-    _tokenizer: MelCodec | OfficialSpeechTokenizer | None = None
-
-    def __post_init__(self) -> None:
-        self.kind = self.model.config.speech_tokenizer_kind if self.model else None
-        self._spot_checks: list[Utterance] = []
+    def __init__(self, model: ModelFolder | None, choice: Choice, cache_root: Path) -> None:
+        self.identity = model.config.speech_tokenizer if model else None
+        self.codec = model.codec if model else None
+        self.onnx_file = model.onnx_file if model else None
+        self._is_new_model = model is None
+        self._choice = choice
+        self._cache_root = cache_root
 
     @property
-    def has_official_tokenizer(self) -> bool:
-        return bool(
-            self.model and self.model.official_folder and (self.model.official_folder / SPEECH_TOKENIZER).is_file()
-        )
+    def kind(self) -> str | None:
+        return self.identity and self.identity.partition(":")[0]
 
-    def tokenizer(self) -> MelCodec | OfficialSpeechTokenizer:
-        if self._tokenizer is None and self.model:
-            self._tokenizer = self.model.speech_tokenizer()
-        assert self._tokenizer is not None
-        return self._tokenizer
-
-    def use_codec(self, codec: MelCodec) -> None:
-        self._tokenizer = codec
+    @cached_property
+    def _official(self) -> tuple[OfficialSpeechTokenizer, TokenMemo]:
+        assert self.onnx_file is not None and self.identity is not None
+        return OfficialSpeechTokenizer(self.onnx_file), TokenMemo(self._cache_root / self.identity.replace(":", "-"))
 
     def takes_audio(self, row: Utterance) -> bool:
-        return self.choice == "audio" or (self.choice == "auto" and row.speech_tokens is None)
+        return self._choice == "audio" or (self._choice == "auto" and row.speech_tokens is None)
 
-    def check(self, row: Utterance) -> None:
-        """Stops at a row whose tokens would not mean what the model's do."""
-        from_audio = self.takes_audio(row)
-        if self.kind is None:
-            self.kind = BUILT_IN_CODEC if from_audio else FROM_DATA
-        if not from_audio and self.kind == BUILT_IN_CODEC:
-            raise DataError(
-                f"{row.place}: mismatch of speech tokens. This row brings its own, but the model's come from a "
-                "built-in codec. To make them from the audio instead, use --speech_token_source audio"
-            )
-        if from_audio and self.kind == FROM_DATA and (self.model or self.choice == "audio"):
-            raise DataError(
-                f"{row.place}: mismatch of speech tokens. The model learned tokens that came with its data, and has "
-                "no tokenizer for audio. Give `speech_tokens` from the same tokenizer"
-            )
-        if from_audio and self.kind == FROM_DATA:
-            raise DataError(
-                f"{row.place}: mismatch of speech tokens. This row has only audio, but earlier rows bring tokens. Use "
-                "--speech_token_source data (which makes this row a bad one) or --speech_token_source audio"
-            )
-        if from_audio and self.kind != BUILT_IN_CODEC and not self.has_official_tokenizer:
-            raise DataError(
-                f"{row.place}: this row has no speech tokens, and --model has no {SPEECH_TOKENIZER} to make them"
-            )
+    def encode(self, clip: Clip) -> list[int]:
+        if self.codec:
+            return self.codec.encode(clip.read(self.codec.sample_rate))
+        tokenizer, memo = self._official
+        samples = clip.read(tokenizer.sample_rate)
+        try:
+            return memo.tokens(samples.numpy().tobytes(), partial(tokenizer.encode, samples))
+        except ValueError as error:
+            raise BadRow(str(error)) from None
 
-    def offer_spot_check(self, row: Utterance) -> None:
-        if self.choice == "auto" and row.speech_tokens and row.audio and len(self._spot_checks) < _SPOT_CHECKS:
-            self._spot_checks.append(row)
+    def checked(self, rows: Utterances) -> Iterator[Utterance | LeftOut]:
+        """The rows of one file or folder. Stops at one whose tokens would not mean what the model's do."""
+        first_rows: list[Utterance] = []
+        for row in rows:
+            if isinstance(row, Utterance):
+                if problem := self._audio_problem() if self.takes_audio(row) else self._token_problem(row):
+                    raise DataError(f"{row.place}: mismatch of speech tokens. {problem}")
+                if row.speech_tokens and row.audio and len(first_rows) < ROWS_ALWAYS_WITH_AUDIO:
+                    first_rows.append(row)
+            yield row
+        if first_rows and self.onnx_file and self._choice == "auto":
+            self._compare_with_audio(first_rows)
 
-    def verify_spot_checks(self) -> None:
+    def _audio_problem(self) -> str | None:
+        self.identity = self.identity or BUILT_IN_CODEC
+        if self.onnx_file:
+            _ = self._official  # loaded here, before the threads need it
+        elif self.kind == FROM_DATA and self._is_new_model:
+            return (
+                "This row has only audio, but earlier rows bring tokens. Use --speech_token_source audio, or "
+                "--speech_token_source data, which makes this row a bad one"
+            )
+        elif self.kind == FROM_DATA:
+            return "The model learned tokens that came with its data, and cannot make them from this row's audio"
+        elif self.kind != BUILT_IN_CODEC:
+            return f"This row has only audio, and --model has no {SPEECH_TOKENIZER} to make them"
+        return None
+
+    def _token_problem(self, row: Utterance) -> str | None:
+        self.identity = self.identity or FROM_DATA
+        theirs = row.speech_tokenizer
+        if theirs and FROM_DATA not in (theirs, self.kind):
+            # Where one side lacks the checksum, the names alone are compared.
+            pairs = zip(theirs.split(":"), self.identity.split(":"), strict=False)
+            agree = all(their_part == our_part for their_part, our_part in pairs)
+            return None if agree else f"This row's are from {theirs}, but the model's are from {self.identity}"
+        if self.kind == BUILT_IN_CODEC:
+            return (
+                "This row brings its own, but the model's come from a built-in codec. To make them from the audio "
+                "instead, use --speech_token_source audio"
+            )
+        return None
+
+    def _compare_with_audio(self, rows: list[Utterance]) -> None:
         """CosyVoice3's tokens have the same range and rate as CosyVoice2's: only the audio can tell them apart."""
-        rows, self._spot_checks = self._spot_checks, []
+        if not has_onnxruntime():
+            logger.warning(
+                "%s: without onnxruntime, the speech tokens are not checked against their audio", rows[0].place
+            )
+            return
         same: list[bool] = []
-        for row in rows if self.has_official_tokenizer else ():
+        for row in rows:
             assert row.audio is not None and row.speech_tokens is not None
             try:
-                if row.audio.probe()[0] <= OfficialSpeechTokenizer.max_seconds:
-                    ours = self.tokenizer().encode(row.audio.read(OfficialSpeechTokenizer.sample_rate))
-                    same += [mine == theirs for mine, theirs in zip(ours, row.speech_tokens, strict=False)]
+                if row.audio.probe().seconds <= OfficialSpeechTokenizer.max_seconds:
+                    same += [
+                        ours == theirs for ours, theirs in zip(self.encode(row.audio), row.speech_tokens, strict=False)
+                    ]
             except BadRow:
                 continue  # the row does not need its audio
         if same and np.mean(same) < _LEAST_AGREEMENT:

@@ -1,10 +1,13 @@
 """Reads wav, flac, mp3 and ogg, at any rate and with any number of channels."""
 
 import io
+import re
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import soundfile
@@ -16,6 +19,17 @@ from data_prep.rows import BadRow
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".aif")
 UNREADABLE_SUFFIXES = (".m4a", ".aac", ".wma", ".webm", ".mp4", ".amr")
 _SEGMENT_SLACK_SECONDS = 0.5  # segment times are rounded, and Kaldi allows this much
+# libsndfile takes a half-copied wav for a shorter one, and only notes the difference.
+_CUT_SHORT = re.compile(r"^data : ([0-9]+) \(should be ([0-9]+)\)", re.MULTILINE)
+_LEAST_MISSING_BYTES = 1024
+_UNKNOWN_LENGTH = 2**30  # programs that write to a pipe declare 2 or 4 GB
+
+
+class Header(NamedTuple):
+    seconds: float
+    sample_rate: int
+    sketch: object
+    """Tells recordings apart, from a few of their bytes."""
 
 
 @dataclass(frozen=True)
@@ -24,14 +38,18 @@ class Clip:
     start: float = 0.0
     end: float | None = None
 
-    def probe(self) -> tuple[float, int]:
-        """Seconds and sample rate, from the header."""
-        with self._open() as (file, frames):
-            return frames / file.samplerate, file.samplerate
+    def probe(self) -> Header:
+        """Decodes nothing."""
+        with self._open() as (file, frames, raw):
+            declared = _CUT_SHORT.search(file.extra_info)
+            if declared and _LEAST_MISSING_BYTES <= int(declared[1]) - int(declared[2]) < _UNKNOWN_LENGTH:
+                raise BadRow(f"{self._name} is cut short: {declared[2]} of {declared[1]} bytes")
+            raw.seek(raw.seek(0, io.SEEK_END) // 2)
+            return Header(frames / file.samplerate, file.samplerate, (zlib.crc32(raw.read(4096)), frames, self.start))
 
     def read(self, sample_rate: int) -> torch.Tensor:
         """Mono samples at `sample_rate`."""
-        with self._open() as (file, frames):
+        with self._open() as (file, frames, _):
             samples = file.read(frames, dtype="float32", always_2d=True).mean(axis=1)
             own_rate = file.samplerate
         if len(samples) < 0.9 * frames:
@@ -47,7 +65,7 @@ class Clip:
         return str(self.source) if isinstance(self.source, Path) else "the embedded audio"
 
     @contextmanager
-    def _open(self) -> Iterator[tuple[soundfile.SoundFile, int]]:
+    def _open(self) -> Iterator[tuple[soundfile.SoundFile, int, BinaryIO]]:
         try:
             # Opened here, since libsndfile has one vague message for every reason why a file will not open.
             raw = self.source.open("rb") if isinstance(self.source, Path) else io.BytesIO(self.source)
@@ -60,14 +78,14 @@ class Clip:
                     raise BadRow(f"the segment runs past the {file.frames / file.samplerate:.2f} s of {self._name}")
                 if first:
                     file.seek(first)
-                yield file, min(last, file.frames) - first
+                yield file, min(last, file.frames) - first, raw
         except soundfile.LibsndfileError as error:
             raise BadRow(f"{self._name} is not readable as wav, flac, mp3 or ogg: {error.error_string}") from None
         except OSError as error:
             raise BadRow(f"{self._name}: {error.strerror}") from None
 
 
-def _descriptor_or_self(raw: io.BufferedIOBase) -> int | io.BytesIO:
+def _descriptor_or_self(raw: BinaryIO) -> int | io.BytesIO:
     """With a descriptor, libsndfile reads without calling back into Python."""
     return raw if isinstance(raw, io.BytesIO) else raw.fileno()
 

@@ -1,6 +1,7 @@
 """One utterance, and how a record of a table becomes one."""
 
 import json
+import os
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -16,7 +17,8 @@ TEXT_COLUMNS = ("text", "transcript", "transcription", "sentence")
 AUDIO_COLUMNS = ("audio", "wav", "path", "file", "file_name", "audio_path", "audio_file", "audio_filepath", "wav_path")
 TOKEN_COLUMNS = ("speech_tokens", "speech_token")
 ID_COLUMNS = ("id", "utt", "utt_id", "key")
-COLUMNS = {*TEXT_COLUMNS, *AUDIO_COLUMNS, *TOKEN_COLUMNS, *ID_COLUMNS, "audio_data", "offset", "duration"}
+COLUMNS_WITHOUT_AUDIO = {*TEXT_COLUMNS, *TOKEN_COLUMNS, *ID_COLUMNS, "speech_tokenizer"}
+COLUMNS = {*COLUMNS_WITHOUT_AUDIO, *AUDIO_COLUMNS, "audio_data", "offset", "duration", "start", "end"}
 
 
 @dataclass
@@ -28,6 +30,8 @@ class Utterance:
     speech_tokens: list[int] | None = None
     audio_place: str | None = None
     """Where the audio is named, if not at `place`."""
+    speech_tokenizer: str | None = None
+    """What made the speech tokens, if the row says."""
 
 
 Utterances = Iterator[Utterance | LeftOut]
@@ -44,7 +48,7 @@ def audio_path(written: str, folder: Path) -> Path:
     if re.match(r"[a-z][a-z0-9+]+://", written) or "\x00" in written:
         raise BadRow(f"the audio must be a local file, not {written!r}")
     path = folder / (Path.home() / written[2:] if written.startswith("~/") else written)
-    return folder / written.replace("\\", "/") if "\\" in written and not path.exists() else path
+    return folder / written.replace("\\", "/") if "\\" in written and not os.path.lexists(path) else path
 
 
 def as_speech_tokens(value: Any) -> list[int]:
@@ -79,7 +83,8 @@ def from_record(record: Record, folder: Path) -> Utterance | LeftOut:
         if name is None:
             name = audio.source.stem if audio and isinstance(audio.source, Path) else Path(record.place).name
         speech_tokens = None if tokens is None else as_speech_tokens(tokens)
-        return Utterance(record.place, name, "" if text is None else str(text), audio, speech_tokens)
+        text, tokenizer = "" if text is None else str(text), str(fields.get("speech_tokenizer") or "")
+        return Utterance(record.place, name, text, audio, speech_tokens, speech_tokenizer=tokenizer or None)
     except BadRow as error:
         return LeftOut(record.place, str(error), id=name)
 
@@ -100,13 +105,22 @@ def _clip(fields: dict[str, Any], folder: Path) -> Clip | None:
     if not isinstance(value, str | bytes):
         raise BadRow(f"the audio must be a path, not {_excerpt(value)}")
     source = value if isinstance(value, bytes) else audio_path(value.strip(), folder)
-    if fields.get("offset") in (None, ""):
+    start, end, offset, duration = (_seconds(fields, name) for name in ("start", "end", "offset", "duration"))
+    if start is not None and isinstance(source, bytes):
+        start = None  # embedded audio is cut already; the times say where it came from
+    start = offset if start is None else start
+    if start is None:  # `duration` alone only describes the file, as in NeMo's manifests
         return Clip(source)
-    try:  # as in NeMo's manifests, where `duration` alone only describes the file
-        start = float(fields["offset"])
-        return segment(source, start, start + float(fields["duration"]) if fields.get("duration") else None)
+    return segment(source, start, start + duration if end is None and duration else end)
+
+
+def _seconds(fields: dict[str, Any], name: str) -> float | None:
+    try:
+        return None if fields.get(name) in (None, "") else float(fields[name])
     except (TypeError, ValueError):
-        raise BadRow("`offset` and `duration` must be seconds") from None
+        if name == "duration" and not {"start", "offset"} & set(fields):
+            return None  # it would not be used
+        raise BadRow(f"`{name}` must be seconds, not {_excerpt(fields[name])}") from None
 
 
 def segment(source: Path | bytes, start: float, end: float | None) -> Clip:

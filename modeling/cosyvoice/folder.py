@@ -43,12 +43,24 @@ class ModelFolder:
     @classmethod
     def open(cls, path: Path) -> "ModelFolder":
         """An earlier `final/`, the official folder, or a `.pt` file inside the official folder."""
+        try:
+            return cls._open(path)
+        except UserError:
+            raise
+        except Exception as error:  # `tokenizers` raises plain Exception for a damaged file
+            raise UserError(f"--model: a config, tokenizer or codec in {path} is damaged: {error!r}") from None
+
+    @classmethod
+    def _open(cls, path: Path) -> "ModelFolder":
         if path.is_dir() and (path / CONFIG).is_file() and MODEL_TYPE in read_text(path / CONFIG):
             return cls._open_exported(path)
         folder, weights_file = (path, path / official.WEIGHTS) if path.is_dir() else (path.parent, path)
         for other in ("cosyvoice.yaml", "cosyvoice3.yaml"):
             if (folder / other).exists() and not (folder / official.SETTINGS).exists():
-                raise UserError(f"--model: {folder} has {other}; only CosyVoice2 is supported")
+                raise UserError(
+                    f"--model: {folder} has {other} instead of {official.SETTINGS}. Only CosyVoice2 is supported; "
+                    "if this is an early download of it, download it again"
+                )
         if not (weights_file.is_file() and (folder / official.BACKBONE).is_dir()):
             hint = f" Did you mean {path / 'final'}?" if (path / "final").is_dir() else ""
             raise UserError(
@@ -111,11 +123,14 @@ class ModelFolder:
         config.speech_token_size, config.speech_tokenizer = len(codes.codebook), codes.identity
         return cls(config, tokenizer, codes)
 
+    @property
+    def onnx_file(self) -> Path | None:
+        path = self.official_folder / official.SPEECH_TOKENIZER if self.official_folder else None
+        return path if path and path.is_file() else None
+
     def speech_tokenizer(self) -> MelCodec | OfficialSpeechTokenizer | None:
         """What turns audio into this model's speech tokens, if it has that."""
-        if self.official_folder and (self.official_folder / official.SPEECH_TOKENIZER).is_file():
-            return OfficialSpeechTokenizer(self.official_folder / official.SPEECH_TOKENIZER)
-        return self.codec
+        return OfficialSpeechTokenizer(self.onnx_file) if self.onnx_file else self.codec
 
     def build_model(self) -> CosyVoiceLM:
         if self.weights_file is None:

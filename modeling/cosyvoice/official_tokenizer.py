@@ -1,5 +1,6 @@
 """Audio to CosyVoice2's own speech tokens, through the official ONNX graph."""
 
+import importlib.util
 from pathlib import Path
 
 import numpy as np
@@ -17,15 +18,19 @@ def whisper_features(samples: torch.Tensor) -> torch.Tensor:
     return (decibels.clamp_min(decibels.max() - 8) + 4) / 4
 
 
+def has_onnxruntime() -> bool:
+    return importlib.util.find_spec("onnxruntime") is not None
+
+
 class OfficialSpeechTokenizer:
     sample_rate = _WHISPER.sample_rate
     max_seconds = 30.0
 
     def __init__(self, path: Path) -> None:
-        try:
-            import onnxruntime
-        except ImportError:
-            raise UserError(f"{path.name} needs onnxruntime (the `onnx` extra): pip install onnxruntime") from None
+        if not has_onnxruntime():
+            raise UserError(f"{path.name} needs onnxruntime (the `onnx` extra): pip install onnxruntime")
+        import onnxruntime
+
         onnxruntime.disable_telemetry_events()
         settings = onnxruntime.SessionOptions()
         settings.intra_op_num_threads = 1  # clips run side by side instead
@@ -40,4 +45,7 @@ class OfficialSpeechTokenizer:
         features = whisper_features(torch.nn.functional.pad(samples, (0, max(0, _WHISPER.hop - len(samples)))))
         values = (features[None].numpy(), np.array([features.shape[1]], dtype=np.int32))
         inputs = {entry.name: value for entry, value in zip(self._graph.get_inputs(), values, strict=True)}
-        return self._graph.run(None, inputs)[0].flatten().tolist()
+        try:
+            return self._graph.run(None, inputs)[0].flatten().tolist()
+        except Exception as error:
+            raise ValueError(f"the speech tokenizer failed: {error}") from None

@@ -1,6 +1,7 @@
 """From a text of any length to speech tokens."""
 
 import re
+import textwrap
 from collections.abc import Sequence
 
 import torch
@@ -12,13 +13,17 @@ from modeling.cosyvoice.text_tokenizer import encode_text
 
 _TOKENS_PER_PIECE = 80
 _END_OF_PROMPT = "<|endofprompt|>"
-_AFTER_A_SENTENCE = re.compile(r"(?<=[.!?;])(?=\s)|(?<=[\u3002\uff01\uff1f\uff1b\n])")
+_AFTER_A_SENTENCE = re.compile(r"""(?<=[.!?;])(?=\s)|(?<=[.!?]["'])(?=\s)|(?<=[\u3002\uff01\uff1f\uff1b\u0964\n])""")
+_LONGEST_SENTENCE = 400  # characters
 
 
 def split_into_pieces(text: str, tokenizer: Tokenizer) -> list[str]:
     """Whole sentences, joined while they stay about as short as the utterances that models learn from."""
     pieces = [""]
-    for sentence in _AFTER_A_SENTENCE.split(text):
+    sentences = _AFTER_A_SENTENCE.split(text)
+    for sentence in (
+        part for whole in sentences for part in textwrap.wrap(whole, _LONGEST_SENTENCE, drop_whitespace=False)
+    ):
         if pieces[-1].strip() and len(encode_text(tokenizer, pieces[-1] + sentence)) > _TOKENS_PER_PIECE:
             pieces.append("")
         pieces[-1] += sentence

@@ -1,0 +1,67 @@
+"""Runs the launcher deaf to stop signals, and passes them to its workers.
+
+A launcher that hears SIGTERM kills its workers after 5 or 30 seconds, saved or not, and SIGUSR1 kills the launcher
+itself. The workers inherit the blocked signals, and unblock them once they can act on them.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from types import FrameType
+
+import psutil
+
+from trainyard import durable, run_folder
+from trainyard.errors import death_message
+from trainyard.signals import STOP_SIGNALS, ignore_stop_signals, stop_signals_blocked
+
+SUPERVISOR_PID = "TRAINYARD_SUPERVISOR_PID"
+FOLDER_NOTE = "TRAINYARD_FOLDER_NOTE"  # names a file into which the workers write their run folder's path
+
+
+def supervise(command: list[str], requeue_status: int) -> int:
+    """The exit status: `requeue_status` if SIGUSR1 stopped the run, else the launcher's."""
+    with tempfile.NamedTemporaryFile(prefix="trainyard-") as note:
+        exit_status = _run(command, {**os.environ, SUPERVISOR_PID: str(os.getpid()), FOLDER_NOTE: note.name})
+        folder = os.fsdecode(note.read())
+    if folder:
+        with suppress(OSError, ValueError):
+            path = Path(folder, run_folder.STATUS)
+            status = json.loads(path.read_text(encoding="utf-8"))
+            if exit_status == 0 and status.get("stopped_by") == "SIGUSR1":
+                return requeue_status
+            if exit_status != 0 and status["state"] == "running":
+                durable.write_json(path, {**status, "state": "failed", "message": death_message("a rank")})
+    return exit_status
+
+
+def _run(command: list[str], environment: dict[str, str]) -> int:
+    received: list[int] = []
+
+    def remember(number: int, _frame: FrameType | None) -> None:
+        received.append(number)
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, remember)
+    with stop_signals_blocked():
+        launcher = subprocess.Popen(command, env=environment)
+    while True:
+        with suppress(subprocess.TimeoutExpired):
+            status = launcher.wait(timeout=0.2)
+            break
+        if received:  # again and again, since the workers may not exist yet
+            with suppress(psutil.NoSuchProcess):
+                for worker in psutil.Process(launcher.pid).children():
+                    worker.send_signal(_passed_on(received))
+    ignore_stop_signals()
+    return status if status >= 0 else 128 - status
+
+
+def _passed_on(received: list[int]) -> int:
+    if received.count(signal.SIGINT) > 1:
+        return signal.SIGKILL  # a second Ctrl-C does not wait for the save
+    return signal.SIGUSR1 if signal.SIGUSR1 in received else signal.SIGTERM
