@@ -39,6 +39,7 @@ NEW_MODEL = {
     "codec_size": 1024,
     "speech_token_size": OFFICIAL_CODES,
 }
+DEMO = {"num_train_epochs": 25.0, "global_batch_size": 8, "logging_steps": 50, "eval_steps": 150}
 DESCRIPTIONS = {
     OFFICIAL_TOKENIZER: "A CosyVoice2 language model. The official CosyVoice runtime opens this folder as a model.",
     BUILT_IN_CODEC: "A text-to-speech model over Trainyard's built-in codec, which is far from CosyVoice's quality.",
@@ -72,8 +73,7 @@ class Options(TrainingOptions):
     def defaults_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         if "model" in given:  # upstream's fine-tuning
             return {"learning_rate": 1e-5, "lr_scheduler_type": "constant", "max_grad_norm": 5.0}
-        demo = {} if given.get("train_data") else {"num_train_epochs": 20.0, "logging_steps": 20, "eval_steps": 60}
-        return {**NEW_MODEL, "learning_rate": 2e-3, **demo}
+        return {**NEW_MODEL, "learning_rate": 2e-3, **({} if given.get("train_data") else DEMO)}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -142,12 +142,13 @@ def main(run: Run[Options]) -> None:
         run.prepare(lambda: prepare(settings, start, options.cache_dir, options.preprocessing_num_workers))
     )
     source = start or new_model(options, data)
-    spoken_row = next(split.rows[0] for split in (data.eval, data.train) if split)
+    first_rows = [split.rows[0] for split in (data.train, data.eval) if split]
+    sample_row, preview_row = first_rows[0], first_rows[-1]
 
     def export(weights: Weights, folder: Path) -> None:
         source.export(weights, folder)
         if source.codec:
-            sample = say(weights, source, spoken_row)
+            sample = say(weights, source, sample_row)
             write_wav(folder / "sample.wav", sample.samples, sample.sample_rate)
 
     task = Task(
@@ -158,12 +159,12 @@ def main(run: Run[Options]) -> None:
         build_model=partial(build_model, source, options),
         compute_loss=partial(compute_loss, smoothing=options.lsm_weight),
         export=export,
-        preview=(lambda weights: {"speech": say(weights, source, spoken_row)}) if source.codec else None,
+        preview=(lambda weights: {"speech": say(weights, source, preview_row)}) if source.codec else None,
         description=DESCRIPTIONS[source.config.speech_tokenizer_kind],
     )
     train(run, task)
     if run.folder.finished and source.codec:
-        text = source.text_tokenizer.decode(spoken_row["text_tokens"])
+        text = source.text_tokenizer.decode(sample_row["text_tokens"])
         logger.info('Listen to %s: "%s"', run.path / FINAL / "sample.wav", text)
 
 

@@ -175,6 +175,6 @@ class ReplicatedEngine(Engine):
 def _gradient_norm(gradients: list[torch.Tensor]) -> torch.Tensor:
     if gradients[0].is_cuda:
         return nn.utils.get_total_norm(gradients)
-    # The CPU kernel adds in a plain fp32 loop, which drifts by whole percents over a large embedding.
+    # The CPU kernel adds in a plain fp32 loop, which drifts by over a percent over a large embedding.
     row_norms = [torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in gradients]
     return torch.linalg.vector_norm(torch.cat(row_norms).double()).float()

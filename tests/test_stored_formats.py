@@ -1,0 +1,37 @@
+"""What users stored with a release opens in every later one. The files under stored/ must never be made anew."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from data_prep.cosyvoice.prepare import PreparedSpeech
+from modeling.cosyvoice.folder import ModelFolder
+from modeling.cosyvoice.synthesis import speak
+from tests.launching import COSYVOICE, ROOT, run
+from tests.speech_files import tone
+
+STORED = ROOT / "tests/stored/format-1"
+EXPECTED = json.loads((STORED / "expected.json").read_text())
+
+
+def test_a_stopped_run_resumes_from_its_config(tmp_path):
+    folder = shutil.copytree(STORED / "run", tmp_path / "run")
+    paths = {"config": folder / "config.yaml", "train_data": STORED / "rows.jsonl", "cache_dir": tmp_path / "cache"}
+    resumed = run(COSYVOICE, folder, **paths)
+    assert "checkpoint-2" in resumed.console
+    for name in ("loss", "eval_loss"):
+        assert resumed.series(name)[4] == pytest.approx(EXPECTED[name], rel=1e-4)
+
+
+def test_a_final_speaks_and_listens_as_it_did():
+    source = ModelFolder.open(STORED / "final")
+    assert source.codec.encode(torch.tensor(tone(300)).float()) == EXPECTED["codes_of_the_tone"]
+    assert speak(source.build_model().eval(), source.text_tokenizer, "a", seed=0) == EXPECTED["spoken"]
+
+
+def test_prepared_data_opens():
+    data = PreparedSpeech.open(STORED / "prepared")
+    rows = [json.loads(line)["speech_tokens"] for line in (STORED / "rows.jsonl").read_text().splitlines()]
+    assert sorted(row["speech_tokens"] for split in (data.train, data.eval) for row in split.rows) == sorted(rows)
