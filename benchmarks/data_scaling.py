@@ -4,9 +4,7 @@ python benchmarks/data_scaling.py --recordings free-spoken-digit-dataset/recordi
 """
 
 import json
-import os
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
@@ -15,10 +13,10 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.measuring import measure_script
 from training.batch_plan import BatchPlan
 from training.command_line import option, parse
 from trainyard.errors import UserError, exit_on_explained_error
-from trainyard.shipped import ROOT
 
 
 @dataclass
@@ -29,17 +27,7 @@ class Options:
 
 def measure_preparation(name: str, data: Path, cache: Path, workers: int) -> None:
     flags = {"train_data": data, "cache_dir": cache, "preprocessing_num_workers": workers, "prepare_only": "true"}
-    command = [sys.executable, str(ROOT / "scripts/train_cosyvoice.py"), f"--output_dir={data.parent / 'run'}"]
-    started = time.monotonic()
-    process = subprocess.Popen(
-        command + [f"--{key}={value}" for key, value in flags.items()], stdout=subprocess.DEVNULL
-    )
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit("the preparation failed")
-    print(
-        f"{name}, {workers} thread(s): {time.monotonic() - started:.0f} s, {usage.ru_maxrss / 1024:.0f} MB", flush=True
-    )
+    measure_script(f"{name}, {workers} thread(s)", "train_cosyvoice", {**flags, "output_dir": data.parent / "run"})
 
 
 def measure_plan(rows: int) -> None:

@@ -13,7 +13,9 @@ from datasets import Dataset
 
 from trainyard.errors import UserError
 
-_ROWS_PER_BATCH = 1000
+SPLITS = ("train", "eval")
+REPORT = "report.json"
+_ROWS_PER_BATCH, _TOKENS_PER_BATCH = 1000, 2**22
 
 
 class SplitWriter:
@@ -23,6 +25,7 @@ class SplitWriter:
         self._file = self._stem.with_suffix(".arrow").open("wb")
         self._writer = pa.ipc.new_stream(self._file, schema)
         self._rows: list[dict[str, Any]] = []
+        self._tokens_held = 0
         self._lengths = array("i")
         self._digest = hashlib.sha256()
 
@@ -30,13 +33,14 @@ class SplitWriter:
         """`content` is what training learns from the row. Names and paths stay out of it, so that data may move."""
         self._rows.append(row)
         self._lengths.append(length)
-        self._digest.update(repr(content).encode())
-        if len(self._rows) == _ROWS_PER_BATCH:
+        self._tokens_held += length
+        self._digest.update(content if isinstance(content, bytes) else repr(content).encode())
+        if len(self._rows) == _ROWS_PER_BATCH or self._tokens_held >= _TOKENS_PER_BATCH:
             self._write_rows()
 
     def _write_rows(self) -> None:
         self._writer.write_batch(pa.RecordBatch.from_pylist(self._rows, self._schema))
-        self._rows = []
+        self._rows, self._tokens_held = [], 0
 
     def close(self) -> np.ndarray:
         """Returns the lengths."""
@@ -72,3 +76,7 @@ def open_split(folder: Path, name: str) -> PreparedSplit | None:
             raise UserError(f"this node does not see {folder}. --cache_dir must be on a shared file system") from None
         raise UserError(f"the prepared data is damaged ({error}). Remove {folder} and it is made again") from None
     return PreparedSplit(rows, lengths, fingerprint)
+
+
+def read_report(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / REPORT).read_text(encoding="utf-8"))

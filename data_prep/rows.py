@@ -1,7 +1,9 @@
 """The account of every row that is read: kept, filtered out, or malformed."""
 
 import logging
+import time
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,6 +40,8 @@ class SplitReport:
     def leave_out(self, row: LeftOut, stop_on_malformed: bool) -> None:
         self.left_out.append(row)
         self._malformed += row.malformed
+        if stop_on_malformed and row.malformed and self._malformed == 1:  # the whole list may be minutes away
+            logger.warning("%s: %s. Looking for more malformed rows", row.place, row.reason)
         if stop_on_malformed and self._malformed >= MAX_MALFORMED_ROWS:
             raise_on_malformed({"data": self})
 
@@ -84,6 +88,26 @@ def raise_on_empty(split: str, reports: dict[str, SplitReport]) -> None:
             f"--{split}_data has no usable row{':' if left_out else ''}{_listed(left_out)}",
             {name: report.as_dict() for name, report in reports.items()},
         )
+
+
+def check_reports(reports: dict[str, SplitReport], given_splits: Iterable[str], skip_bad_rows: bool) -> None:
+    if not skip_bad_rows:
+        raise_on_malformed(reports)
+    for split in given_splits:
+        raise_on_empty(split, reports)
+
+
+class ProgressLog:
+    """Logs a count now and then."""
+
+    def __init__(self, message: str) -> None:
+        self._message, self._count, self._logged_at = message, 0, time.monotonic()
+
+    def advance(self) -> None:
+        self._count += 1
+        if time.monotonic() - self._logged_at > 15:
+            self._logged_at = time.monotonic()
+            logger.info(self._message, self._count)
 
 
 def log_summary(split: str, report: dict[str, Any]) -> None:

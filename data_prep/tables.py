@@ -1,4 +1,4 @@
-"""Streams the records of JSONL, JSON, CSV/TSV and Parquet files, each with its place."""
+"""Streams the records of JSONL, JSON, CSV/TSV, Parquet and Arrow files, each with its place."""
 
 import csv
 import itertools
@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ MAX_JSON_DOCUMENT_BYTES = 2**30
 _HEADER_SEARCH_LINES = 30
 _MAX_LINES_PER_RECORD = 100
 _BLANK = re.compile(r"\s*")
+_NEVER = re.compile(r"\A(?!)")
 
 
 @dataclass
@@ -34,6 +36,7 @@ class Record:
 Records = Iterator[Record | LeftOut]
 
 
+@lru_cache(maxsize=4096)
 def plain_name(name: str) -> str:
     """`Speech Tokens` and `speech-tokens` both mean `speech_tokens`."""
     return re.sub(r"[\s-]+", "_", name.strip().lower())
@@ -118,9 +121,17 @@ def split_cells(line: str, separator: str) -> list[str]:
 
 
 def read_delimited(
-    path: Path, header_line: int, separator: str, names: list[str], sign_of_a_row: re.Pattern[str]
+    path: Path,
+    header_line: int,
+    separator: str,
+    names: list[str],
+    sign_of_a_row: re.Pattern[str] = _NEVER,
+    free_text_lines: int = 0,
 ) -> Records:
-    """A line that has the `sign_of_a_row` is never taken for a title, or for the continuation of a quoted cell."""
+    """A line that has the `sign_of_a_row` is never taken for a title, or for the continuation of a quoted cell.
+
+    With `free_text_lines`, a row may span that many lines, and its cells keep the white space around them.
+    """
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise DataError(f"{path}:{header_line}: the column {repeated[0]} appears twice")
     needed = max(index for index, name in enumerate(names) if name) + 1
@@ -128,28 +139,29 @@ def read_delimited(
     for number, line in itertools.islice(lines, header_line):
         if number < header_line and sign_of_a_row.search(line):
             yield LeftOut(f"{path}:{number}", f"a row above the header, which is on line {header_line}")
-    for number, cells in _delimited_rows(lines, separator, needed, sign_of_a_row):
+    for number, cells in _delimited_rows(lines, separator, needed, sign_of_a_row, free_text_lines):
         place = f"{path}:{number}"
         if cells is None:
             yield LeftOut(place, 'a quote is not closed. In a quoted cell, write a quote as ""')
-        elif not any(cell.strip() for cell in cells) or [plain_name(cell) for cell in cells] == names:
+        elif not any(cell.strip() for cell in cells) or [plain_name(cell[:200]) for cell in cells] == names:
             continue  # an empty row, or the header again in joined files
         elif len(cells) < needed or any(cell.strip() for cell in cells[len(names) :]):
             advice = f". Put quotes around text that holds a {separator!r}" if len(cells) > needed else ""
             yield LeftOut(place, f"{len(cells)} cells under a header of {len(names)}{advice}")
         else:
-            yield _record(place, {name: cell.strip() for name, cell in zip(names, cells, strict=False) if name})
+            cells = cells if free_text_lines else [cell.strip() for cell in cells]
+            yield _record(place, {name: cell for name, cell in zip(names, cells, strict=False) if name})
 
 
 def _delimited_rows(
-    lines: Iterator[tuple[int, str]], separator: str, width: int, sign_of_a_row: re.Pattern[str]
+    lines: Iterator[tuple[int, str]], separator: str, width: int, sign_of_a_row: re.Pattern[str], free_text_lines: int
 ) -> Iterator[tuple[int, list[str] | None]]:
     """A quoted cell may span lines. A quote that is never closed costs its own row only."""
     csv.field_size_limit(MAX_LINE_CHARACTERS)
     ahead: list[tuple[int, str]] = []
 
     def following() -> Iterator[str]:
-        for index in range(_MAX_LINES_PER_RECORD):
+        for index in range(free_text_lines or _MAX_LINES_PER_RECORD):
             if index == len(ahead):
                 ahead.extend(itertools.islice(lines, 1))
             if index < len(ahead):
@@ -164,7 +176,10 @@ def _delimited_rows(
         except csv.Error:
             cells, used = None, 1
         # Files with tabs or bars are seldom quoted, so a line that is a whole row as it stands is taken literally.
-        if separator in "\t|" and (cells is None or used > 1) and _is_whole_row(ahead, used, separator, width):
+        if separator in "\t|" and free_text_lines and used > 1:
+            if width > 1 and all(line.count(separator) + 1 == width for _, line in ahead[:used]):
+                cells, used = None, 1  # rows with stray quotes, or one cell? Only the user knows
+        elif separator in "\t|" and (cells is None or used > 1) and _is_whole_row(ahead, used, separator, width):
             cells, used = line.split(separator), 1
         elif used > 1 and sum(bool(sign_of_a_row.search(line)) for _, line in ahead[:used]) > 1:
             cells, used = None, 1
@@ -176,15 +191,26 @@ def _is_whole_row(ahead: list[tuple[int, str]], used: int, separator: str, width
     return all(line.count(separator) + 1 >= width for _, line in (ahead[0], ahead[used - 1]))
 
 
-def read_parquet(path: Path, columns: Collection[str]) -> Records:
+def read_parquet(path: Path, columns: Collection[str] | None = None) -> Records:
     """Only the `columns` that the file has are read. A place's number is the row, counted from 1."""
     number = 0
     try:
         with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            present = [name for name in file.schema_arrow.names if plain_name(name) in columns]
+            present = [name for name in file.schema_arrow.names if columns is None or plain_name(name) in columns]
             for batch in file.iter_batches(batch_size=64, columns=present, use_threads=False):
                 for row in batch.to_pylist():
                     number += 1
                     yield _record(f"{path}:{number}", row)
     except (pa.ArrowException, OSError, UnicodeError) as error:
         yield LeftOut(f"{path}:{number + 1}", f"the Parquet file is unreadable from here on: {error}")
+
+
+def read_arrow(path: Path, shown: str) -> Records:
+    """A file of the `datasets` library. `shown` stands for it in places."""
+    from datasets import Dataset
+
+    try:
+        for number, row in enumerate(Dataset.from_file(str(path)), 1):
+            yield _record(f"{shown}:{number}", row)
+    except (pa.ArrowException, OSError) as error:
+        raise DataError(f"{path} is not an Arrow file of the datasets library: {error}") from None

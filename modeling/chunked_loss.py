@@ -1,11 +1,31 @@
 """A linear head with its cross-entropy, a chunk of positions at a time, so that whole logits never exist."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 LOGITS_PER_CHUNK = 2**25
+
+
+@dataclass(frozen=True)
+class LogitShape:
+    """What some models do to the head's output x: `cap * tanh(scale * x / cap)`, or just `scale * x`."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def apply_(self, logits: torch.Tensor) -> torch.Tensor:
+        if self.cap:
+            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
+        return logits if self.scale == 1 else logits.mul_(self.scale)
+
+    def pull_back_(self, gradient: torch.Tensor, shaped: torch.Tensor) -> torch.Tensor:
+        """The gradient at the head's output, from that at the shaped logits. Both arguments are overwritten."""
+        if self.cap:
+            gradient.mul_(shaped.div_(self.cap).square_().neg_().add_(1))
+        return gradient if self.scale == 1 else gradient.mul_(self.scale)
 
 
 def linear_cross_entropy(
@@ -14,6 +34,7 @@ def linear_cross_entropy(
     bias: torch.Tensor | None,
     targets: torch.Tensor,
     smoothing: float = 0.0,
+    shape: LogitShape = LogitShape(),
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The summed loss over [positions, width] hidden states, and the number of correct guesses.
 
@@ -23,7 +44,9 @@ def linear_cross_entropy(
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     with torch.autocast(device, enabled=False):
-        return _LinearCrossEntropy.apply(hidden, weight, bias, targets, smoothing, dtype, torch.is_grad_enabled())
+        return _LinearCrossEntropy.apply(
+            hidden, weight, bias, targets, smoothing, shape, dtype, torch.is_grad_enabled()
+        )
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
@@ -37,6 +60,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         bias: torch.Tensor | None,
         targets: torch.Tensor,
         smoothing: float,
+        shape: LogitShape,
         dtype: torch.dtype,
         with_gradients: bool,
     ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -55,7 +79,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
         rows = max(1, LOGITS_PER_CHUNK // classes)
         for start in range(0, len(hidden), rows):
             states, labels = hidden[start : start + rows], targets[start : start + rows, None]
-            log_probs = torch.nn.functional.linear(states, weight, bias).log_softmax(-1, dtype=wide)
+            logits = shape.apply_(torch.nn.functional.linear(states, weight, bias).to(wide))
+            log_probs = logits.log_softmax(-1)
             hits += (log_probs.argmax(-1, keepdim=True) == labels).sum()
             loss -= (on_target - elsewhere) * log_probs.gather(1, labels).sum()
             if smoothing:
@@ -66,6 +91,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
             if smoothing:
                 error -= elsewhere
             error.scatter_(1, labels, error.gather(1, labels) - (on_target - elsewhere))
+            error = shape.pull_back_(error, logits)
             if bias_grad is not None:
                 bias_grad += error.sum(0)
             error = error.to(dtype)
@@ -86,4 +112,4 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def backward(context: Any, loss_grad: torch.Tensor, _hits_grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         saved = zip(context.saved_tensors, context.dtypes, strict=True)
         scaled = [None if gradient is None else (gradient * loss_grad).to(dtype) for gradient, dtype in saved]
-        return *scaled, None, None, None, None
+        return *scaled, None, None, None, None, None

@@ -1,4 +1,6 @@
+import json
 import os
+from pathlib import Path
 
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false")
 if os.uname().sysname == "Linux":
@@ -18,6 +20,17 @@ def private_caches(tmp_path_factory):
     os.environ["TRAINYARD_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["HF_HOME"] = str(tmp_path_factory.mktemp("hub"))  # also hides the user's Accelerate config and token
     os.environ["TORCH_EXTENSIONS_DIR"] = str(tmp_path_factory.mktemp("extensions"))
+
+
+@pytest.fixture(scope="session")
+def zero3_without_reuse(tmp_path_factory):
+    """With its default limits ZeRO-3 keeps a tiny model gathered, which hides ranks that are out of step."""
+    config = json.loads((Path(__file__).parents[1] / "ds_configs/zero3.json").read_text())
+    for limit in ("max_reuse_distance", "max_live_parameters", "prefetch_bucket_size", "param_persistence_threshold"):
+        config["zero_optimization"][f"stage3_{limit}"] = 0
+    path = tmp_path_factory.mktemp("deepspeed") / "strict.json"
+    path.write_text(json.dumps(config))
+    return path
 
 
 def pytest_runtest_setup(item):

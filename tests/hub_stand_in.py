@@ -1,9 +1,12 @@
-"""As much of the Hugging Face Hub's HTTP interface as an upload needs, on loopback."""
+"""As much of the Hugging Face Hub's HTTP interface as an upload and a data set's download need, on loopback."""
 
 import base64
 import json
+import re
 import threading
+import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 TOKEN = "hf_standInSecret0123456789"
 
@@ -66,3 +69,49 @@ class _Handler(BaseHTTPRequestHandler):
                 else:
                     del hub.files[value["path"]]
             self._answer({"commitUrl": f"{hub.url}/team/voice/commit/{'0' * 40}", "commitOid": "0" * 40})
+
+
+class DatasetHub(ThreadingHTTPServer):
+    """Serves `files` as the data set team/chats."""
+
+    def __init__(self, files):
+        super().__init__(("127.0.0.1", 0), _DatasetHandler)
+        self.url, self.files = f"http://127.0.0.1:{self.server_port}", files
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+
+class _DatasetHandler(_Handler):
+    def _listing(self):
+        return [
+            {"type": "file", "path": name, "size": len(content), "oid": "0"}
+            for name, content in self.server.files.items()
+        ]
+
+    def do_GET(self):
+        path = self.path.partition("?")[0]
+        if "/team/chats" not in path:
+            self._send(b"", 404, {"X-Error-Code": "RepoNotFound"})
+        elif "/resolve/" in path and (content := self.server.files.get(path.rpartition("/")[2])):
+            self._send(content, 200, {"ETag": f'"{zlib.crc32(content)}"'})
+        elif "/resolve/" in path or re.search(r"/tree/\w+/.", path):
+            self._send(b"", 404, {"X-Error-Code": "EntryNotFound"})
+        else:
+            self._send(
+                json.dumps(self._listing() if "/tree/" in path else {"id": "team/chats", "sha": "0" * 40}).encode(),
+                200,
+                {},
+            )
+
+    do_HEAD = do_GET
+
+    def do_POST(self):
+        asked = unquote(self.rfile.read(int(self.headers["Content-Length"])).decode())
+        self._answer([entry for entry in self._listing() if entry["path"] in asked])
+
+    def _send(self, body, status, headers):
+        self.send_response(status)
+        for name, value in {"Content-Length": str(len(body)), "X-Repo-Commit": "0" * 40, **headers}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)

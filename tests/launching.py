@@ -20,6 +20,8 @@ GOLDEN = ROOT / "tests/golden/cosyvoice2"
 ROWS = GOLDEN / "data/utterances.jsonl"
 COSYVOICE = ROOT / "scripts/train_cosyvoice.py"
 SYNTHESIZE = ROOT / "scripts/synthesize_cosyvoice.py"
+LLM = ROOT / "scripts/train_llm.py"
+GENERATE = ROOT / "scripts/generate_text.py"
 TOY = ROOT / "tests/toy_script.py"
 TIMEOUT = 240
 
@@ -91,7 +93,8 @@ class RunFolder:
 
     @property
     def weights(self):
-        return load_file(self.path / "final/model.safetensors")
+        (path,) = self.path.glob("final/*model.safetensors")
+        return load_file(path)
 
     @property
     def checkpoints(self):

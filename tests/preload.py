@@ -4,7 +4,9 @@ import os
 
 os.environ.setdefault("DS_ACCELERATOR", "cpu")
 
+import bitsandbytes  # noqa: F401
 import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401
 import torch.utils.tensorboard  # noqa: F401
 
-import scripts.train_cosyvoice  # noqa: F401
+import scripts.train_cosyvoice
+import scripts.train_llm  # noqa: F401

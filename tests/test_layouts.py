@@ -18,17 +18,6 @@ CLIP = 0.5
 
 
 @pytest.fixture(scope="module")
-def zero3_without_reuse(tmp_path_factory):
-    """With its default limits ZeRO-3 keeps a tiny model gathered, which hides ranks that are out of step."""
-    config = json.loads((ROOT / "ds_configs/zero3.json").read_text())
-    for limit in ("max_reuse_distance", "max_live_parameters", "prefetch_bucket_size", "param_persistence_threshold"):
-        config["zero_optimization"][f"stage3_{limit}"] = 0
-    path = tmp_path_factory.mktemp("deepspeed") / "strict.json"
-    path.write_text(json.dumps(config))
-    return path
-
-
-@pytest.fixture(scope="module")
 def settings(tmp_path_factory):
     """Very uneven lengths; 15 rows in sevens, so that an epoch ends on a step of one row; 5 rows to evaluate."""
     folder, generator = tmp_path_factory.mktemp("data"), np.random.default_rng(0)

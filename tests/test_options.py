@@ -10,6 +10,7 @@ from tests.launching import TOY, run
 from training import startup
 from training.optimization import build_optimizer, learning_rate_at
 from training.options import TrainingOptions
+from training.task import UpdateRule
 from trainyard.errors import UserError
 from trainyard.shipped import shipped_names
 
@@ -176,5 +177,6 @@ def test_the_step_schedule():
 def test_decay_is_decoupled_only_in_adamw_and_spares_vectors(optim, moved_to):
     matrix, vector = torch.nn.Parameter(torch.ones(2, 2)), torch.nn.Parameter(torch.ones(2))
     matrix.grad, vector.grad = torch.zeros(2, 2), torch.zeros(2)
-    build_optimizer([matrix, vector], TrainingOptions(optim=optim, learning_rate=0.1, weight_decay=0.5)).step()
+    options = TrainingOptions(optim=optim, learning_rate=0.1, weight_decay=0.5)
+    build_optimizer(torch.nn.ParameterList([matrix, vector]), options, UpdateRule()).step()
     assert matrix.flatten().tolist() == pytest.approx([moved_to] * 4) and vector.tolist() == [1, 1]

@@ -93,8 +93,7 @@ def save_checkpoint(path: Path, engine: Engine, state: dict[str, Any], beat: Cal
     world, draft = engine.world, durable.draft_of(path)
     writer = _ShardWriter(draft, world)
     writer.write("model", _model_tensors(engine), beat)
-    moments = ((f"{kind}/{name}", engine.read(name, kind)) for name in engine.trainable for kind in engine.moments)
-    writer.write("optimizer", moments, beat)
+    writer.write("optimizer", engine.optimizer_tensors(), beat)
     written = world.gather((writer.files, writer.problem))
 
     def publish() -> None:

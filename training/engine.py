@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from training.optimization import build_optimizer, moment_names
-from training.options import TrainingOptions
-from training.task import Batch, Sums, Weights
+from training.options import DTYPES, TrainingOptions
+from training.task import Batch, Sums, UpdateRule, Weights
 from training.world import World
 
 Objective = Callable[[Any, Batch], tuple[torch.Tensor, Sums]]
@@ -25,7 +25,7 @@ class Caller(nn.Module):
         super().__init__()
         self.model = model
         self.device_type = device.type
-        self.autocast_dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision or "")
+        self.autocast_dtype = None if precision == "fp32" else DTYPES.get(precision or "")
 
     def forward(self, function: Callable[[Any, Batch], Any], batch: Batch) -> Any:
         with torch.autocast(self.device_type, self.autocast_dtype, enabled=self.autocast_dtype is not None):
@@ -36,13 +36,13 @@ class Engine(ABC):
     """All ranks call each method together. `kind` is WEIGHT or one of `moments`."""
 
     wrapped: Any
-    optimizer: torch.optim.Optimizer
     zero_stage: int | None = None
 
-    def __init__(self, model: nn.Module, options: TrainingOptions, world: World) -> None:
+    def __init__(self, model: nn.Module, options: TrainingOptions, world: World, rule: UpdateRule) -> None:
         self.model = model
         self.options = options
         self.world = world
+        self.optimizer = build_optimizer(model, options, rule)
         self.moments = moment_names(options)
         self.trainable = {name: value for name, value in model.named_parameters() if value.requires_grad}
         self.shapes = {name: value.shape for name, value in self.trainable.items()}
@@ -62,6 +62,9 @@ class Engine(ABC):
         """A whole tensor of a trainable parameter, at the optimizer's precision."""
 
     @abstractmethod
+    def _read_scaled_gradient(self, name: str) -> torch.Tensor: ...
+
+    @abstractmethod
     def write(self, name: str, kind: str, value: torch.Tensor) -> None: ...
 
     @abstractmethod
@@ -78,6 +81,14 @@ class Engine(ABC):
     def can_lower_loss_scale(self) -> bool:
         return self.loss_scaler_state().get("scale", 1.0) > 1
 
+    def read_gradient(self, name: str) -> torch.Tensor:
+        """Whole and unclipped, between the last micro-batch and the step."""
+        return self._read_scaled_gradient(name) / self.loss_scaler_state().get("scale", 1.0)
+
+    def optimizer_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """By `kind/name`, gathered one at a time."""
+        return ((f"{kind}/{name}", self.read(name, kind)) for name in self.trainable for kind in self.moments)
+
     def read_frozen(self, parameter: nn.Parameter) -> torch.Tensor:
         return parameter.detach()
 
@@ -89,10 +100,10 @@ class Engine(ABC):
         """The buffers that belong to the model's state, such as running statistics."""
         return {name: self.model.get_buffer(name) for name in self._buffer_names}
 
-    def gather_weights(self) -> Weights:
+    def gather_weights(self, with_frozen: bool = True) -> Weights:
         """A CPU copy of the whole model on rank 0, and nothing on the others."""
         weights = {}
-        for name, parameter in self.model.named_parameters():
+        for name, parameter in self.model.named_parameters() if with_frozen else self.trainable.items():
             whole = self.read(name, WEIGHT) if name in self.trainable else self.read_frozen(parameter)
             if self.world.is_main:
                 weights[name] = whole.to("cpu", copy=True)
@@ -102,7 +113,7 @@ class Engine(ABC):
 
     def _set_learning_rate(self, learning_rate: float) -> None:
         for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate
+            group["lr"] = learning_rate * group["lr_factor"]
 
     def _state_of(self, tensor: torch.Tensor) -> dict[str, torch.Tensor]:
         """The optimizer's state for a tensor that it updates. Torch would only create it in the first step."""
@@ -114,11 +125,10 @@ class Engine(ABC):
 
 
 class ReplicatedEngine(Engine):
-    """Every rank holds everything, with fp32 weights: one process, or DDP."""
+    """Every rank holds everything, with fp32 trainable weights: one process, or DDP."""
 
-    def __init__(self, model: nn.Module, options: TrainingOptions, world: World) -> None:
-        super().__init__(model.to(world.device), options, world)
-        self.optimizer = build_optimizer(self.trainable.values(), options)
+    def __init__(self, model: nn.Module, options: TrainingOptions, world: World, rule: UpdateRule) -> None:
+        super().__init__(model.to(world.device), options, world, rule)
         self._scaler = torch.amp.GradScaler(world.device.type, enabled=options.precision == "fp16")
         self.wrapped = self._wrap(Caller(model, world.device, options.precision))
 
@@ -135,7 +145,7 @@ class ReplicatedEngine(Engine):
         return sums
 
     def step(self, learning_rate: float) -> float:
-        parameters = list(self.trainable.values())
+        parameters = [parameter for parameter in self.trainable.values() if parameter.requires_grad]
         for parameter in parameters:
             if parameter.grad is None:  # ZeRO steps such a parameter with zeros, so every layout must
                 parameter.grad = torch.zeros_like(parameter)
@@ -155,6 +165,10 @@ class ReplicatedEngine(Engine):
         parameter = self.trainable[name]
         return parameter.detach() if kind == WEIGHT else self._state_of(parameter)[kind]
 
+    def _read_scaled_gradient(self, name: str) -> torch.Tensor:
+        parameter = self.trainable[name]
+        return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+
     def write(self, name: str, kind: str, value: torch.Tensor) -> None:
         self.read(name, kind).copy_(value)
 
@@ -170,6 +184,24 @@ class ReplicatedEngine(Engine):
         if state and self._scaler.is_enabled():
             changes = {"scale": state["scale"], "_growth_tracker": int(state.get("steps_since_change", 0))}
             self._scaler.load_state_dict({**self._scaler.state_dict(), **changes})
+
+
+class OwnOptimizerEngine(ReplicatedEngine):
+    """For a task's own optimizer, whose state has any keys and shapes, and counts its own steps."""
+
+    def optimizer_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, parameter in self.trainable.items():
+            for kind, tensor in sorted(self.optimizer.state.get(parameter, {}).items()):
+                yield f"{kind}/{name}", tensor
+
+    def write(self, name: str, kind: str, value: torch.Tensor) -> None:
+        if kind == WEIGHT:
+            super().write(name, kind, value)
+        else:
+            self.optimizer.state[self.trainable[name]][kind] = value.to(self.world.device, copy=True)
+
+    def finish_writing(self, updates: int) -> None:
+        pass
 
 
 def _gradient_norm(gradients: list[torch.Tensor]) -> torch.Tensor:

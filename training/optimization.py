@@ -1,20 +1,24 @@
 """Optimizers and learning-rate schedules."""
 
 import math
-from collections.abc import Iterable
+from functools import partial
 
 import torch
 
 from training.options import TrainingOptions
+from training.task import UpdateRule
 
 
-def build_optimizer(parameters: Iterable[torch.nn.Parameter], options: TrainingOptions) -> torch.optim.Optimizer:
-    by_decay: dict[float, list[torch.nn.Parameter]] = {}
-    for parameter in parameters:
-        by_decay.setdefault(options.weight_decay if parameter.ndim >= 2 else 0.0, []).append(parameter)
-    optimizer_class = torch.optim.Adam if options.optim == "adam" else torch.optim.AdamW
-    return optimizer_class(
-        [{"params": group, "weight_decay": decay} for decay, group in by_decay.items()],
+def build_optimizer(model: torch.nn.Module, options: TrainingOptions, rule: UpdateRule) -> torch.optim.Optimizer:
+    groups: dict[tuple[float, float], list[torch.nn.Parameter]] = {}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            decay = options.weight_decay if parameter.ndim >= 2 else 0.0
+            factor = rule.learning_rate_factor(name) if rule.learning_rate_factor else 1.0
+            groups.setdefault((decay, factor), []).append(parameter)
+    adam = torch.optim.Adam if options.optim == "adam" else torch.optim.AdamW
+    return (partial(rule.optimizer, model) if rule.optimizer else adam)(
+        [{"params": group, "weight_decay": decay, "lr_factor": factor} for (decay, factor), group in groups.items()],
         lr=options.learning_rate,
         betas=(options.adam_beta1, options.adam_beta2),
         eps=options.adam_epsilon,

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
+import torch
+
 from training.command_line import option
 from trainyard.errors import UserError
 
 Precision = Literal["fp32", "bf16", "fp16"]
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 _data = partial(option, group="model and data")
 _batch = partial(option, group="batch", at_least=1, one_of="batch size", sets_course=False)  # compared once resolved

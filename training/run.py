@@ -40,6 +40,7 @@ class Run(Generic[Options]):
         self.options = options
         self.deepspeed = deepspeed
         self.stop = stop
+        self.total_steps = 0  # known by the time that the model is built
         self.world = World(options, with_deepspeed=deepspeed is not None)
         self.path = self.world.on_main(self._choose_folder)
         record, last_status = self.world.on_main(lambda: claim(self.path, script))

@@ -74,7 +74,7 @@ class Saver:
         run, repository, progress = self._run, self._repository, self._progress
         if repository is None or run.options.hub_strategy == "end":
             return
-        weights = self._engine.gather_weights()
+        weights = self._engine.gather_weights(self._task.exports_frozen)
 
         def export_and_upload() -> None:
             folder = run.path / ".upload"
@@ -97,7 +97,7 @@ class Saver:
 
     def export_final(self) -> None:
         run, progress = self._run, self._progress
-        weights = self._engine.gather_weights()
+        weights = self._engine.gather_weights(self._task.exports_frozen)
         step, evaluation = progress.step, progress.last_evaluation
         if run.options.load_best_model_at_end and progress.best_step is not None and progress.best_step != step:
             step, evaluation = progress.best_step, progress.best_evaluation

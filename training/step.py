@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from training.engine import Engine
+from training.engine import WEIGHT, Engine
 from training.loader import MicroBatch
 from training.nonfinite import NonFiniteDetector
 from training.task import Batch, Sums, Task
@@ -52,6 +52,7 @@ class Step:
     def __init__(self, engine: Engine, task: Task, number: int, micro_batches: list[MicroBatch]) -> None:
         self._engine = engine
         self._task = task
+        self._number = number
         self._key = (engine.options.seed, number, engine.world.rank)
         if task.before_step:
             seed_torch(*self._key, 0)
@@ -63,11 +64,13 @@ class Step:
     def run(self, learning_rate: float) -> StepResult:
         engine, loss_weights = self._engine, self._task.loss_weights
         scale_could_fall = engine.can_lower_loss_scale()
+        if start_step := self._task.update_rule.start_step:
+            start_step(engine.optimizer, self._number)
         totals = Totals()
         for index, micro_batch in enumerate(self._micro_batches):
             sums = self._accumulate(index, last=index == len(self._micro_batches) - 1)
             totals.add_sums(sums if micro_batch.examples else {name: 0 * value for name, value in sums.items()})
-        grad_norm = engine.step(learning_rate)
+        grad_norm = self._update(learning_rate)
 
         for name in loss_weights:
             totals.sums[name] = totals.sums[name] / (self._counts[name] or 1)
@@ -79,6 +82,18 @@ class Step:
             loss_is_finite = all(math.isfinite(means[name]) for name in loss_weights)
             overflowed = loss_is_finite and scale_could_fall
         return StepResult(totals, grad_norm, overflowed)
+
+    def _update(self, learning_rate: float) -> float:
+        engine, prune = self._engine, self._task.update_rule.prune
+        if prune is None:
+            return engine.step(learning_rate)
+        weights = {name: engine.read(name, WEIGHT).clone() for name in engine.trainable}
+        gradients = {name: engine.read_gradient(name) for name in engine.trainable}
+        grad_norm = engine.step(learning_rate)
+        if math.isfinite(grad_norm):
+            for name, keep in prune(self._number, weights, gradients).items():
+                engine.write(name, WEIGHT, engine.read(name, WEIGHT) * keep)
+        return grad_norm
 
     def diagnose(self) -> list[tuple[str, list[int]]]:
         """Replays the step and changes nothing. Returns where each micro-batch of this rank went wrong."""

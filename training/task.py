@@ -30,6 +30,20 @@ class Audio:
 
 
 @dataclass
+class UpdateRule:
+    """What a task changes about plain Adam."""
+
+    learning_rate_factor: Callable[[str], float] | None = None
+    """By parameter name."""
+    optimizer: Callable[..., torch.optim.Optimizer] | None = None
+    """Takes the model, then Adam's arguments. Checkpoints keep all of its state, which rules out DeepSpeed."""
+    start_step: Callable[[Any, int], None] | None = None
+    """Gets the optimizer and the step's number, before the forward pass."""
+    prune: Callable[[int, Weights, Weights], Weights] | None = None
+    """From the step's number, whole weights and their unclipped gradients: masks of what to keep after the update."""
+
+
+@dataclass
 class Task:
     train: Split | None
     eval: Split | None
@@ -38,7 +52,10 @@ class Task:
     collate: Callable[[list[dict[str, Any]], list[np.random.Generator]], Batch]
     """Joins rows, each with its own random generator. `batch["counts"]` holds a count for each sum of the loss."""
     build_model: Callable[[], torch.nn.Module]
-    """Called once the options, the data and the run folder have passed their checks."""
+    """Called once the options, the data and the run folder have passed their checks.
+
+    Under ZeRO-3 only rank 0's values count, so the others may leave their parameters on the meta device.
+    """
     compute_loss: Callable[[Any, Batch], Sums]
     """Named sums over one micro-batch. It must call the same modules for every batch."""
     export: Callable[[Weights, Path], None]
@@ -49,6 +66,11 @@ class Task:
     throughput_unit: Literal["tokens", "samples"] = "tokens"
     description: str = ""
     """Markdown for the model card."""
+    update_rule: UpdateRule = field(default_factory=UpdateRule)
+    exports_frozen: bool = True
+    """False spares gathering the frozen parameters."""
+    export_settings: dict[str, Any] = field(default_factory=dict)
+    """When these change, a finished run writes `final/` again."""
 
     before_step: Callable[[Any, Batch], Batch] | None = None
     """Completes each micro-batch without gradients, before counts are summed: rollouts, reference scores."""

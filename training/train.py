@@ -11,7 +11,7 @@ import yaml
 from training import hub
 from training.batch_plan import BatchPlan
 from training.checkpoint import Checkpoint, load_checkpoint
-from training.engine import Engine, ReplicatedEngine
+from training.engine import Engine, OwnOptimizerEngine, ReplicatedEngine
 from training.evaluation import evaluate
 from training.loop import Loop
 from training.reporting import Reporter
@@ -65,7 +65,7 @@ def _train(run: Run[Any], task: Task) -> None:
         _check_length(course.total_steps, stored.total_steps)
     repository = run.on_main(lambda: hub.create_repository(options)) if options.push_to_hub else None
 
-    if finished and finished["total_steps"] == course.total_steps and not _wants_other_final(run):
+    if finished and finished["total_steps"] == course.total_steps and not _wants_other_final(run, task):
         if repository and folder.record.get("uploaded_to") != repository:
             run.on_main(lambda: hub.upload(repository, run.path / run_folder.FINAL, course.total_steps))
             folder.update_record(uploaded_to=repository)
@@ -83,6 +83,7 @@ def _train(run: Run[Any], task: Task) -> None:
     config = {**asdict(options), "global_batch_size": course.global_batch_size, "per_device_train_batch_size": None}
     _describe_run(run, task, config)
     run.on_main(lambda: set_aside_later_checkpoints(run.path, progress.step))
+    run.total_steps = course.total_steps
     engine = _build_engine(run, task)
     if checkpoint:
         load_checkpoint(checkpoint, engine, progress.updates, run.watchdog.beat)
@@ -100,12 +101,14 @@ def _train(run: Run[Any], task: Task) -> None:
         _end(run, f"stopped at step {progress.step} by {stopped_by}; the same command goes on from there", stopped_by)
         return
     saver.export_final()
-    folder.update_record(finished=asdict(course), final_is_best=options.load_best_model_at_end, uploaded_to=repository)
+    made_with = {"final_is_best": options.load_best_model_at_end, "export_settings": task.export_settings}
+    folder.update_record(finished=asdict(course), uploaded_to=repository, **made_with)
     _end(run, f"finished after {progress.step} steps")
 
 
-def _wants_other_final(run: Run[Any]) -> bool:
-    return run.folder.record.get("final_is_best") != run.options.load_best_model_at_end
+def _wants_other_final(run: Run[Any], task: Task) -> bool:
+    made_with = (run.folder.record.get("final_is_best"), run.folder.record.get("export_settings", {}))
+    return made_with != (run.options.load_best_model_at_end, task.export_settings)
 
 
 def _check_length(total_steps: int, stored_steps: int) -> None:
@@ -166,16 +169,17 @@ def _describe_run(run: Run[Any], task: Task, config: dict[str, Any]) -> None:
 
 
 def _build_engine(run: Run[Any], task: Task) -> Engine:
-    options, world = run.options, run.world
+    options, world, rule = run.options, run.world, task.update_rule
     seed_torch(options.seed)
     model = task.build_model().train()
     run.watchdog.beat()
     engine: Engine
     if run.deepspeed is None:
-        engine = ReplicatedEngine(model, options, world)
+        engine = (OwnOptimizerEngine if rule.optimizer else ReplicatedEngine)(model, options, world, rule)
     else:
+        assert rule.optimizer is None, "the script must refuse this"
         engine_class = ShardedEngine if run.deepspeed.stage else StageZeroEngine
-        engine = engine_class(model, options, world, run.engine_config())
+        engine = engine_class(model, options, world, rule, run.engine_config())
     run.folder.update_status(world_size=world.size, zero_stage=engine.zero_stage, precision=options.precision)
     logger.info(
         "%s trainable parameters; %d process(es) on %s, %s, %s",

@@ -39,6 +39,7 @@ class World:
         self.size = int(os.environ.get("WORLD_SIZE", "1"))
         self.is_main = self.rank == 0
         self.device = _claim_device()
+        os.environ["DS_ACCELERATOR"] = self.device.type  # read when DeepSpeed is imported, by us or by transformers
         self._store: dist.Store | None = None
         self._patient_calls = 0
         if self.size > 1 or with_deepspeed:

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -10,9 +9,8 @@ import torch
 from torch import nn
 
 from training.engine import WEIGHT, Caller, Engine, Objective, ReplicatedEngine
-from training.optimization import build_optimizer
-from training.options import TrainingOptions
-from training.task import Batch, Sums
+from training.options import DTYPES, TrainingOptions
+from training.task import Batch, Sums, UpdateRule
 from training.world import World
 from trainyard.errors import UserError
 
@@ -22,8 +20,7 @@ _SCALER_COUNTERS = ("cur_iter", "last_overflow_iter", "cur_hysteresis")
 def start_deepspeed(config: dict[str, Any], source: str, world: World) -> None:
     """Joins DeepSpeed to the process group and has it check the config, before any weights load."""
     on_cpu = world.device.type == "cpu"
-    os.environ["DS_ACCELERATOR"] = "cpu" if on_cpu else "cuda"
-    import deepspeed  # takes seconds, and reads the variable above
+    import deepspeed  # takes seconds
 
     deepspeed.utils.logger.setLevel(logging.WARNING)
     if on_cpu:
@@ -41,12 +38,21 @@ def _initialize(caller: Caller, optimizer: torch.optim.Optimizer, config: dict[s
     return deepspeed.initialize(model=caller, optimizer=optimizer, config=config)[0]
 
 
+def _on_device(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    """Ready for a broadcast from rank 0."""
+    if tensor.is_meta:
+        return torch.empty(tensor.shape, dtype=dtype, device=device)
+    return tensor.to(device, dtype).contiguous()
+
+
 class StageZeroEngine(ReplicatedEngine):
     """DeepSpeed averages the gradients. It would not skip a NaN step, so the update stays ours."""
 
-    def __init__(self, model: nn.Module, options: TrainingOptions, world: World, config: dict[str, Any]) -> None:
+    def __init__(
+        self, model: nn.Module, options: TrainingOptions, world: World, rule: UpdateRule, config: dict[str, Any]
+    ) -> None:
         self._config = config
-        super().__init__(model, options, world)
+        super().__init__(model, options, world, rule)
         self.zero_stage = self.wrapped.zero_optimization_stage()
 
     def _wrap(self, caller: Caller) -> Any:
@@ -62,11 +68,14 @@ class StageZeroEngine(ReplicatedEngine):
 class ShardedEngine(Engine):
     """ZeRO-1, 2 and 3: the optimizer updates flat fp32 partitions, of which each parameter owns slices."""
 
-    def __init__(self, model: nn.Module, options: TrainingOptions, world: World, config: dict[str, Any]) -> None:
-        super().__init__(model, options, world)
+    def __init__(
+        self, model: nn.Module, options: TrainingOptions, world: World, rule: UpdateRule, config: dict[str, Any]
+    ) -> None:
+        super().__init__(model, options, world, rule)
         # DeepSpeed makes its master weights from the rounded 16-bit ones.
         unrounded = {name: value.data for name, value in self.trainable.items() if options.precision != "fp32"}
-        self.optimizer = build_optimizer(self.trainable.values(), options)
+        if config["zero_optimization"]["stage"] == 3:
+            self._partition_from_main(config)
         self.wrapped = _initialize(Caller(model, world.device, options.precision), self.optimizer, config)
         self.zero_stage = int(self.wrapped.zero_optimization_stage())
         self._zero = self.wrapped.optimizer
@@ -77,8 +86,27 @@ class ShardedEngine(Engine):
             self._zero._lazy_init_hp_params_optimizer_state()
         if options.precision == "fp16":
             self._zero.loss_scaler.raise_error_at_min_scale = False  # the loop reports that, with the cause
-        for name, value in unrounded.items():
+        for name in list(unrounded):
+            value = _on_device(unrounded.pop(name), world.device, torch.float32)
+            world.copy_from_main(value)
             self.write(name, WEIGHT, value)
+
+    def _partition_from_main(self, config: dict[str, Any]) -> None:
+        """Deals out rank 0's parameters one at a time. DeepSpeed would first put the whole model on every device."""
+        import deepspeed
+
+        world, dtype = self.world, DTYPES[self.options.precision or "fp32"]
+        for name, buffer in world.on_main(lambda: dict(self.model.named_buffers(remove_duplicate=False))).items():
+            owner, _, attribute = name.rpartition(".")
+            self.model.get_submodule(owner)._buffers[attribute] = buffer.to(world.device)
+        first: Any = None
+        for parameter in self.model.parameters():
+            working = nn.Parameter(_on_device(parameter.data, world.device, dtype), parameter.requires_grad)
+            torch.utils.swap_tensors(parameter, working)  # in place, so that tied weights stay tied
+            if first is None:
+                deepspeed.zero.Init(nn.ParameterList([first := parameter]), config_dict_or_path=config, dtype=dtype)
+            else:
+                first.convert_to_zero_parameters([parameter])
 
     def _partitions(self) -> list[torch.Tensor]:
         if self.zero_stage == 3:
@@ -103,6 +131,11 @@ class ShardedEngine(Engine):
         if kind == WEIGHT:
             return safe_get_full_fp32_param(parameter).detach()
         return safe_get_full_optimizer_state(parameter, kind)
+
+    def _read_scaled_gradient(self, name: str) -> torch.Tensor:
+        from deepspeed.utils import safe_get_full_grad
+
+        return safe_get_full_grad(self.trainable[name]).float()
 
     def write(self, name: str, kind: str, value: torch.Tensor) -> None:
         parameter: Any = self.trainable[name]

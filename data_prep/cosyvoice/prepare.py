@@ -2,9 +2,7 @@
 
 import hashlib
 import itertools
-import json
 import logging
-import time
 from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
@@ -20,15 +18,15 @@ from data_prep.cosyvoice.screening import Filters, Screen
 from data_prep.cosyvoice.token_source import Choice, TokenSource
 from data_prep.holdout import content_key, hold_out
 from data_prep.parallel import Workers, start_workers
-from data_prep.prepared import PreparedSplit, SplitWriter, open_split
+from data_prep.prepared import REPORT, SPLITS, PreparedSplit, SplitWriter, open_split, read_report
 from data_prep.rows import (
     BadRow,
     LeftOut,
+    ProgressLog,
     SplitReport,
+    check_reports,
     length_statistics,
     log_summary,
-    raise_on_empty,
-    raise_on_malformed,
 )
 from data_prep.speech.corpus import read_corpus
 from data_prep.speech.utterance import Utterance
@@ -45,7 +43,6 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 SAMPLE = Path(__file__).parents[1] / "samples" / "speech" / "metadata.csv"
 _SCHEMA = pa.schema({"id": pa.string(), "text_tokens": pa.list_(pa.int32()), "speech_tokens": pa.list_(pa.int32())})
-_SPLITS = ("train", "eval")
 _DROPPED = -1
 _CODEC_VECTORS = 2**15  # the most that the codec is fitted on: 22 minutes of audio
 _CHUNK = 16
@@ -75,8 +72,8 @@ class PreparedSpeech:
 
     @classmethod
     def open(cls, folder: Path) -> "PreparedSpeech":
-        train, evaluation = (open_split(folder, name) for name in _SPLITS)
-        report = json.loads((folder / "report.json").read_text(encoding="utf-8"))
+        train, evaluation = (open_split(folder, name) for name in SPLITS)
+        report = read_report(folder)
         return cls(train, evaluation, report, MelCodec.load(folder) if (folder / CODEC_FILE).exists() else None)
 
 
@@ -95,9 +92,9 @@ def prepare(settings: DataSettings, model: ModelFolder | None, cache_dir: str | 
             _Preparation(settings, model, pool, root).write(folder, watch)
 
     folder = cache.cached(root, "cosyvoice", identity, build)
-    report = json.loads((folder / "report.json").read_text(encoding="utf-8"))
+    report = read_report(folder)
     logger.info("Prepared data is in %s; speech tokens: %s", folder, report["speech_tokenizer"])
-    for split in _SPLITS:
+    for split in SPLITS:
         if split in report:
             log_summary(split, report[split])
     return folder
@@ -108,7 +105,7 @@ class _Scan:
     """A few bytes for each row of one option's files, so that the later passes know what to do with it."""
 
     sources: list[str]
-    destination: np.ndarray  # an index into _SPLITS, or _DROPPED
+    destination: np.ndarray  # an index into SPLITS, or _DROPPED
     keys: np.ndarray
     seconds: np.ndarray
 
@@ -121,36 +118,29 @@ class _Preparation:
         self._source = TokenSource(model, settings.speech_token_source, cache_root)
         self._always_audio = settings.speech_token_source == "audio"
         self._text_tokenizer = model.text_tokenizer if model else byte_tokenizer()
-        self._reports = {split: SplitReport() for split in _SPLITS}
-        self._logged_at = time.monotonic()
+        self._reports = {split: SplitReport() for split in SPLITS}
 
     def write(self, folder: Path, watch: cache.Watch) -> None:
         settings = self._settings
         given = {"train": settings.train_data, "eval": settings.eval_data}
         scans = {split: self._screen(split, sources, watch) for split, sources in given.items() if sources}
-        self._check(scans)
+        check_reports(self._reports, scans, settings.skip_bad_rows)
         if "eval" not in scans:
             train = scans["train"]
             kept = np.flatnonzero(train.destination != _DROPPED)
-            train.destination[kept[hold_out(train.keys[kept], settings.eval_ratio)]] = _SPLITS.index("eval")
+            train.destination[kept[hold_out(train.keys[kept], settings.eval_ratio)]] = SPLITS.index("eval")
 
         if self._source.kind == BUILT_IN_CODEC and self._source.codec is None:
             codec = self._fit_codec(scans["train"])
             codec.save(folder)
             self._source.codec, self._source.identity = codec, codec.identity
         tokens_from = self._encode(scans.values(), folder)
-        self._check(scans)
+        check_reports(self._reports, scans, settings.skip_bad_rows)
         splits = {name: split.as_dict() for name, split in self._reports.items() if split.rows_kept or split.left_out}
         if "eval" in splits:
             splits["eval"]["held_out_from_train_data"] = "eval" not in scans
         report = {**splits, "speech_tokenizer": self._source.identity, "rows_by_token_source": tokens_from}
-        durable.write_json(folder / "report.json", report)
-
-    def _check(self, splits: Iterable[str]) -> None:
-        if not self._settings.skip_bad_rows:
-            raise_on_malformed(self._reports)
-        for split in splits:
-            raise_on_empty(split, self._reports)
+        durable.write_json(folder / REPORT, report)
 
     def _screen(self, split: str, sources: list[str], watch: cache.Watch) -> _Scan:
         settings, source, report = self._settings, self._source, self._reports[split]
@@ -167,15 +157,16 @@ class _Preparation:
                     yield row
 
         destination, keys, seconds = array("b"), array("Q"), array("f")
+        progress = ProgressLog("Checked %d rows")
         for row in self._workers.map(screen, checked_rows(), _CHUNK):
             if isinstance(row, LeftOut):
                 report.leave_out(row, stop_on_malformed=not settings.skip_bad_rows)
             else:
                 report.rows_kept += 1
-            destination.append(_DROPPED if isinstance(row, LeftOut) else _SPLITS.index(split))
+            destination.append(_DROPPED if isinstance(row, LeftOut) else SPLITS.index(split))
             keys.append(0 if isinstance(row, LeftOut) else content_key(settings.seed, row.content))
             seconds.append(0 if isinstance(row, LeftOut) else row.seconds)
-            self._log_progress("Checked %d rows", len(keys))
+            progress.advance()
         return _Scan(sources, np.array(destination), np.array(keys), np.array(seconds))
 
     def _rows_again(self, scan: _Scan, wanted: np.ndarray) -> Iterator[tuple[int, Utterance]]:
@@ -189,7 +180,7 @@ class _Preparation:
     def _fit_codec(self, scan: _Scan) -> MelCodec:
         """On a seeded sample of the training clips, whose size does not grow with the data."""
         settings = self._settings
-        training = np.flatnonzero(scan.destination == _SPLITS.index("train"))
+        training = np.flatnonzero(scan.destination == SPLITS.index("train"))
         shuffled = training[np.argsort(scan.keys[training], kind="stable")]
         vectors_before = (np.cumsum(scan.seconds[shuffled], dtype=float) - scan.seconds[shuffled]) * CODES_PER_SECOND
         wanted = np.zeros(len(scan.keys), dtype=bool)
@@ -210,22 +201,22 @@ class _Preparation:
 
     def _encode(self, scans: Iterable[_Scan], folder: Path) -> dict[str, int]:
         """Writes both splits, and returns how many rows got their speech tokens from where."""
-        writers = [SplitWriter(folder, split, _SCHEMA) for split in _SPLITS]
+        writers = [SplitWriter(folder, split, _SCHEMA) for split in SPLITS]
         tokens_from = {"data": 0, "audio": 0}
-        self._logged_at = time.monotonic()
+        progress = ProgressLog("Encoded %d rows")
 
         for scan in scans:
             rows = self._rows_again(scan, scan.destination != _DROPPED)
             for index, row, tokens in self._workers.map(self._tokenize, rows, _CHUNK):
                 split = scan.destination[index]
                 if isinstance(tokens, LeftOut):
-                    self._reports[_SPLITS[split]].leave_out(tokens, not self._settings.skip_bad_rows)
+                    self._reports[SPLITS[split]].leave_out(tokens, not self._settings.skip_bad_rows)
                     continue
                 text, speech = tokens
                 record = {"id": row.id.encode(errors="replace").decode(), "text_tokens": text, "speech_tokens": speech}
                 writers[split].add(record, len(text) + len(speech) + 2, content=tokens)
                 tokens_from["audio" if self._source.takes_audio(row) else "data"] += 1
-                self._log_progress("Encoded %d rows", sum(tokens_from.values()))
+                progress.advance()
         for writer, report in zip(writers, self._reports.values(), strict=True):
             lengths = writer.close()
             report.rows_kept, report.lengths = len(lengths), length_statistics(lengths)
@@ -240,8 +231,3 @@ class _Preparation:
             except BadRow as error:
                 return index, row, LeftOut(row.audio_place or row.place, str(error), id=row.id)
         return index, row, (encode_text(self._text_tokenizer, row.text), speech)
-
-    def _log_progress(self, message: str, count: int) -> None:
-        if time.monotonic() - self._logged_at > 15:
-            self._logged_at = time.monotonic()
-            logger.info(message, count)

@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import Tokenizer
 
+from modeling.byte_tokenizer import new_byte_tokenizer
 from trainyard.errors import UserError
 
 # Upstream adds these at load time, so their order decides their ids.
@@ -16,14 +17,7 @@ _OFFICIAL_VOCABULARY, _OFFICIAL_END_OF_PROMPT = 151936, 151646
 
 
 def byte_tokenizer() -> Tokenizer:
-    """Needs no download and no training, and can spell any text."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
-    tokenizer.normalizer = normalizers.NFC()
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(SPECIAL_TOKENS)
-    return tokenizer
+    return new_byte_tokenizer(SPECIAL_TOKENS)
 
 
 def official_tokenizer(folder: Path, embedding_rows: int) -> Tokenizer:

@@ -1,0 +1,1 @@
+"""Conversations and documents, from the shapes and files that users have to cached token rows."""

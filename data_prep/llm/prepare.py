@@ -1,0 +1,210 @@
+"""Users' text in, token rows out, in two streaming passes: check every row, then tokenize those that are used."""
+
+import hashlib
+import itertools
+import logging
+from array import array
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from data_prep import cache
+from data_prep.holdout import content_key
+from data_prep.llm import self_cognition
+from data_prep.llm.encoding import Encoded, Encoder, Encoding, in_batches
+from data_prep.llm.mixture import Draw, draw_rows
+from data_prep.llm.reader import Reader, Row
+from data_prep.llm.records import TextRows
+from data_prep.llm.shapes import Example
+from data_prep.llm.sources import Source, resolve
+from data_prep.parallel import Workers, start_workers
+from data_prep.prepared import REPORT, SPLITS, SplitWriter
+from data_prep.rows import LeftOut, ProgressLog, SplitReport, check_reports, length_statistics
+from modeling.llm.template import ChatTemplate
+from trainyard import durable
+from trainyard.errors import DataError
+
+logger = logging.getLogger(__name__)
+FORMAT_VERSION = 1
+SAMPLE = Path(__file__).parents[1] / "samples" / "timetable.jsonl"
+_SCHEMA = pa.schema({"id": pa.string(), "tokens": pa.list_(pa.int32()), "trained": pa.list_(pa.int32())})
+
+
+@dataclass
+class DataSettings:
+    train_data: list[str]
+    eval_data: list[str] = field(default_factory=list)
+    eval_ratio: float = 0.05
+    seed: int = 42
+    skip_bad_rows: bool = False
+    renames: dict[str, str] = field(default_factory=dict)
+    text_rows: TextRows = "line"
+    encoding: Encoding = field(default_factory=Encoding)
+    model_name: list[str] = field(default_factory=list)
+    model_author: list[str] = field(default_factory=list)
+    self_cognition_rows: int | None = None
+
+
+def prepare(
+    settings: DataSettings, tokenizer: Any, template: ChatTemplate, cache_dir: str | None, workers: int | None
+) -> Path:
+    """The folder of prepared data, from the cache if nothing has changed."""
+    given = {"train": settings.train_data, "eval": settings.eval_data}
+    sources = {split: [resolve(spelled, split) for spelled in names] for split, names in given.items()}
+    if tokenizer.is_fast:
+        tokenizer.backend_tokenizer.no_truncation()
+        tokenizer.backend_tokenizer.no_padding()
+    vocabulary = (
+        tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else repr(sorted(tokenizer.get_vocab().items()))
+    )
+    identity = {
+        "format": FORMAT_VERSION,
+        **asdict(settings),
+        "files": [source.files for source in itertools.chain(*sources.values())],
+        "tokenizer": [hashlib.sha256(vocabulary.encode()).hexdigest(), repr(tokenizer.special_tokens_map)],
+        "template": template.source,
+    }
+
+    def build(folder: Path, watch: cache.Watch) -> None:
+        logger.info("Preparing the data")
+        for source in itertools.chain(*sources.values()):
+            for file in source.files:
+                watch(Path(file))
+        encoder = Encoder(tokenizer, template, settings.encoding)
+        with start_workers(workers) as pool:
+            _Preparation(settings, encoder, pool, folder).write(sources)
+
+    return cache.cached(cache.cache_root(cache_dir), "llm", identity, build)
+
+
+@dataclass
+class _Part:
+    name: str
+    split: str
+    read: Callable[[], Iterator[Row]]
+    draw: Draw
+
+
+class _Preparation:
+    def __init__(self, settings: DataSettings, encoder: Encoder, workers: Workers, folder: Path) -> None:
+        self._settings, self._encoder, self._workers, self._folder = settings, encoder, workers, folder
+        self._reader = Reader(settings.renames, settings.text_rows, settings.seed)
+        self._reports = {split: SplitReport() for split in SPLITS}
+        self._cut: dict[str, list[dict[str, str]]] = {split: [] for split in SPLITS}
+        self._trained_tokens = dict.fromkeys(SPLITS, 0)
+        self._has_conversations = False
+
+    def write(self, sources: dict[str, list[Source]]) -> None:
+        settings = self._settings
+        parts = [
+            self._check(source.name, split, partial(self._reader.read, source), source.count)
+            for split in SPLITS
+            for source in sources[split]
+        ]
+        if unseen := sorted(set(settings.renames) - self._reader.columns_seen):
+            columns = ", ".join(sorted(self._reader.columns_seen))
+            raise DataError(f"--columns: the data has no column {unseen[0]}, only: {columns}")
+        if settings.model_name:
+            parts.append(self._self_cognition([part.draw for part in parts if part.split == "train"]))
+        given = dict.fromkeys(part.split for part in parts)
+        check_reports(self._reports, given, settings.skip_bad_rows)
+        draw_rows([part.draw for part in parts], 0 if "eval" in given else settings.eval_ratio, settings.seed)
+
+        writers = {split: SplitWriter(self._folder, split, _SCHEMA) for split in SPLITS}
+        for report in self._reports.values():
+            report.rows_kept = 0
+        for part in parts:
+            self._encode(part, writers)
+        lengths = {split: writer.close() for split, writer in writers.items()}
+        check_reports(self._reports, given, settings.skip_bad_rows)
+        durable.write_json(self._folder / REPORT, self._report(parts, lengths, held_out="eval" not in given))
+
+    def _check(self, name: str, split: str, read: Callable[[], Iterator[Row]], count: int | None) -> _Part:
+        settings, report, progress = self._settings, self._reports[split], ProgressLog("Checked %d rows")
+        keys, is_usable = array("Q"), array("b")
+        for row in read():
+            if isinstance(row, LeftOut):
+                report.leave_out(row, stop_on_malformed=not settings.skip_bad_rows)
+            else:
+                report.rows_kept += 1
+                self._has_conversations |= bool(row[1].messages)
+            keys.append(0 if isinstance(row, LeftOut) else content_key(settings.seed, row[1].content))
+            is_usable.append(not isinstance(row, LeftOut))
+            progress.advance()
+        if not keys:
+            raise DataError(f"{name} has no rows")
+        return _Part(name, split, read, Draw(np.array(keys, dtype=np.uint64), np.array(is_usable, dtype=bool), count))
+
+    def _self_cognition(self, others: list[Draw]) -> _Part:
+        settings = self._settings
+        read = partial(self_cognition.examples, settings.model_name, settings.model_author)
+        part = self._check(self_cognition.NAME, "train", read, None)
+        other_rows = sum(draw.count or int(draw.is_usable.sum()) for draw in others)
+        part.draw.count = settings.self_cognition_rows or max(len(part.draw.keys), min(other_rows // 10, 500))
+        part.draw.may_hold_out = not others
+        return part
+
+    def _rows_again(self, part: _Part) -> Iterator[tuple[str, Example]]:
+        for copies, row in itertools.zip_longest(part.draw.copies, part.read()):
+            if copies is None or row is None or (copies and isinstance(row, LeftOut)):
+                raise DataError(f"{part.name} changed while it was being prepared. Run again")
+            if copies and not isinstance(row, LeftOut):
+                yield row
+
+    def _encode(self, part: _Part, writers: dict[str, SplitWriter]) -> None:
+        batches = in_batches(self._rows_again(part), lambda row: row[1].characters)
+        encoded = itertools.chain.from_iterable(self._workers.map(self._encoder, batches))
+        progress = ProgressLog("Encoded %d rows")
+        for index, result in zip(np.flatnonzero(part.draw.copies), encoded, strict=True):
+            split = "eval" if part.draw.is_held_out[index] else part.split
+            if isinstance(result, Encoded) and not result.rows:
+                result = LeftOut(result.place, "it has no trained token", malformed=False)
+            if isinstance(result, LeftOut):
+                self._reports[split].leave_out(result, not self._settings.skip_bad_rows)
+            else:
+                self._add(result, split, writers[split], int(part.draw.copies[index]))
+            progress.advance()
+
+    def _add(self, result: Encoded, split: str, writer: SplitWriter, copies: int) -> None:
+        self._reports[split].rows_kept += 1
+        if result.cut:
+            self._cut[split].append({"place": result.place, "reason": result.cut})
+        for _, row in itertools.product(range(copies), result.rows):
+            trained = np.array(row.trained, dtype=np.int32).ravel()
+            record = {"id": result.place.encode(errors="replace").decode(), "tokens": row.tokens, "trained": trained}
+            writer.add(record, len(row.tokens), content=row.tokens.tobytes() + trained.tobytes())
+            self._trained_tokens[split] += sum(end - start for start, end in row.trained)
+
+    def _report(self, parts: list[_Part], lengths: dict[str, np.ndarray], held_out: bool) -> dict[str, Any]:
+        report: dict[str, Any] = {}
+        for split, rows in self._reports.items():
+            if rows.rows_kept or rows.left_out:
+                rows.lengths = length_statistics(lengths[split])
+                counts = {"examples": len(lengths[split]), "trained_tokens": self._trained_tokens[split]}
+                report[split] = {**rows.as_dict(), **counts, "cut": self._cut[split]}
+        if "eval" in report:
+            report["eval"].update(held_out_from_train_data=held_out, rows_also_in_train=_count_overlap(parts))
+        report["sources"] = [
+            {
+                "name": part.name,
+                "split": part.split,
+                "rows": len(part.draw.keys),
+                "rows_not_drawn": int(np.sum(part.draw.is_usable & (part.draw.copies == 0))),
+                "rows_with_repeats": int(part.draw.copies.sum()),
+            }
+            for part in parts
+        ]
+        unused = sorted(self._reader.unused_columns)
+        return {**report, "unused_columns": unused, "has_conversations": self._has_conversations}
+
+
+def _count_overlap(parts: list[_Part]) -> int:
+    keys = {split: [np.empty(0, dtype=np.uint64)] for split in SPLITS}
+    for part in parts:
+        keys[part.split].append(part.draw.keys[part.draw.copies > 0])
+    return int(np.isin(np.concatenate(keys["eval"]), np.concatenate(keys["train"])).sum())

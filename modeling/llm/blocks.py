@@ -1,0 +1,43 @@
+"""Finds a decoder's blocks, and chooses which parameters train."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from trainyard.errors import UserError
+
+
+def find_blocks(model: Any) -> tuple[str, nn.ModuleList]:
+    """The list of decoder blocks, with its name."""
+    count, inside = model.config.get_text_config().num_hidden_layers, set(model.get_decoder().modules())
+    for name, module in model.named_modules():
+        if module in inside and isinstance(module, nn.ModuleList) and len(module) == count:
+            return name, module
+    raise UserError(f"this tuner needs a list of {count} decoder blocks, and {type(model).__name__} has none")
+
+
+def freeze(model: nn.Module, frozen: Sequence[str], share: float, trainable: Sequence[str]) -> None:
+    """Freezes the first `share` of the weights and the `frozen` names; `trainable` names win over both."""
+    parameters = list(model.parameters())
+    budget = math.floor(share * sum(parameter.numel() for parameter in parameters))
+    for parameter in parameters:
+        if (budget := budget - parameter.numel()) < 0:
+            break
+        parameter.requires_grad_(False)
+    for flag, prefixes, state in (("freeze_parameters", frozen, False), ("trainable_parameters", trainable, True)):
+        for prefix in prefixes:
+            for parameter in _under(model, prefix, flag):
+                parameter.requires_grad_(state)
+    if not any(parameter.requires_grad for parameter in parameters):
+        raise UserError("every parameter is frozen, so there is nothing to train")
+
+
+def _under(model: nn.Module, prefix: str, flag: str) -> list[nn.Parameter]:
+    """By whole name parts, so that `layers.2` leaves `layers.20` alone."""
+    named = dict(model.named_parameters(remove_duplicate=False))
+    if matches := [parameter for name, parameter in named.items() if f".{prefix.strip('.')}." in f".{name}."]:
+        return matches
+    examples = ", ".join(list(named)[:2] + list(named)[-1:])
+    raise UserError(f"--{flag} {prefix} matches no parameter. They have names such as {examples}")

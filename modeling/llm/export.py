@@ -1,0 +1,107 @@
+"""Writes models for plain transformers, and adapters for plain peft."""
+
+import copy
+import itertools
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel, PeftType, get_peft_model_state_dict
+from safetensors.torch import save_file
+
+from modeling.llm.adalora import ADAPTER, rank_pattern
+from modeling.llm.source import ModelSource
+from modeling.llm.template import ChatTemplate
+
+Weights = Mapping[str, torch.Tensor]
+
+
+def save_model(trained: Any, weights: Weights, source: ModelSource, dtype: torch.dtype, folder: Path) -> None:
+    """`trained` lends its config; its own parameters may be sharded."""
+    config = copy.deepcopy(trained.config)
+    config._attn_implementation = None
+    model = source.skeleton(dtype, config)
+    cast = {name: weights[name].to(dtype) for name, _ in model.named_parameters()}
+    model.load_state_dict({**weights, **cast}, strict=False, assign=True)
+    model.tie_weights()
+    model.generation_config = _saveable(trained.generation_config)
+    model.save_pretrained(folder)
+
+
+def save_adapter(trained: Any, weights: Weights, pissa_start: Weights, base_name: str | None, folder: Path) -> None:
+    """`pissa_start` holds the factors that PiSSA took out of the base weights."""
+    config = trained.peft_config[ADAPTER]
+    if config.peft_type == PeftType.ADALORA:
+        config.rank_pattern = rank_pattern(weights)
+    config, weights = copy.deepcopy(config), dict(weights)
+    if pissa_start:  # BA - B0 A0 is an ordinary LoRA of twice the rank, on the untouched base model
+        for name, start in pissa_start.items():
+            is_a = ".lora_A." in name
+            weights[name] = torch.cat([weights[name], start if is_a else -start], dim=0 if is_a else 1)
+        config.r, config.init_lora_weights = 2 * config.r, True
+        config.lora_alpha *= math.sqrt(2) if config.use_rslora else 2
+    tensors = get_peft_model_state_dict(trained, _with_aliases(trained, weights), save_embedding_layers=False)
+    if config.peft_type == PeftType.ADALORA:
+        config.rank_pattern = trained.peft_config[ADAPTER].rank_pattern  # peft has just respelled its names
+    config.base_model_name_or_path, config.inference_mode = base_name, True
+    config.save_pretrained(folder)
+    unshared = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+    save_file(unshared, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+
+
+def save_merged(source: ModelSource, adapter: Path, on_earlier_adapter: bool, dtype: torch.dtype, folder: Path) -> None:
+    """Merges into weights read afresh, which are neither sharded nor quantized."""
+    model = source.load_base(dtype, torch.device("cpu"))
+    if on_earlier_adapter:
+        model = merged(source.with_adapter(model))
+    model = merged(PeftModel.from_pretrained(model, adapter, torch_device="cpu")).to(dtype)
+    model.generation_config = _saveable(model.generation_config)
+    model.save_pretrained(folder)
+
+
+def merged(adapted: Any) -> Any:
+    """The plain model. An adapter may have trained a copy of the head or the embedding, which unties them."""
+    base = adapted.get_base_model()
+    ends = [base.get_input_embeddings(), base.get_output_embeddings()]
+    if base.config.get_text_config().tie_word_embeddings and any(hasattr(end, "base_layer") for end in ends):
+        head = getattr(ends[1], "base_layer", ends[1])
+        head.weight = torch.nn.Parameter(head.weight.detach().clone(), requires_grad=False)
+    model = adapted.merge_and_unload()
+    if model.get_input_embeddings().weight is not model.get_output_embeddings().weight:
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return model
+
+
+def save_tokenizer(trained: Any, tokenizer: Any, template: ChatTemplate | None, folder: Path) -> None:
+    """With the template of the training, and generation settings that stop at its end token."""
+    tokenizer, settings = copy.deepcopy(tokenizer), _saveable(trained.generation_config)
+    if template:
+        tokenizer.chat_template = template.source
+    settings.eos_token_id = end_token_ids(settings, tokenizer, template)
+    tokenizer.save_pretrained(folder)
+    settings.save_pretrained(folder)
+
+
+def end_token_ids(generation_config: Any, tokenizer: Any, template: ChatTemplate | None) -> list[int]:
+    own = generation_config.eos_token_id
+    ids = [tokenizer.convert_tokens_to_ids(template.end_token) if template else None, tokenizer.eos_token_id]
+    return [token for token in dict.fromkeys(ids + (own if isinstance(own, list) else [own])) if token is not None]
+
+
+def _saveable(generation_config: Any) -> Any:
+    """Older models set a temperature without `do_sample`, which transformers loads but refuses to save."""
+    settings = copy.deepcopy(generation_config)
+    if any(getattr(settings, name) not in (None, neutral) for name, neutral in (("temperature", 1), ("top_p", 1))):
+        settings.do_sample = True
+    settings._from_model_config = False
+    return settings
+
+
+def _with_aliases(model: Any, weights: Weights) -> dict[str, torch.Tensor]:
+    """A shared tensor is gathered under its first name only, and peft may ask for another."""
+    first_names: dict[int, str] = {}
+    named = itertools.chain(model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False))
+    aliases = {name: first_names.setdefault(id(tensor), name) for name, tensor in named}
+    return {name: weights[first] for name, first in aliases.items() if first in weights}

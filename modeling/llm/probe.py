@@ -1,0 +1,121 @@
+"""Tries the shortcuts of `Forward` on a few tokens, and keeps those that give the model's own result."""
+
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from modeling.chunked_loss import LogitShape
+from modeling.llm.forward import Forward, pack, plain_head
+from modeling.packed_attention import PACKED
+
+logger = logging.getLogger(__name__)
+_ROWS = (np.arange(11, 18), np.array([11, 12, 30, 31]), np.arange(20, 25))  # the first two open alike
+_TINY, _HUGE = 2.0**-10, 2.0**40
+
+
+def choose_forward(model: Any, attention: str | None) -> tuple[Forward, str]:
+    """The settings, and the attention implementation that goes with them. `attention` is the user's choice."""
+    if _setting(model.eval(), "attn_logit_softcapping"):
+        model.set_attn_implementation("eager")  # transformers' sdpa ignores the cap
+    forward = Forward(logit_shape=_measure_logit_shape(model))
+    with _short_window(model):
+        alone = _states(model, replace(forward, most_padding=0))
+        if attention and "flash" not in attention:
+            obstacle: str | None = f"--attn_impl {attention}"
+        elif not (obstacle := _obstacle_to_packing(model, replace(forward, attention="packed"), alone)):
+            return replace(forward, attention="flash" if attention else "packed"), attention or PACKED
+        if not agree(_states(model, replace(forward, most_padding=1)), alone, model):
+            forward.most_padding = 0
+    instead = "padded in groups of like length" if forward.most_padding else "grouped by length, as padding shows too"
+    logger.info("Rows cannot be packed (%s), so they are %s", obstacle, instead)
+    return forward, attention or model.config._attn_implementation
+
+
+def sample_logits(model: Any) -> torch.Tensor:
+    with torch.no_grad():
+        return model.eval()(input_ids=torch.tensor(_ROWS[0], device=model.device)[None], use_cache=False).logits
+
+
+def agree(ours: torch.Tensor, theirs: torch.Tensor, model: Any) -> bool:
+    tolerance = 1e-4 if model.dtype == torch.float32 else 5e-2
+    return bool(torch.dist(ours.float(), theirs.float()) <= tolerance * theirs.float().norm())
+
+
+def _setting(model: Any, name: str) -> Any:
+    return getattr(model.config.get_text_config(), name, None)
+
+
+def _batch(model: Any, *rows: np.ndarray) -> dict[str, Any]:
+    batch = pack(rows, [np.ones(len(row), dtype=bool) for row in rows])
+    return {name: value.to(model.device) if torch.is_tensor(value) else value for name, value in batch.items()}
+
+
+def _measure_logit_shape(model: Any) -> LogitShape | None:
+    """Slips known values in for the head's output, and reads scale and cap off what the model makes of them."""
+    if (head := plain_head(model)) is None:
+        return None
+    known = torch.linspace(-50, 50, head.out_features, device=model.device)
+    known[:2] = torch.tensor([_TINY, _HUGE])
+    try:
+        with head.register_forward_hook(lambda _head, _args, output: known.expand(output.shape).clone()):
+            shaped = sample_logits(model)[0, 0].float()
+        scale, ceiling = shaped[0].item() / _TINY, shaped[1].item()
+        cap = ceiling if ceiling < scale * _HUGE / 2 else None
+        shape = LogitShape(1.0 if math.isclose(scale, 1, rel_tol=1e-6) else scale, cap)
+        with torch.no_grad():
+            Forward(logit_shape=shape).states(model, _batch(model, _ROWS[0]))
+        return shape if torch.allclose(shape.apply_(known), shaped, rtol=1e-5, atol=1e-5) else None
+    except (RuntimeError, TypeError, IndexError):  # the model reshapes its logits, or bypasses its head
+        return None
+
+
+@torch.no_grad()
+def _states(model: Any, forward: Forward) -> torch.Tensor:
+    return forward.states(model, _batch(model, *_ROWS))[0]
+
+
+@contextmanager
+def _short_window(model: Any) -> Iterator[None]:
+    """Makes a sliding window matter to a few tokens. Some models tell only their mask about it."""
+    holders = [model.config.get_text_config(), *model.modules()]
+    windows = [(holder, holder.sliding_window) for holder in holders if vars(holder).get("sliding_window")]
+    for holder, _ in windows:
+        holder.sliding_window = 3
+    try:
+        yield
+    finally:
+        for holder, window in windows:
+            holder.sliding_window = window
+
+
+def _obstacle_to_packing(model: Any, packed: Forward, alone: torch.Tensor) -> str | None:
+    if not (model._supports_attention_backend and model._supports_flash_attn):
+        return "the model has no variable-length attention"
+    if others := set(_setting(model, "layer_types") or ()) - {"full_attention", "sliding_attention"}:
+        return f"the model has layers of the type {min(others)}"
+    embedded: list[torch.Tensor] = []
+
+    def watch(_embedding: Any, _args: Any, output: torch.Tensor) -> torch.Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()
+
+    before = model.config._attn_implementation
+    try:
+        model.set_attn_implementation(PACKED)
+        with model.get_input_embeddings().register_forward_hook(watch), torch.enable_grad():
+            together, _ = packed.states(model, _batch(model, *_ROWS))
+            # A gradient shows the faintest leak, at any precision.
+            (influence,) = torch.autograd.grad(together[-1].float().cos().sum(), embedded[0])
+    except (RuntimeError, TypeError, AttributeError, ValueError, IndexError) as error:
+        return f"{type(error).__name__}: {error}"
+    finally:
+        model.set_attn_implementation(before)
+    if influence[0, : -len(_ROWS[-1])].any():
+        return "they would see each other"
+    return None if agree(together.detach(), alone, model) else "it would change their result"

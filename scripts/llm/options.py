@@ -1,0 +1,194 @@
+"""The options of every script that trains a language model. Names are ms-swift's where it has one."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+from data_prep.llm.encoding import Truncation
+from data_prep.llm.records import TextRows
+from data_prep.llm.shapes import parse_renames
+from data_prep.llm.sources import with_absolute_path
+from modeling.llm.galore import Projection
+from training.command_line import default_of, fields_of, option
+from training.options import Precision, TrainingOptions
+from trainyard.errors import UserError
+
+TrainType = Literal["full", "lora", "adalora", "vera", "boft", "fourierft", "ia3", "miss", "llamapro"]
+ADAPTERS = ("lora", "adalora", "vera", "boft", "fourierft", "ia3", "miss")
+NEW_MODEL = {"hidden_size": 128, "num_hidden_layers": 3, "num_attention_heads": 4}
+_TRAIN_TYPES_OF_GROUP = {
+    "adapters": ADAPTERS,
+    "LoRA and AdaLoRA": ("lora", "adalora"),
+    "LoRA": ("lora",),
+    "quantization": ("lora", "adalora", "vera", "ia3"),
+    "AdaLoRA": ("adalora",),
+    "VeRA": ("vera",),
+    "BOFT": ("boft",),
+    "FourierFT": ("fourierft",),
+    "MiSS": ("miss",),
+    "LLaMA-Pro": ("llamapro",),
+    "freezing": ("full",),
+    "LISA": ("full",),
+    "GaLore": ("full",),
+}
+
+_text = partial(option, group="text")
+_model = partial(option, group="the model")
+_new_model = partial(option, group="a new model (without --model)", at_least=1)
+_adapters = partial(option, group="adapters")
+_loras = partial(option, group="LoRA and AdaLoRA")
+_lora = partial(option, group="LoRA")
+_quantization = partial(option, group="quantization")
+_adalora = partial(option, group="AdaLoRA", at_least=0)
+_llamapro = partial(option, group="LLaMA-Pro", at_least=1)
+_freezing = partial(option, group="freezing")
+_galore = partial(option, group="GaLore")
+
+
+@dataclass
+class LanguageModelOptions(TrainingOptions):
+    train_type: TrainType = option("lora", "What trains; a new model trains in full")
+    max_length: int | None = option(None, "Most tokens in a row (default: the context, up to 4096)", at_least=4)
+
+    truncation_strategy: Truncation = _text("delete", "A longer conversation is left out, or cut on this side")
+    template: str | None = _text(None, "plain, chatml or a Jinja file (default: the tokenizer's)", is_path=True)
+    system: str | None = _text(None, "System prompt for rows without one, or a .txt file that holds it")
+    columns: list[str] = _text([], "Renames such as question=query; NAME=_ ignores a column", sets_course=False)
+    txt_rows: TextRows = _text("line", "What one document is in a .txt file")
+
+    from_scratch: bool = _model(False, "Take only the architecture and the tokenizer from --model")
+    trust_remote_code: bool = _model(False, "Run the Python code that comes with --model", sets_course=False)
+    attn_impl: (
+        Literal["flash_attn", "flash_attention_2", "flash_attention_3", "sdpa", "eager", "flex_attention"] | None
+    ) = _model(None, "One of transformers' implementations instead of ours; only flash runs packed", sets_course=False)
+    use_liger_kernel: bool = _model(False, "Use Liger's fused norms, MLP and rotation, on CUDA", sets_course=False)
+    router_aux_loss_coef: float | None = _model(None, "Weight of the experts' balance loss (default: own)", at_least=0)
+    export_dtype: Precision | None = _model(
+        None, "Of a whole model in final/ (default: --precision)", sets_course=False
+    )
+
+    hidden_size: int | None = _new_model(None, "Width of the decoder (default: 128)")
+    num_hidden_layers: int | None = _new_model(None, "Depth of the decoder (default: 3)")
+    num_attention_heads: int | None = _new_model(None, "Attention heads (default: 4)")
+
+    target_modules: list[str] = _adapters(["all-linear"], "Ends of layer names; all-linear spares the head")
+    target_regex: str | None = _adapters(None, "Choose layers by a pattern for the whole name instead")
+    modules_to_save: list[str] = _adapters([], "Modules to train in full beside the adapter, such as lm_head")
+    merge_lora: bool = _adapters(
+        False, "Make final/ a stand-alone model, with the adapter in adapter/", sets_course=False
+    )
+
+    lora_rank: int = _lora(8, "Rank", at_least=1)
+    lora_alpha: int = _loras(32, "The update is scaled by alpha / rank", at_least=1)
+    lora_dropout: float = _loras(0.0, "Dropout on the adapter's input", at_least=0, at_most=0.99)
+    lora_bias: Literal["none", "all"] = _loras("none", "Which of the model's biases train too")
+    use_rslora: bool = _lora(False, "Scale by alpha / sqrt(rank)")
+    use_dora: bool = _lora(False, "Also learn a magnitude per output unit")
+    lorap_lr_ratio: float | None = _lora(None, "LoRA+: B learns this many times faster than A, often 16", at_least=0)
+    init_weights: str = _lora("true", "true, false, gaussian, pissa or pissa_niter_N")
+
+    quant_method: Literal["bnb"] | None = _quantization(None, "QLoRA through bitsandbytes")
+    quant_bits: int | None = _quantization(None, "Quantize the frozen weights to 4 or 8 bits")
+    bnb_4bit_quant_type: Literal["nf4", "fp4"] = _quantization("nf4", "The 4-bit code")
+    bnb_4bit_use_double_quant: bool = _quantization(True, "Quantize the scales too")
+
+    adalora_init_r: int = _adalora(12, "Rank at the start")
+    adalora_target_r: int = _adalora(8, "Mean rank at the end", at_least=1)
+    adalora_tinit: int = _adalora(0, "Steps before pruning starts")
+    adalora_tfinal: int = _adalora(0, "Steps left when pruning ends")
+    adalora_deltaT: int = _adalora(1, "Steps between prunings", at_least=1)
+    adalora_beta1: float = _adalora(0.85, "Decay of the importance average", at_least=1e-6, at_most=0.999999)
+    adalora_beta2: float = _adalora(0.85, "Decay of the uncertainty average", at_least=1e-6, at_most=0.999999)
+    adalora_orth_reg_weight: float = _adalora(0.5, "Weight of the orthogonality loss")
+
+    vera_rank: int = option(256, "Rank of the shared random matrices", group="VeRA", at_least=1)
+    vera_d_initial: float = option(0.1, "First value of the inner scaling vector", group="VeRA")
+    vera_dropout: float = option(0.0, "Dropout on the adapter's input", group="VeRA", at_least=0, at_most=0.99)
+    vera_projection_prng_key: int = option(0, "Seed of the random matrices", group="VeRA", at_least=0)
+    boft_block_size: int = option(4, "Size of a rotation block; 0 with --boft_block_num", group="BOFT", at_least=0)
+    boft_block_num: int = option(0, "Blocks per layer, instead of their size", group="BOFT", at_least=0)
+    boft_n_butterfly_factor: int = option(1, "Butterfly factors", group="BOFT", at_least=1)
+    boft_dropout: float = option(0.0, "Share of blocks left unrotated", group="BOFT", at_least=0, at_most=0.99)
+    fourier_n_frequency: int = option(2000, "Trained frequencies per layer", group="FourierFT", at_least=1)
+    fourier_scaling: float = option(300.0, "Scale of the update", group="FourierFT", at_least=0)
+    miss_rank: int = option(64, "Size of the shared shard", group="MiSS", at_least=1)
+    llamapro_num_new_blocks: int = _llamapro(4, "Blocks to insert")
+    llamapro_num_groups: int | None = _llamapro(None, "Places to insert them (default: one per block)")
+
+    freeze_parameters: list[str] = _freezing([], "Parts of parameter names, such as embed_tokens or layers.0")
+    freeze_parameters_ratio: float = _freezing(0.0, "Freeze this share, from the input up", at_least=0, at_most=1)
+    trainable_parameters: list[str] = _freezing([], "Parts of names that train all the same")
+    lisa_activated_layers: int = option(0, "Blocks that train at a time; 0: all", group="LISA", at_least=0)
+    lisa_step_interval: int = option(20, "Steps between draws", group="LISA", at_least=1)
+    use_galore: bool = _galore(False, "Keep Adam's state for matrices in low rank")
+    galore_rank: int = _galore(128, "That rank", at_least=1)
+    galore_update_proj_gap: int = _galore(50, "Steps between new projections", at_least=1)
+    galore_scale: float = _galore(1.0, "Factor on the projected update", at_least=0)
+    galore_proj_type: Projection = _galore("std", "Which side is projected; std: the smaller")
+    galore_target_modules: list[str] = _galore([], "Ends of layer names (default: all linear layers but the head)")
+    galore_with_embedding: bool = _galore(False, "Project the embedding and the head too")
+
+    @classmethod
+    def defaults_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        if "model" not in given:
+            return {**NEW_MODEL, "train_type": "full", "learning_rate": 2e-3}
+        if given.get("from_scratch"):
+            return {"train_type": "full", "learning_rate": 3e-4}
+        return {"learning_rate": 1e-5 if given.get("train_type") == "full" else 1e-4}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.train_data, self.eval_data = (
+            [*map(with_absolute_path, data)] for data in (self.train_data, self.eval_data)
+        )
+        self.attn_impl = "flash_attention_2" if self.attn_impl == "flash_attn" else self.attn_impl
+        self.init_weights = self.init_weights.lower()
+        parse_renames(self.columns)
+        self._check_new_model()
+        self._check_tuner()
+
+    def is_default(self, name: str) -> bool:
+        return getattr(self, name) == default_of(fields_of(self)[name])
+
+    def _check_new_model(self) -> None:
+        if self.model and (ignored := [name for name in NEW_MODEL if getattr(self, name) is not None]):
+            raise UserError(f"--{ignored[0]} shapes a new model, so it cannot go with --model")
+        if self.hidden_size and self.num_attention_heads and self.hidden_size % (2 * self.num_attention_heads):
+            raise UserError("--hidden_size must be a multiple of twice --num_attention_heads")
+        if (self.from_scratch or not self.model) and self.train_type != "full":
+            raise UserError(f"--train_type {self.train_type} needs trained weights: give --model, or train in full")
+
+    def _check_tuner(self) -> None:
+        for name, field in fields_of(self).items():
+            fitting = _TRAIN_TYPES_OF_GROUP.get(field.metadata["group"])
+            if fitting and self.train_type not in fitting and not self.is_default(name):
+                raise UserError(f"--{name} needs --train_type {' or '.join(fitting)}, not {self.train_type}")
+            for prefix, switch in (
+                ("galore_", "use_galore"),
+                ("lisa_", "lisa_activated_layers"),
+                ("bnb_", "quant_bits"),
+            ):
+                if name.startswith(prefix) and not self.is_default(name) and not getattr(self, switch):
+                    raise UserError(f"--{name} does nothing without --{switch}")
+        own_optimizer = self.use_galore or self.lisa_activated_layers
+        refusals = {
+            "--init_weights is true, false, gaussian, pissa or pissa_niter_N": not re.fullmatch(
+                r"true|false|gaussian|pissa(_niter_\d+)?", self.init_weights
+            ),
+            "--quant_method bnb needs --quant_bits, which is 4 or 8": (self.quant_method or self.quant_bits is not None)
+            and self.quant_bits not in (4, 8),
+            "PiSSA rewrites the base weights, so it cannot go with --quant_bits": self.quant_bits
+            and self.init_weights.startswith("pissa"),
+            "--adalora_init_r must be above --adalora_target_r": self.adalora_init_r <= self.adalora_target_r,
+            "--use_galore and --lisa_activated_layers exclude each other": self.use_galore
+            and self.lisa_activated_layers,
+            "GaLore and LISA need --optim adamw, without --amsgrad": own_optimizer
+            and (self.optim != "adamw" or self.amsgrad),
+            "--target_regex and --target_modules exclude each other": self.target_regex
+            and not self.is_default("target_modules"),
+        }
+        for message, applies in refusals.items():
+            if applies:
+                raise UserError(message)

@@ -1,0 +1,172 @@
+"""What each `--train_type` and its switches do to a model and to its optimizer."""
+
+import importlib.util
+import re
+from functools import partial
+from typing import Any
+
+import peft
+import torch
+from transformers import BitsAndBytesConfig
+from transformers.pytorch_utils import Conv1D
+
+from modeling.llm.blocks import find_blocks, freeze
+from modeling.llm.galore import GaLore, projected_weights
+from modeling.llm.lisa import Lisa
+from modeling.llm.llamapro import deepen
+from modeling.llm.source import ModelSource
+from scripts.llm.options import LanguageModelOptions
+from training.options import DTYPES
+from training.task import UpdateRule
+from trainyard.errors import UserError
+
+_FLASH_PACKAGES = {"flash_attention_2": "flash_attn", "flash_attention_3": "flash_attn_interface"}
+_MLP_OUTPUTS = r".*(down_proj|dense_4h_to_h|fc2|fc_out|mlp\.c_proj)"
+
+
+def check_device_and_stage(options: LanguageModelOptions, device: torch.device, zero_stage: int | None) -> None:
+    if zero_stage is not None and (options.use_galore or options.lisa_activated_layers):
+        raise UserError(
+            "GaLore and LISA cannot run under DeepSpeed, which flattens a fixed set of parameters. Drop --deepspeed"
+        )
+    if zero_stage == 3 and options.quant_bits:
+        raise UserError("ZeRO-3 cannot partition quantized weights: use --deepspeed zero2, or drop --quant_bits")
+    flash_package = _FLASH_PACKAGES.get(options.attn_impl or "")
+    needs_cuda = {
+        "--use_liger_kernel": options.use_liger_kernel,
+        f"--attn_impl {options.attn_impl}": flash_package or options.attn_impl == "flex_attention",
+        "--boft_n_butterfly_factor": options.boft_n_butterfly_factor > 1,  # peft would fall back to 1
+    }
+    if device.type != "cuda" and (flags := [flag for flag, is_used in needs_cuda.items() if is_used]):
+        raise UserError(f"{flags[0]} needs a CUDA device")
+    packages = {
+        "--quant_bits": "bitsandbytes" if options.quant_bits else None,
+        "--use_liger_kernel": "liger_kernel" if options.use_liger_kernel else None,
+        "--attn_impl": flash_package,
+    }
+    for flag, package in packages.items():
+        if package and not importlib.util.find_spec(package):
+            raise UserError(f"{flag} needs the package {package}, which is not installed")
+    if flash_package and options.precision == "fp32":
+        raise UserError(f"--attn_impl {options.attn_impl} needs --precision bf16 or fp16")
+
+
+def quantization(options: LanguageModelOptions) -> Any:
+    if not options.quant_bits:
+        return None
+    return BitsAndBytesConfig(
+        load_in_4bit=options.quant_bits == 4,
+        load_in_8bit=options.quant_bits == 8,
+        bnb_4bit_quant_type=options.bnb_4bit_quant_type,
+        bnb_4bit_use_double_quant=options.bnb_4bit_use_double_quant,
+        bnb_4bit_compute_dtype=DTYPES[options.precision or "fp32"],
+    )
+
+
+def apply_tuner(model: Any, source: ModelSource, options: LanguageModelOptions, total_steps: int) -> Any:
+    """Also works on a skeleton, which is how the options are checked before weights load."""
+    if options.train_type == "llamapro":
+        new_blocks = options.llamapro_num_new_blocks
+        return deepen(model, source, new_blocks, options.llamapro_num_groups or new_blocks)
+    if options.train_type == "full":
+        model.requires_grad_(True)
+        freeze(model, options.freeze_parameters, options.freeze_parameters_ratio, options.trainable_parameters)
+        if options.use_galore:
+            projected_weights(model, options.galore_target_modules, options.galore_with_embedding)
+        if options.lisa_activated_layers and options.lisa_activated_layers > (count := len(find_blocks(model)[1])):
+            raise UserError(f"--lisa_activated_layers is more than the model's {count} blocks")
+        return model
+    _check_names(model, options)
+    try:
+        return peft.get_peft_model(model, _adapter_config(model, options, total_steps))
+    except (ValueError, TypeError, re.error) as error:
+        raise UserError(f"--train_type {options.train_type}: {' '.join(str(error).split())[:400]}") from None
+
+
+def update_rule(options: LanguageModelOptions) -> UpdateRule:
+    if options.lisa_activated_layers:
+        draws = {"active": options.lisa_activated_layers, "interval": options.lisa_step_interval, "seed": options.seed}
+        return UpdateRule(optimizer=partial(Lisa, **draws), start_step=Lisa.start_step)
+    if options.use_galore:
+        galore = partial(
+            GaLore,
+            rank=options.galore_rank,
+            gap=options.galore_update_proj_gap,
+            scale=options.galore_scale,
+            projection=options.galore_proj_type,
+            targets=options.galore_target_modules,
+            with_embedding=options.galore_with_embedding,
+        )
+        return UpdateRule(optimizer=galore)
+    if (ratio := options.lorap_lr_ratio) is not None:
+        return UpdateRule(learning_rate_factor=lambda name: ratio if re.search(r"lora_(embedding_)?B", name) else 1.0)
+    return UpdateRule()
+
+
+def _check_names(model: Any, options: LanguageModelOptions) -> None:
+    """peft is content if any one name matches."""
+    modules = [f".{name}" for name, _ in model.named_modules()]
+    known = modules + [f".{name}" for name, _ in model.named_parameters()]
+    for flag in ("target_modules", "modules_to_save"):
+        for name in getattr(options, flag):
+            if name != "all-linear" and not any(full.endswith(f".{name}") for full in known):
+                ends = dict.fromkeys(name.split(".")[-2] for name in known if name.endswith(".weight"))
+                raise UserError(f"--{flag} {name} is not in this model, which has: {', '.join(ends)}")
+
+
+def _targets(model: Any, options: LanguageModelOptions) -> list[str] | str:
+    if options.target_regex or options.is_default("target_modules"):
+        return options.target_regex or "all-linear"
+    head = model.get_output_embeddings()
+    linear = [
+        name.rpartition(".")[2]
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear | Conv1D) and module is not head
+    ]
+    return sorted({each for name in options.target_modules for each in (linear if name == "all-linear" else [name])})
+
+
+def _adapter_config(model: Any, options: LanguageModelOptions, total_steps: int) -> Any:
+    shared: dict[str, Any] = {
+        "task_type": "CAUSAL_LM",
+        "target_modules": _targets(model, options),
+        "modules_to_save": options.modules_to_save or None,
+    }
+    lora = {"lora_alpha": options.lora_alpha, "lora_dropout": options.lora_dropout, "bias": options.lora_bias}
+    match options.train_type:
+        case "lora":
+            start: Any = {"true": True, "false": False}.get(options.init_weights, options.init_weights)
+            start = True if model.device.type == "meta" else start  # a skeleton has no values for PiSSA to split
+            variants = {"use_rslora": options.use_rslora, "use_dora": options.use_dora}
+            return peft.LoraConfig(r=options.lora_rank, init_lora_weights=start, **variants, **lora, **shared)
+        case "adalora":
+            return peft.AdaLoraConfig(total_step=total_steps, **_with_prefix(options, "adalora_", ""), **lora, **shared)
+        case "vera":
+            settings = {"d_initial": options.vera_d_initial, "projection_prng_key": options.vera_projection_prng_key}
+            return peft.VeraConfig(r=options.vera_rank, vera_dropout=options.vera_dropout, **settings, **shared)
+        case "boft":
+            settings = _with_prefix(options, "boft_", "boft_")
+            if options.boft_block_num and options.is_default("boft_block_size"):
+                settings["boft_block_size"] = 0
+            return peft.BOFTConfig(**settings, **shared)
+        case "fourierft":  # peft would start from a random spectrum, which spoils the model
+            settings = {"n_frequency": options.fourier_n_frequency, "scaling": options.fourier_scaling}
+            return peft.FourierFTConfig(init_weights=True, **settings, **shared)
+        case "miss":
+            return peft.MissConfig(r=options.miss_rank, **shared)
+    return _ia3_config(model, shared)
+
+
+def _ia3_config(model: Any, shared: dict[str, Any]) -> Any:
+    """It scales keys, values and the MLP's inner activations, unless the user names the layers."""
+    names = [name for name, _ in model.named_modules()]
+    if shared["target_modules"] == "all-linear":
+        shared["target_modules"] = rf".*(k_proj|v_proj|c_attn|qkv_proj|query_key_value)|{_MLP_OUTPUTS}"
+    if isinstance(shared["target_modules"], list):
+        ends = tuple(f".{target}" for target in shared["target_modules"])
+        shared["target_modules"] = "|".join(re.escape(name) for name in names if f".{name}".endswith(ends))
+    return peft.IA3Config(feedforward_modules=_MLP_OUTPUTS, **shared)
+
+
+def _with_prefix(options: LanguageModelOptions, ours: str, theirs: str) -> dict[str, Any]:
+    return {theirs + name.removeprefix(ours): value for name, value in vars(options).items() if name.startswith(ours)}
