@@ -20,7 +20,7 @@ from trainyard.text_files import MAX_LINE_CHARACTERS, NOT_UTF8, is_garbled, numb
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 SEPARATORS = ",\t;|"
 MAX_JSON_DOCUMENT_BYTES = 2**30
-_HEADER_SEARCH_LINES = 30
+HEADER_SEARCH_LINES = 30
 _MAX_LINES_PER_RECORD = 100
 _BLANK = re.compile(r"\s*")
 _NEVER = re.compile(r"\A(?!)")
@@ -102,12 +102,15 @@ def _read_json_document(path: Path) -> Records:
 
 def find_header(path: Path, is_header: Callable[[list[str]], bool]) -> tuple[int, str, list[str]] | None:
     """The header's line number, separator and names. Titles and notes may stand above it."""
-    for number, line in itertools.islice(numbered_lines(path), _HEADER_SEARCH_LINES):
+    for number, line in itertools.islice(numbered_lines(path), HEADER_SEARCH_LINES):
         for separator in SEPARATORS:
-            names = [plain_name(cell.strip().strip("\"'")) for cell in split_cells(line.lstrip("#"), separator)]
-            if is_header(names):
+            if is_header(names := column_names(line, separator)):
                 return number, separator, names
     return None
+
+
+def column_names(line: str, separator: str) -> list[str]:
+    return [plain_name(cell.strip().strip("\"'")[:200]) for cell in split_cells(line.lstrip("#"), separator)]
 
 
 def split_cells(line: str, separator: str) -> list[str]:
@@ -135,11 +138,12 @@ def read_delimited(
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise DataError(f"{path}:{header_line}: the column {repeated[0]} appears twice")
     needed = max(index for index, name in enumerate(names) if name) + 1
-    lines = numbered_lines(path)
+    lines, skips_spaces = numbered_lines(path), not free_text_lines
     for number, line in itertools.islice(lines, header_line):
+        skips_spaces |= number == header_line and f"{separator} " in line
         if number < header_line and sign_of_a_row.search(line):
             yield LeftOut(f"{path}:{number}", f"a row above the header, which is on line {header_line}")
-    for number, cells in _delimited_rows(lines, separator, needed, sign_of_a_row, free_text_lines):
+    for number, cells in _delimited_rows(lines, separator, needed, sign_of_a_row, free_text_lines, skips_spaces):
         place = f"{path}:{number}"
         if cells is None:
             yield LeftOut(place, 'a quote is not closed. In a quoted cell, write a quote as ""')
@@ -154,7 +158,12 @@ def read_delimited(
 
 
 def _delimited_rows(
-    lines: Iterator[tuple[int, str]], separator: str, width: int, sign_of_a_row: re.Pattern[str], free_text_lines: int
+    lines: Iterator[tuple[int, str]],
+    separator: str,
+    width: int,
+    sign_of_a_row: re.Pattern[str],
+    free_text_lines: int,
+    skips_spaces: bool,
 ) -> Iterator[tuple[int, list[str] | None]]:
     """A quoted cell may span lines. A quote that is never closed costs its own row only."""
     csv.field_size_limit(MAX_LINE_CHARACTERS)
@@ -169,7 +178,7 @@ def _delimited_rows(
 
     while next(following(), None) is not None:
         number, line = ahead[0]
-        reader = csv.reader(following(), delimiter=separator, strict=True, skipinitialspace=True)
+        reader = csv.reader(following(), delimiter=separator, strict=True, skipinitialspace=skips_spaces)
         try:
             cells: list[str] | None = next(reader)
             used = reader.line_num

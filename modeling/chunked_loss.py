@@ -21,11 +21,19 @@ class LogitShape:
             return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
         return logits if self.scale == 1 else logits.mul_(self.scale)
 
+    def at_temperature(self, temperature: float) -> "LogitShape":
+        return LogitShape(self.scale / temperature, self.cap and self.cap / temperature)
+
     def pull_back_(self, gradient: torch.Tensor, shaped: torch.Tensor) -> torch.Tensor:
         """The gradient at the head's output, from that at the shaped logits. Both arguments are overwritten."""
         if self.cap:
             gradient.mul_(shaped.div_(self.cap).square_().neg_().add_(1))
         return gradient if self.scale == 1 else gradient.mul_(self.scale)
+
+
+def matmul_dtype(weight: torch.Tensor) -> torch.dtype:
+    device = weight.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
 
 
 def linear_cross_entropy(
@@ -41,9 +49,8 @@ def linear_cross_entropy(
     With smoothing e the loss is KL(q || p), where q has 1 - e on the target and e / (classes - 1) elsewhere.
     PyTorch's `label_smoothing` differs: it spreads e over all classes and leaves the entropy of q in.
     """
-    device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-    with torch.autocast(device, enabled=False):
+    dtype = matmul_dtype(weight)
+    with torch.autocast(hidden.device.type, enabled=False):
         return _LinearCrossEntropy.apply(
             hidden, weight, bias, targets, smoothing, shape, dtype, torch.is_grad_enabled()
         )

@@ -53,6 +53,8 @@ class Options:
 class Speaker:
     def __init__(self, options: Options) -> None:
         source = ModelSource.open(options.model, options.trust_remote_code)
+        if source.holds_reward_head:
+            raise UserError("--model is a reward model, which writes no text")
         self._options, self._tokenizer = options, source.tokenizer
         has_template = source.tokenizer.chat_template or options.template or options.system
         is_chat = has_template if options.chat is None else options.chat

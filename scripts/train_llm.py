@@ -14,14 +14,14 @@ from typing import Any, Literal
 import numpy as np
 
 from data_prep.llm.collator import collate
-from modeling.llm.adalora import orthogonality_loss
 from modeling.llm.template import LossScale
 from scripts.llm.data import load_data
-from scripts.llm.model import TunedModel, open_source
+from scripts.llm.loading import open_source
+from scripts.llm.model import TunedModel
 from scripts.llm.options import LanguageModelOptions
 from training.command_line import option
 from training.run import Run, run_script
-from training.task import Batch, Sums, Task
+from training.task import Batch, Sums
 from training.train import train
 from trainyard.errors import UserError
 from trainyard.run_folder import FINAL
@@ -58,27 +58,19 @@ class Options(LanguageModelOptions):
                     raise UserError(f"self-cognition needs --{flag}: one value, or two for Chinese and English")
 
 
-def loss_weights(options: Options, tuned: TunedModel) -> dict[str, float]:
-    orthogonality = options.adalora_orth_reg_weight if options.train_type == "adalora" and not options.eval_only else 0
-    others = {"router_loss": tuned.router_loss_weight, "orthogonality_loss": orthogonality}
-    others = {name: weight for name, weight in others.items() if weight}
-    return {"token_loss" if others else "loss": 1.0, **others}
+def loss_name(tuned: TunedModel) -> str:
+    return "token_loss" if tuned.has_side_losses else "loss"
 
 
-def collate_with_counts(rows: list[dict[str, Any]], _: list[np.random.Generator], terms: list[str]) -> Batch:
+def collate_with_counts(rows: list[dict[str, Any]], _: list[np.random.Generator], tuned: TunedModel) -> Batch:
     batch = collate(rows)
-    counts = {"router_loss": len(batch["tokens"]), "orthogonality_loss": len(rows)}
-    return {**batch, "counts": {name: counts.get(name, len(batch["targets"])) for name in (*terms, "accuracy")}}
+    targets = len(batch["targets"])
+    return {**batch, "counts": tuned.counts(batch, accuracy=targets, **{loss_name(tuned): targets})}
 
 
-def compute_loss(model: Any, batch: Batch, tuned: TunedModel, neftune_alpha: float, terms: list[str]) -> Sums:
+def compute_loss(model: Any, batch: Batch, tuned: TunedModel, neftune_alpha: float) -> Sums:
     loss, hits, router_loss = replace(tuned.forward, neftune_alpha=neftune_alpha).loss(model, batch)
-    sums = {terms[0]: loss, "accuracy": hits}
-    if "router_loss" in terms:
-        sums["router_loss"] = router_loss
-    if "orthogonality_loss" in terms:
-        sums["orthogonality_loss"] = orthogonality_loss(model) * len(batch["lengths"])
-    return sums
+    return tuned.sums(model, batch, router_loss, accuracy=hits, **{loss_name(tuned): loss})
 
 
 def main(run: Run[Options]) -> None:
@@ -86,28 +78,13 @@ def main(run: Run[Options]) -> None:
     source = open_source(run)
     tuned = TunedModel(run, source)
     identity = {name: getattr(options, name) for name in ("model_name", "model_author", "self_cognition_rows")}
-    data = load_data(
-        run,
-        source,
-        loss_scale="all" if options.stage == "pt" else options.loss_scale,
-        **({} if options.eval_only and options.eval_data else identity),
-    )
-    weights = loss_weights(options, tuned)
-    is_stand_alone = options.merge_lora or not tuned.is_adapter
-    loader = "transformers.AutoModelForCausalLM" if is_stand_alone else "peft.AutoPeftModelForCausalLM"
-    task = Task(
-        train=data.train,
-        eval=data.eval,
-        data_report=data.report,
-        collate=partial(collate_with_counts, terms=list(weights)),
-        build_model=tuned.build,
-        compute_loss=partial(compute_loss, tuned=tuned, neftune_alpha=options.neftune_noise_alpha, terms=list(weights)),
-        export=partial(tuned.export, template=data.template),
-        loss_weights=weights,
-        description=f"A causal language model. Open it with `{loader}.from_pretrained`.",
-        update_rule=tuned.update_rule,
-        exports_frozen=not tuned.is_adapter,
-        export_settings={"merge_lora": options.merge_lora, "export_dtype": options.export_dtype},
+    loss_scale: LossScale = "all" if options.stage == "pt" else options.loss_scale
+    data = load_data(run, source, "text", loss_scale, **({} if options.eval_only and options.eval_data else identity))
+    task = tuned.task(
+        data,
+        loss_weights={loss_name(tuned): 1.0},
+        collate=partial(collate_with_counts, tuned=tuned),
+        compute_loss=partial(compute_loss, tuned=tuned, neftune_alpha=options.neftune_noise_alpha),
     )
     train(run, task)
     if run.folder.finished:

@@ -33,6 +33,14 @@ def zero3_without_reuse(tmp_path_factory):
     return path
 
 
+@pytest.fixture
+def prepared(tmp_path):
+    from tests.llm_files import Prepared
+    from tests.tiny_llms import write_rows
+
+    return lambda *rows, **options: Prepared(write_rows(tmp_path / "rows.jsonl", rows), **options)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU; run `make test-cuda`")

@@ -21,6 +21,9 @@ ROWS = GOLDEN / "data/utterances.jsonl"
 COSYVOICE = ROOT / "scripts/train_cosyvoice.py"
 SYNTHESIZE = ROOT / "scripts/synthesize_cosyvoice.py"
 LLM = ROOT / "scripts/train_llm.py"
+PREFERENCE = ROOT / "scripts/train_preference.py"
+GRPO = ROOT / "scripts/train_grpo.py"
+PPO = ROOT / "scripts/train_ppo.py"
 GENERATE = ROOT / "scripts/generate_text.py"
 TOY = ROOT / "tests/toy_script.py"
 TIMEOUT = 240
@@ -159,13 +162,15 @@ def assert_layout(folder, world_size, zero_stage, precision="fp32"):
     assert (status["world_size"], status["zero_stage"], status["precision"]) == (world_size, zero_stage, precision)
 
 
-def assert_same_run(actual, expected, tolerance=0.0):
+def assert_same_run(actual, expected, tolerance=0.0, near_zero=0.0):
     """Bit-identical by default. Else metrics agree within the relative tolerance, and so does each tensor's norm."""
     assert actual.status["state"] == "finished"
     speeds = {"step", "tokens_per_second", "samples_per_second", "peak_memory_mb"}
     for name in {name for record in expected.records for name in record} - speeds:
         series = expected.series(name)
-        assert actual.series(name) == (pytest.approx(series, rel=tolerance, abs=0) if tolerance else series), name
+        assert actual.series(name) == (pytest.approx(series, rel=tolerance, abs=near_zero) if tolerance else series), (
+            name
+        )
     ours, theirs = actual.weights, expected.weights
     assert ours.keys() == theirs.keys()
     for name, tensor in theirs.items():

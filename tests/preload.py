@@ -9,4 +9,5 @@ import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401
 import torch.utils.tensorboard  # noqa: F401
 
 import scripts.train_cosyvoice
-import scripts.train_llm  # noqa: F401
+import scripts.train_llm
+import scripts.train_ppo  # noqa: F401

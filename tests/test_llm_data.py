@@ -13,18 +13,13 @@ from hypothesis import strategies as st
 
 from data_prep.llm import encoding, self_cognition
 from data_prep.llm.collator import trained_mask
-from data_prep.llm.encoding import Encoding
-from data_prep.llm.prepare import DataSettings, prepare
+from data_prep.llm.columns import KNOWN_COLUMNS
 from data_prep.llm.records import read_records
-from data_prep.llm.shapes import KNOWN_COLUMNS, parse_renames
-from data_prep.llm.summary import marked_text
-from data_prep.prepared import open_split, read_report
 from data_prep.rows import LeftOut
-from modeling.llm.template import ChatTemplate
+from tests.llm_files import TOKENIZER, Prepared
 from tests.tiny_llms import CHATML, chat, make_tokenizer, padded_batch, write_rows
 from trainyard.errors import UserError
 
-TOKENIZER = make_tokenizer()
 S, Q1, A1, Q2, A2 = "Be brief.", 'Say "hi", 你好', "  hi;\tNA", "Add\n1, 2", "3\n\n\u2028done"
 SYSTEM = [{"role": "system", "content": S}]
 
@@ -76,25 +71,6 @@ WRITERS = {
     "f.parquet": lambda path, rows: pq.write_table(pa.Table.from_pylist(rows), path),
     "saved": lambda path, rows: Dataset.from_list(rows).save_to_disk(path),
 }
-
-
-class Prepared:
-    def __init__(self, *sources, tokenizer=TOKENIZER, template=None, system=None, columns=(), eval_ratio=0, **options):
-        coding = Encoding(**{name: options.pop(name) for name in vars(Encoding()) if name in options})
-        data = DataSettings(
-            [*map(str, sources)], eval_ratio=eval_ratio, renames=parse_renames(columns), encoding=coding, **options
-        )
-        self.folder = prepare(data, tokenizer, ChatTemplate(tokenizer, template, system), None, 2)
-        self.report = read_report(self.folder)
-        self.train, self.eval = (
-            [*split.rows] if (split := open_split(self.folder, name)) else [] for name in ("train", "eval")
-        )
-        self.marked = [marked_text(row, tokenizer) for row in self.train]
-
-
-@pytest.fixture
-def prepared(tmp_path):
-    return lambda *rows, **options: Prepared(write_rows(tmp_path / "rows.jsonl", rows), **options)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -192,6 +168,14 @@ TEMPLATES = {
     "closes the whole chat": (
         TURN.replace("ANSWER", "{{ m.content }}<|im_end|>") + "{{ '<|endoftext|>' if not add_generation_prompt }}",
         ["[a]«b$»[c]«d$»"],
+    ),
+    "prints the date": (
+        "{{ strftime_now('%Y') }}" + TURN.replace("ANSWER", "{{ m.content }}<|im_end|>"),
+        ["2025[a]«b$»[c]«d$»"],
+    ),
+    "marks the open question, and has a channel": (
+        TURN.replace("[", "[{{ '!' if loop.last }}").replace("ANSWER", " final:{{ m.content }}<|im_end|>"),
+        ["[!a]« final:b$»", "[a] final:b$[!c]« final:d$»"],
     ),
     "marks the open question": (
         TURN.replace("[", "[{{ '!' if loop.last }}").replace("ANSWER", "{{ m.content }}<|im_end|>"),
@@ -377,3 +361,28 @@ def test_self_cognition_fills_in_both_languages_and_is_not_held_out(prepared):
     assert len(taught) == 100 and len(set(taught)) == 45 and len(result.eval) == 3
     for text in taught:
         assert ("Pip {0} Jr" if text.partition("«")[0].isascii() else "小皮") in text.partition("«")[2]
+
+
+@pytest.mark.parametrize(("answer", "marked"), [("<think>T</think>A", "<think>«T</think>A$»"), ("<b>", "«<b>$»")])
+def test_reasoning_is_trained_even_if_the_template_strips_it(answer, marked, prepared):
+    template = (
+        TURN.replace("ANSWER", "{{ m.content.split('</think>')[-1] }}<|im_end|>")
+        + "{{ '<think>' if add_generation_prompt }}"
+    )
+    result = prepared({"messages": chat("a", answer)}, tokenizer=make_tokenizer(template))
+    assert result.marked == ["[a]" + marked.replace("$", "<|im_end|>")]
+
+
+@pytest.mark.parametrize(
+    ("text", "rows"),
+    [
+        ('id,text\n1,"a\n| Input | Output |"\n', [{"id": "1", "text": "a\n| Input | Output |"}]),
+        ("Frage,Antwort\nWhat is a prompt,text\n", [{"frage": "What is a prompt", "antwort": "text"}]),
+        ("Export, 2024\nquery,response\ndef f():,  return\n", [{"query": "def f():", "response": "  return"}]),
+        ('query, response\na, "b, c"\n', [{"query": "a", "response": "b, c"}]),
+        ("question,answers\na,\"['b', 'c']\"\n", [{"question": "a", "answers": ["b", "c"]}]),
+    ],
+)
+def test_a_row_is_never_taken_for_the_header(text, rows, tmp_path):
+    (tmp_path / "rows.csv").write_text(text)
+    assert [record.fields for record in read_records(tmp_path / "rows.csv", "", KNOWN_COLUMNS, "line")] == rows

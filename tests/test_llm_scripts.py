@@ -105,6 +105,7 @@ def test_a_base_model_continues_text_after_pretraining_from_scratch(tmp_path):
     start = save_model(tmp_path / "model")
     (start / "chat_template.jinja").unlink()
     (start / "model.safetensors").unlink()
+    (start / "generation_config.json").write_text('{"top_k": 20}')  # which transformers loads, but will not save
     (tmp_path / "text.txt").write_text("one two three four")
     options = {"stage": "pt", "from_scratch": True, "max_steps": 60, "learning_rate": 1e-2, **QUIET}
     run(LLM, tmp_path / "run", model=start, train_data=tmp_path / "text.txt", **options)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from tests.launching import LLM, assert_layout, assert_same_run, run
-from tests.tiny_llms import make_tokenizer, padded_batch, save_model, uneven_chats, write_rows
+from tests.tiny_llms import make_tokenizer, padded_batch, reload, save_model, uneven_chats, write_rows
 
 STEPS = 6
 LINEAR = r"layers\.\d\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj\.weight"
@@ -58,11 +58,6 @@ def trained(settings, tmp_path_factory):
         return runs[name]
 
     return train_once
-
-
-def reload(final):
-    is_adapter = (final / "adapter_config.json").exists()
-    return (peft.AutoPeftModelForCausalLM if is_adapter else AutoModelForCausalLM).from_pretrained(final).eval()
 
 
 def plain_loss(model):

@@ -2,6 +2,7 @@
 
 import json
 
+import peft
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -62,10 +63,10 @@ def make_tokenizer(template=CHATML, adds_bos=False):
     return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **special)
 
 
-def make_model(architecture="llama", **changes):
+def make_model(architecture="llama", seed=0, **changes):
     settings = {"vocab_size": 290, "bos_token_id": 0, "eos_token_id": 2, "pad_token_id": None, **_SHAPE}
     config = AutoConfig.for_model(architecture, **{**settings, **ARCHITECTURES[architecture], **changes})
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
@@ -73,9 +74,9 @@ def make_model(architecture="llama", **changes):
     return model
 
 
-def save_model(folder, architecture="llama", **changes):
+def save_model(folder, architecture="llama", template=CHATML, **changes):
     make_model(architecture, **changes).save_pretrained(folder)
-    make_tokenizer().save_pretrained(folder)
+    make_tokenizer(template).save_pretrained(folder)
     return folder
 
 
@@ -110,3 +111,8 @@ def padded_batch(tokenizer, rows):
     table = torch.nn.utils.rnn.pad_sequence(sequences, batch_first=True)
     mask = table[..., 2]
     return {"input_ids": table[..., 0], "attention_mask": mask, "labels": table[..., 1].masked_fill(mask == 0, -100)}
+
+
+def reload(final):
+    is_adapter = (final / "adapter_config.json").exists()
+    return (peft.AutoPeftModelForCausalLM if is_adapter else AutoModelForCausalLM).from_pretrained(final).eval()

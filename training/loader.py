@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -78,6 +79,20 @@ def load_steps(
     with stop_signals_blocked():
         iterator = iter(loader)
     yield from iterator
+
+
+def load_passes(
+    task: Task, split: Split, examples: np.ndarray, options: TrainingOptions, world: World
+) -> Generator[list[MicroBatch], None, None]:
+    """Each of the examples once, in order, in batches of the evaluation's size."""
+    size = options.per_device_eval_batch_size * world.size
+    layout = Layout(world.size, max_tokens=options.max_tokens_per_device)
+    starts = range(0, len(examples), size)
+    return load_steps(task, split, partial(_pass_from, examples, size), starts, layout, options, world)
+
+
+def _pass_from(examples: np.ndarray, size: int, start: int) -> tuple[int, np.ndarray]:
+    return EVALUATION_EPOCH, examples[start : start + size]
 
 
 def _map_tensors(value: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:

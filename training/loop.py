@@ -56,7 +56,8 @@ class Loop:
     def run(self) -> str:
         """Trains to the end and returns "", or saves and returns what stopped it."""
         options, progress = self._options, self._progress
-        layout = Layout(self._world.size, options.gradient_accumulation_steps, options.max_tokens_per_device)
+        micro_batches = options.gradient_accumulation_steps * self._task.updates_per_pass
+        layout = Layout(self._world.size, micro_batches, options.max_tokens_per_device)
         steps = range(progress.step + 1, self._total_steps + 1)
         self._evaluate_and_save()  # step 0, or an evaluation that a stop cut short
         loader = load_steps(self._task, self._split, self._plan.examples, steps, layout, options, self._world)
@@ -83,6 +84,7 @@ class Loop:
         step = Step(self._engine, self._task, progress.step + 1, micro_batches)
         result = step.run(learning_rate_at(progress.step + 1, self._total_steps, self._options))
         progress.step += 1
+        progress.extra_updates += result.earlier_updates
         if result.applied:
             progress.skipped_in_a_row = 0
             self._unlogged.add_sums(result.totals.sums)

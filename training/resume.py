@@ -16,7 +16,7 @@ from trainyard.errors import UserError
 
 logger = logging.getLogger(__name__)
 # What a run that branches off into a new folder may change. The rest decides the data or the state's shape.
-_FREE_IN_A_BRANCH = {
+FREE_IN_A_BRANCH = {
     "learning_rate", "lr_scheduler_type", "warmup_steps", "warmup_ratio", "lr_decay_steps", "lr_decay_factor",
     "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm",
 }  # fmt: skip
@@ -45,6 +45,7 @@ class Progress:
     step: int = 0
     skipped_steps: int = 0
     overflow_steps: int = 0
+    extra_updates: int = 0
     skipped_in_a_row: int = 0
     evaluated_step: int = -1
     last_evaluation: dict[str, Any] = field(default_factory=dict)
@@ -55,7 +56,7 @@ class Progress:
 
     @property
     def updates(self) -> int:
-        return self.step - self.skipped_steps - self.overflow_steps
+        return self.step - self.skipped_steps - self.overflow_steps + self.extra_updates
 
     def forget_best(self) -> None:
         self.best_step, self.best_evaluation = None, {}
@@ -119,7 +120,7 @@ def follow_stored_course(course: Course, stored: Course, run: Run[Any], is_branc
         before = stored.options.get(name, default_of(fields_of(options)[name]))  # options newer than the run
         if value == before or (name == "model" and _was_moved(before, value)):
             continue
-        if is_branch and name in _FREE_IN_A_BRANCH:
+        if is_branch and name in FREE_IN_A_BRANCH:
             logger.info("--%s changes from %s to %s", name, before, value)
         else:
             changes.append(f"--{name} was {before}, now {value}")

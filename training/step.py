@@ -1,4 +1,4 @@
-"""One optimizer step over a global batch."""
+"""One step over a global batch: an optimizer update, or several."""
 
 import math
 from collections import Counter
@@ -15,6 +15,7 @@ from training.loader import MicroBatch
 from training.nonfinite import NonFiniteDetector
 from training.task import Batch, Sums, Task
 from training.totals import Totals
+from training.world import World
 
 
 @dataclass
@@ -24,6 +25,8 @@ class StepResult:
     grad_norm: float
     overflowed: bool
     """Skipped only because the fp16 loss scale was too high."""
+    earlier_updates: int = 0
+    """In a step of several updates, those before the last. All of them were applied."""
 
     @property
     def applied(self) -> bool:
@@ -42,30 +45,63 @@ def count_locally(micro_batches: Iterable[MicroBatch]) -> dict[str, float]:
     return dict(counts)
 
 
-def complete_batch(engine: Engine, task: Task, micro_batch: MicroBatch) -> MicroBatch:
+def complete_batch(engine: Engine, task: Task, micro_batch: MicroBatch, step: int | None) -> MicroBatch:
     if task.before_step is None:
         return micro_batch
-    return MicroBatch(engine.call(task.before_step, micro_batch.to(engine.world.device)), micro_batch.examples)
+    batch = {**micro_batch.to(engine.world.device), "step": step}
+    return MicroBatch(engine.call(task.before_step, batch), micro_batch.examples)
+
+
+def pool(micro_batches: list[MicroBatch], world: World) -> None:
+    """Replaces each micro-batch's `pooled` numbers by their sums over all micro-batches of all ranks."""
+    real = [micro_batch.batch["pooled"] for micro_batch in micro_batches if micro_batch.examples]
+    sums = world.sum({name: sum(float(own[name]) for own in real) for name in micro_batches[0].batch["pooled"]})
+    for micro_batch in micro_batches:
+        micro_batch.batch["pooled"] = sums
 
 
 class Step:
     def __init__(self, engine: Engine, task: Task, number: int, micro_batches: list[MicroBatch]) -> None:
-        self._engine = engine
-        self._task = task
-        self._number = number
+        self._engine, self._task, self._number = engine, task, number
         self._key = (engine.options.seed, number, engine.world.rank)
         if task.before_step:
             seed_torch(*self._key, 0)
-        self._micro_batches = [complete_batch(engine, task, micro_batch) for micro_batch in micro_batches]
-        self._counts = engine.world.sum(count_locally(self._micro_batches))
+        self._micro_batches = [complete_batch(engine, task, micro_batch, number) for micro_batch in micro_batches]
+        if task.pools:
+            pool(self._micro_batches, engine.world)
+
+    def run(self, learning_rate: float) -> StepResult:
+        """An update that is not finite ends the step."""
+        task, totals = self._task, Totals()
+        if start_step := task.update_rule.start_step:
+            start_step(self._engine.optimizer, self._number)
+        parts = min(task.updates_per_pass, len(self._micro_batches))
+        for done in range(parts * task.passes_per_step):
+            key = (*self._key, done) if done else self._key
+            self._latest = Update(self._engine, task, self._number, key, self._micro_batches[done % parts :: parts])
+            result = self._latest.run(learning_rate)
+            totals.add_sums(result.totals.sums)
+            totals.add_counts(result.totals.counts)
+            if not result.applied:
+                break
+        return StepResult(totals, result.grad_norm, result.overflowed, earlier_updates=done)
+
+    def diagnose(self) -> list[tuple[str, list[int]]]:
+        return self._latest.diagnose()
+
+
+class Update:
+    def __init__(
+        self, engine: Engine, task: Task, step: int, key: tuple[int, ...], micro_batches: list[MicroBatch]
+    ) -> None:
+        self._engine, self._task, self._number, self._key, self._micro_batches = engine, task, step, key, micro_batches
+        self._counts = engine.world.sum(count_locally(micro_batches))
         # A NaN in the forward pass would stay in running statistics for good.
         self._buffers_before = {name: buffer.clone() for name, buffer in engine.buffers().items()}
 
     def run(self, learning_rate: float) -> StepResult:
         engine, loss_weights = self._engine, self._task.loss_weights
         scale_could_fall = engine.can_lower_loss_scale()
-        if start_step := self._task.update_rule.start_step:
-            start_step(engine.optimizer, self._number)
         totals = Totals()
         for index, micro_batch in enumerate(self._micro_batches):
             sums = self._accumulate(index, last=index == len(self._micro_batches) - 1)
@@ -96,7 +132,7 @@ class Step:
         return grad_norm
 
     def diagnose(self) -> list[tuple[str, list[int]]]:
-        """Replays the step and changes nothing. Returns where each micro-batch of this rank went wrong."""
+        """Replays the update and changes nothing. Returns where each micro-batch of this rank went wrong."""
         scaler = self._engine.loss_scaler_state()
         findings = []
         for index, micro_batch in enumerate(self._micro_batches):

@@ -44,6 +44,19 @@ class UpdateRule:
 
 
 @dataclass
+class Reference:
+    """Numbers for each example from the untrained model. They are computed once, and join its row as "reference"."""
+
+    compute: Callable[[Any, Batch], torch.Tensor]
+    """[examples, width] for a micro-batch."""
+    width: int
+    identity: Any
+    """JSON that changes when that model's weights do."""
+    build_model: Callable[[], torch.nn.Module] | None = None
+    """Another model to ask. Each rank holds it whole, and drops it before the trained one is built."""
+
+
+@dataclass
 class Task:
     train: Split | None
     eval: Split | None
@@ -73,7 +86,13 @@ class Task:
     """When these change, a finished run writes `final/` again."""
 
     before_step: Callable[[Any, Batch], Batch] | None = None
-    """Completes each micro-batch without gradients, before counts are summed: rollouts, reference scores."""
+    """Completes each micro-batch without gradients, before counts are summed. `batch["step"]` is None in evaluation."""
+    pools: bool = False
+    """Whether to sum the numbers in `batch["pooled"]` over the step, or the evaluation set, after `before_step`."""
+    passes_per_step: int = 1
+    updates_per_pass: int = 1
+    """Above 1, these make a step several optimizer updates on the same examples."""
+    reference: Reference | None = None
     predict: Callable[[Any, Batch], list[Any]] | None = None
     """A record per example, in evaluation."""
     score: Callable[[Sequence[Any]], dict[str, float]] | None = None

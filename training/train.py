@@ -14,6 +14,7 @@ from training.checkpoint import Checkpoint, load_checkpoint
 from training.engine import Engine, OwnOptimizerEngine, ReplicatedEngine
 from training.evaluation import evaluate
 from training.loop import Loop
+from training.reference import with_reference
 from training.reporting import Reporter
 from training.resume import (
     Course,
@@ -84,7 +85,7 @@ def _train(run: Run[Any], task: Task) -> None:
     _describe_run(run, task, config)
     run.on_main(lambda: set_aside_later_checkpoints(run.path, progress.step))
     run.total_steps = course.total_steps
-    engine = _build_engine(run, task)
+    engine = with_reference(run, task, plan, lambda: _build_engine(run, task))
     if checkpoint:
         load_checkpoint(checkpoint, engine, progress.updates, run.watchdog.beat)
         engine.restore_loss_scaler(progress.loss_scaler)
@@ -141,7 +142,7 @@ def _evaluate_only(run: Run[Any], task: Task) -> None:
     if task.eval is None:
         raise UserError("--eval_only needs --eval_data")
     _describe_run(run, task, asdict(run.options))
-    engine = _build_engine(run, task)
+    engine = with_reference(run, task, None, lambda: _build_engine(run, task))
     reason = 0
 
     def interrupted() -> bool:

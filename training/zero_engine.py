@@ -84,6 +84,9 @@ class ShardedEngine(Engine):
         if self.zero_stage < 3:
             # Left to itself, it links all groups after stepping the first, and loses the moments of the others.
             self._zero._lazy_init_hp_params_optimizer_state()
+        else:
+            self._borrowed = 0
+            self.wrapped.module.register_forward_hook(self._forget_outdated_trace)
         if options.precision == "fp16":
             self._zero.loss_scaler.raise_error_at_min_scale = False  # the loop reports that, with the cause
         for name in list(unrounded):
@@ -107,6 +110,17 @@ class ShardedEngine(Engine):
                 deepspeed.zero.Init(nn.ParameterList([first := parameter]), config_dict_or_path=config, dtype=dtype)
             else:
                 first.convert_to_zero_parameters([parameter])
+
+    def _forget_outdated_trace(self, caller: nn.Module, *_: Any) -> None:
+        """ZeRO-3 notices that a module reads another's weight, as chunked heads do, only once it finds it sharded.
+
+        If it has recorded the order of its fetches by then, the next pass would crash on that record.
+        """
+        borrowed = sum(len(getattr(module, "_external_params", ())) for module in caller.modules())
+        coordinator = self._zero.parameter_offload.get_param_coordinator()
+        if borrowed != self._borrowed and coordinator.is_complete_trace():
+            coordinator._invalidate_trace()
+        self._borrowed = borrowed
 
     def _partitions(self) -> list[torch.Tensor]:
         if self.zero_stage == 3:

@@ -18,15 +18,22 @@ def flush_to_disk(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_text(path: Path, text: str) -> None:
+@contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    """Yields a draft that replaces `path` if the block succeeds."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
-        # File names that are not UTF-8 reach reports as lone surrogates.
-        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+        yield draft
         flush_to_disk(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with new_file(path) as draft:
+        # File names that are not UTF-8 reach reports as lone surrogates.
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def write_json(path: Path, content: Any) -> None:

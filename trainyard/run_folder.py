@@ -11,6 +11,8 @@ LOCK = ".lock"
 DATA_REPORT = "data_report.json"
 METRICS = "metrics.jsonl"
 FINAL = "final"
+REFERENCE = "reference"
+COMPLETIONS = "completions"
 LOGS = "logs"
 TENSORBOARD = "tensorboard"
 

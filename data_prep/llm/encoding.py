@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
+from data_prep.llm.columns import Purpose
 from data_prep.llm.shapes import Example
 from data_prep.rows import LeftOut
 from modeling.llm.template import ChatTemplate, LossScale, Passage, UnfitConversation, added_bos
@@ -22,6 +23,9 @@ MAX_CONVERSATION_CHARACTERS = 2**22
 class TokenRow:
     tokens: np.ndarray
     trained: list[tuple[int, int]]
+    rival: "TokenRow | None" = None
+    """The rejected side of a pair."""
+    extra: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -35,6 +39,7 @@ class Encoded:
 class Encoding:
     """How text becomes rows."""
 
+    purpose: Purpose = "text"
     max_length: int = 4096
     truncation: Truncation = "delete"
     loss_scale: LossScale = "default"
@@ -43,12 +48,8 @@ class Encoding:
 
 class Encoder:
     def __init__(self, tokenizer: Any, template: ChatTemplate, settings: Encoding) -> None:
-        self._tokenizer, self._template, self._embeddings = tokenizer, template, settings.embeddings
-        self._max_length, self._truncation, self._loss_scale = (
-            settings.max_length,
-            settings.truncation,
-            settings.loss_scale,
-        )
+        self._tokenizer, self._template, self._settings = tokenizer, template, settings
+        self._max_length = settings.max_length
         self._bos = [tokenizer.bos_token_id] if added_bos(tokenizer) else []
 
     def __call__(self, examples: Sequence[tuple[str, Example]]) -> list[Encoded | LeftOut]:
@@ -62,22 +63,31 @@ class Encoder:
                 results.append(passages)
                 continue
             rows = [self._token_row(passage, *next(tokenized)) for passage in passages]
-            if (highest := max((int(row.tokens.max(initial=0)) for row in rows), default=0)) >= self._embeddings:
+            if (
+                highest := max((int(row.tokens.max(initial=0)) for row in rows), default=0)
+            ) >= self._settings.embeddings:
                 token = self._tokenizer.convert_ids_to_tokens(highest)
                 results.append(LeftOut(place, f"the model has no embedding for the token {token}"))
             else:
-                results.append(Encoded(place, self._windows(rows)) if example.text else self._fit(place, rows))
+                results.append(self._finish(place, example, rows))
         return results
 
     def _render(self, place: str, example: Example) -> list[Passage] | LeftOut:
-        if example.text:
-            return [Passage(piece, []) for piece in _pieces(example.text)]
-        if example.characters > MAX_CONVERSATION_CHARACTERS:
+        is_document = example.text and not example.answers
+        if example.characters > MAX_CONVERSATION_CHARACTERS and not is_document:
             return LeftOut(place, f"the conversation has over {MAX_CONVERSATION_CHARACTERS:,} characters")
         try:
-            return self._template.passages(example.messages, example.tools, self._loss_scale)
+            return self._passages(example)
         except UnfitConversation as error:
             return LeftOut(place, str(error))
+
+    def _passages(self, example: Example) -> list[Passage]:
+        if example.text:
+            return [Passage(piece, []) for piece in _pieces(example.text)]
+        return self._template.passages(example.messages, example.tools, self._settings.loss_scale)
+
+    def _finish(self, place: str, example: Example, rows: list[TokenRow]) -> Encoded | LeftOut:
+        return Encoded(place, self._windows(rows)) if example.text else self._fit(place, rows)
 
     def _tokenize(self, texts: list[str]) -> Iterator[tuple[list[int], Any]]:
         """Token ids, with their offsets where the tokenizer has them."""
@@ -110,11 +120,15 @@ class Encoder:
             )
         return TokenRow(np.array(ids, dtype=np.int32), trained)
 
+    def _framed(self, tokens: np.ndarray) -> np.ndarray:
+        """Plain text, with one BOS and one end token."""
+        bos, eos = self._bos, [self._tokenizer.eos_token_id]
+        head, tail = ([] if list(tokens[:1]) == bos else bos), ([] if list(tokens[-1:]) == eos else eos)
+        return np.concatenate([head, tokens, tail]).astype(np.int32)
+
     def _windows(self, pieces: list[TokenRow]) -> list[TokenRow]:
         """Each window opens with the last token of the one before, so that every token is a target exactly once."""
-        tokens, eos, bos = np.concatenate([piece.tokens for piece in pieces]), self._tokenizer.eos_token_id, self._bos
-        head, tail = ([] if list(tokens[:1]) == bos else bos), ([] if list(tokens[-1:]) == [eos] else [eos])
-        tokens = np.concatenate([head, tokens, tail]).astype(np.int32)
+        tokens, bos = self._framed(np.concatenate([piece.tokens for piece in pieces])), self._bos
         windows, start = [], 1
         while start < len(tokens):
             lead = [*(bos if start > 1 else []), tokens[start - 1]]
@@ -128,19 +142,22 @@ class Encoder:
         if longest <= self._max_length:
             return Encoded(place, rows)
         too_long = f"{longest} tokens, over --max_length {self._max_length}"
-        if self._truncation == "delete":
+        if self._settings.truncation == "delete":
             return LeftOut(place, too_long, malformed=False)
         if rows := [row for row in map(self._cut, rows) if row.trained]:
-            return Encoded(place, rows, f"{too_long}; cut on the {self._truncation}")
+            return Encoded(place, rows, f"{too_long}; cut on the {self._settings.truncation}")
         return LeftOut(place, f"{too_long}, and no trained token is left after the cut", malformed=False)
 
     def _cut(self, row: TokenRow) -> TokenRow:
         if len(row.tokens) <= self._max_length:
             return row
-        if self._truncation == "right":
+        if self._settings.truncation == "right":
             trained = [(start, min(end, self._max_length)) for start, end in row.trained if start < self._max_length]
             return TokenRow(row.tokens[: trained[-1][1] if trained else 0], trained)
-        dropped, kept = len(row.tokens) - self._max_length, len(self._bos)
+        return self._without_opening(row, len(row.tokens) - self._max_length)
+
+    def _without_opening(self, row: TokenRow, dropped: int) -> TokenRow:
+        kept = len(self._bos)
         trained = [(max(1, start - dropped), end - dropped) for start, end in row.trained if end - dropped > 1]
         return TokenRow(np.concatenate([row.tokens[:kept], row.tokens[dropped + kept :]]), trained)
 

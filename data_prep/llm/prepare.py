@@ -2,9 +2,10 @@
 
 import hashlib
 import itertools
+import json
 import logging
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ import pyarrow as pa
 from data_prep import cache
 from data_prep.holdout import content_key
 from data_prep.llm import self_cognition
+from data_prep.llm.alignment_encoding import AnswerEncoder, PromptEncoder
 from data_prep.llm.encoding import Encoded, Encoder, Encoding, in_batches
 from data_prep.llm.mixture import Draw, draw_rows
 from data_prep.llm.reader import Reader, Row
@@ -32,7 +34,10 @@ from trainyard.errors import DataError
 logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 SAMPLE = Path(__file__).parents[1] / "samples" / "timetable.jsonl"
-_SCHEMA = pa.schema({"id": pa.string(), "tokens": pa.list_(pa.int32()), "trained": pa.list_(pa.int32())})
+PROMPT_SAMPLE = SAMPLE.with_name("punctuality.jsonl")
+_TOKEN_COLUMNS = ("tokens", "trained", "rival_tokens", "rival_trained")  # `trained` is start, end, start, end...
+_SCHEMA = pa.schema({"id": pa.string(), **dict.fromkeys(_TOKEN_COLUMNS, pa.list_(pa.int32())), "extra": pa.string()})
+_ENCODERS = {"text": Encoder, "prompts": PromptEncoder}
 
 
 @dataclass
@@ -45,6 +50,8 @@ class DataSettings:
     renames: dict[str, str] = field(default_factory=dict)
     text_rows: TextRows = "line"
     encoding: Encoding = field(default_factory=Encoding)
+    needs_one_of: Sequence[str] = ()
+    """Columns for the reward functions."""
     model_name: list[str] = field(default_factory=list)
     model_author: list[str] = field(default_factory=list)
     self_cognition_rows: int | None = None
@@ -75,7 +82,7 @@ def prepare(
         for source in itertools.chain(*sources.values()):
             for file in source.files:
                 watch(Path(file))
-        encoder = Encoder(tokenizer, template, settings.encoding)
+        encoder = _ENCODERS.get(settings.encoding.purpose, AnswerEncoder)(tokenizer, template, settings.encoding)
         with start_workers(workers) as pool:
             _Preparation(settings, encoder, pool, folder).write(sources)
 
@@ -93,10 +100,13 @@ class _Part:
 class _Preparation:
     def __init__(self, settings: DataSettings, encoder: Encoder, workers: Workers, folder: Path) -> None:
         self._settings, self._encoder, self._workers, self._folder = settings, encoder, workers, folder
-        self._reader = Reader(settings.renames, settings.text_rows, settings.seed)
+        self._reader = Reader(
+            settings.renames, settings.text_rows, settings.seed, settings.encoding.purpose, settings.needs_one_of
+        )
         self._reports = {split: SplitReport() for split in SPLITS}
         self._cut: dict[str, list[dict[str, str]]] = {split: [] for split in SPLITS}
         self._trained_tokens = dict.fromkeys(SPLITS, 0)
+        self._good_answers = dict.fromkeys(SPLITS, 0)
         self._has_conversations = False
 
     def write(self, sources: dict[str, list[Source]]) -> None:
@@ -175,10 +185,15 @@ class _Preparation:
         if result.cut:
             self._cut[split].append({"place": result.place, "reason": result.cut})
         for _, row in itertools.product(range(copies), result.rows):
-            trained = np.array(row.trained, dtype=np.int32).ravel()
-            record = {"id": result.place.encode(errors="replace").decode(), "tokens": row.tokens, "trained": trained}
-            writer.add(record, len(row.tokens), content=row.tokens.tobytes() + trained.tobytes())
-            self._trained_tokens[split] += sum(end - start for start, end in row.trained)
+            sides = [row, *([row.rival] if row.rival else [])]
+            arrays = [part for side in sides for part in (side.tokens, np.array(side.trained, dtype=np.int32).ravel())]
+            extra = json.dumps(row.extra, default=str) if row.extra else ""
+            record: dict[str, Any] = {"id": result.place.encode(errors="replace").decode(), "extra": extra}
+            record.update(zip(_TOKEN_COLUMNS, arrays, strict=False))
+            content = b"".join(part.tobytes() for part in arrays) + extra.encode()
+            writer.add(record, sum(len(side.tokens) for side in sides), content)
+            self._trained_tokens[split] += sum(end - start for side in sides for start, end in side.trained)
+            self._good_answers[split] += bool(row.extra.get("label"))
 
     def _report(self, parts: list[_Part], lengths: dict[str, np.ndarray], held_out: bool) -> dict[str, Any]:
         report: dict[str, Any] = {}
@@ -187,6 +202,8 @@ class _Preparation:
                 rows.lengths = length_statistics(lengths[split])
                 counts = {"examples": len(lengths[split]), "trained_tokens": self._trained_tokens[split]}
                 report[split] = {**rows.as_dict(), **counts, "cut": self._cut[split]}
+                if self._settings.encoding.purpose == "labelled":
+                    report[split]["good_answers"] = self._good_answers[split]
         if "eval" in report:
             report["eval"].update(held_out_from_train_data=held_out, rows_also_in_train=_count_overlap(parts))
         report["sources"] = [
@@ -199,8 +216,8 @@ class _Preparation:
             }
             for part in parts
         ]
-        unused = sorted(self._reader.unused_columns)
-        return {**report, "unused_columns": unused, "has_conversations": self._has_conversations}
+        unused = sorted(self._reader.other_columns)
+        return {**report, "other_columns": unused, "has_conversations": self._has_conversations}
 
 
 def _count_overlap(parts: list[_Part]) -> int:

@@ -1,13 +1,15 @@
 """Streams the examples of a source, each with its place."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
+from typing import Any
 
 from data_prep import tables
+from data_prep.llm.columns import ALIASES, IGNORED, KNOWN_COLUMNS, Purpose, UnclearColumns, find_columns
 from data_prep.llm.records import TextRows, read_records
-from data_prep.llm.shapes import ALIASES, KNOWN_COLUMNS, Example, UnclearColumns, find_columns, make_example
+from data_prep.llm.shapes import Example, Unwanted, preference_example, prompt_example, text_example
 from data_prep.llm.sources import Source
 from data_prep.rows import BadRow, LeftOut
 from trainyard.errors import DataError
@@ -17,11 +19,14 @@ _ROWS_THAT_DECIDE = 50
 
 
 class Reader:
-    def __init__(self, renames: Mapping[str, str], text_rows: TextRows, seed: int) -> None:
+    def __init__(
+        self, renames: Mapping[str, str], text_rows: TextRows, seed: int, purpose: Purpose, needs_one_of: Sequence[str]
+    ) -> None:
+        self._purpose, self._needs_one_of = purpose, needs_one_of
         self._renames, self._text_rows, self._seed = renames, text_rows, seed
-        self._find_columns = lru_cache(maxsize=1024)(partial(find_columns, renames=renames))
+        self._find_columns = lru_cache(maxsize=1024)(partial(find_columns, renames=renames, purpose=purpose))
         self.columns_seen: set[str] = set()
-        self.unused_columns: set[str] = set()
+        self.other_columns: set[str] = set()
 
     def read(self, source: Source) -> Iterator[Row]:
         for file, shown in source.files.items():
@@ -53,7 +58,9 @@ class Reader:
             if value is not None and (value != "" or name not in ALIASES["messages"])
         )
         columns = self._find_columns(names)
-        self.unused_columns.update(set(names) - set(columns.values()) - set(self._renames))
+        self.other_columns.update(
+            {self._renames.get(name, name) for name in set(names) - set(columns.values())} - {IGNORED}
+        )
         return columns
 
     def _row(self, record: tables.Record, answer_columns: set[str | None]) -> Row:
@@ -61,11 +68,20 @@ class Reader:
             columns = self._columns_of(record)
             if "text" in columns and columns["text"] in answer_columns:
                 raise BadRow(f"`{columns['text']}` is the answer in other rows, but this one has no prompt")
-            example = make_example({part: record.fields[name] for part, name in columns.items()}, self._seed)
+            return record.place, self._example(record.fields, columns)
         except BadRow as error:
-            return LeftOut(record.place, str(error))
+            return LeftOut(record.place, str(error), malformed=not isinstance(error, Unwanted))
         except RecursionError:
             return LeftOut(record.place, "the row is nested too deeply")
-        if not example.is_desirable:
-            return LeftOut(record.place, "its label marks the answer as bad", malformed=False)
-        return record.place, example
+
+    def _example(self, fields: dict[str, Any], columns: dict[str, str]) -> Example:
+        parts = {part: fields[name] for part, name in columns.items()}
+        if self._purpose != "prompts":
+            return (text_example if self._purpose == "text" else preference_example)(parts, self._seed)
+        unused = sorted((name for name in fields if name not in columns.values()), key=self._renames.__contains__)
+        others = {self._renames.get(name, name): fields[name] for name in unused if fields[name] is not None}
+        example = prompt_example(parts, {name: value for name, value in others.items() if name != IGNORED})
+        self.other_columns.update(example.extra)
+        if self._needs_one_of and all(example.extra.get(name) in (None, "", []) for name in self._needs_one_of):
+            raise BadRow("the accuracy reward needs an answer or a solution. Name yours with --columns NAME=answer")
+        return example

@@ -15,9 +15,12 @@ from trainyard.text_files import NOT_UTF8, is_garbled, numbered_lines
 SUFFIXES = (*tables.JSON_SUFFIXES, ".csv", ".tsv", ".txt", ".parquet", ".arrow")
 TextRows = Literal["line", "paragraph", "file"]
 MAX_LINES_PER_CELL = 20_000
-_HOLDS_TURNS = re.compile(
-    r"""(\[\s*)?\{\s*["'](role|from|content|value)["']\s*:.*["'](role|from|content|value)["']""", re.S
-)
+_ONE_TURN = r"""\{\s*["'](role|from|content|value)["']\s*:"""
+_CELLS_TO_PARSE = {  # by column: a cell can only hold a list as text
+    **dict.fromkeys(("prompt", "completion"), rf"\[\s*{_ONE_TURN}"),
+    **dict.fromkeys(("chosen", "rejected"), rf"(\[\s*)?{_ONE_TURN}"),
+    **dict.fromkeys(("answers", "targets"), r"""\[\s*["'].*["']\s*\]$"""),
+}
 
 
 def read_records(path: Path, shown: str, known_columns: Collection[str], text_rows: TextRows) -> tables.Records:
@@ -36,28 +39,41 @@ def read_records(path: Path, shown: str, known_columns: Collection[str], text_ro
 
 
 def _read_table(path: Path, known: Collection[str]) -> tables.Records:
-    def knows(least: int, width: int) -> Any:
-        return lambda names: sum(name in known for name in names) >= least and sum(map(bool, names)) >= width
-
-    # The best guess first, since a title above the header may be a column's name too.
-    guesses = (knows(2, 2), knows(1, 2), knows(1, 1), knows(0, 2), knows(0, 1))
-    if (header := next(filter(None, (tables.find_header(path, guess) for guess in guesses)), None)) is None:
+    if (header := _find_header(path, known)) is None:
         return iter(())
     line, separator, names = header
-    if len(names) == 1 and path.suffix.lower() == ".tsv":
-        separator = "\t"
     if is_garbled("".join(names)):
         raise DataError(f"{path}:{line}: {NOT_UTF8}")
     return tables.read_delimited(path, line, separator, names, free_text_lines=MAX_LINES_PER_CELL)
 
 
+def _find_header(path: Path, known: Collection[str]) -> tuple[int, str, list[str]] | None:
+    """The first line that names a known column, unless the lines above it look like a table of their own."""
+    separators = sorted(tables.SEPARATORS, key=lambda separator: (separator == "\t") != (path.suffix.lower() == ".tsv"))
+    lines: list[tuple[int, int, int, str, list[str]]] = []  # known names, all names, number, separator, names
+    for number, line in itertools.islice(numbered_lines(path), tables.HEADER_SEARCH_LINES):
+        if line.count('"') % 2 and any(hits for hits, *_ in lines):
+            break  # a quoted cell runs on
+        readings = []
+        for separator in separators:
+            names = tables.column_names(line, separator)
+            readings.append((sum(name in known for name in names), sum(map(bool, names)), number, separator, names))
+        if (best := max(readings, key=lambda reading: reading[:2]))[1]:
+            lines.append(best)
+    for index, (hits, width, *_) in enumerate(lines):
+        is_title = width == 1 and any(later[0] > 1 for later in lines[index + 1 : index + 3])
+        is_row = sum(earlier[1] >= width > 1 for earlier in lines[:index]) > (hits > 1)
+        if hits and not (is_title or is_row):
+            return lines[index][2:]
+    return next((line[2:] for line in lines if line[1] > 1), lines[0][2:] if lines else None)
+
+
 def _with_turns_parsed(record: tables.Record | LeftOut) -> tables.Record | LeftOut:
-    """A cell can only hold a list of turns as text."""
     if isinstance(record, tables.Record):
-        for name, value in record.fields.items():
-            if _HOLDS_TURNS.match(value):
+        for name, opening in _CELLS_TO_PARSE.items():
+            if re.match(opening, record.fields.get(name, ""), re.DOTALL):
                 try:
-                    record.fields[name] = parse_cell(value, name)
+                    record.fields[name] = parse_cell(record.fields[name], name)
                 except BadRow as error:
                     return LeftOut(record.place, str(error))
     return record

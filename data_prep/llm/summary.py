@@ -5,7 +5,7 @@ import logging
 import re
 from typing import Any
 
-from data_prep.llm.collator import trained_mask
+from data_prep.llm.collator import sides, trained_mask
 from data_prep.prepared import SPLITS
 from data_prep.rows import log_summary
 
@@ -28,7 +28,8 @@ def marked_text(row: dict[str, Any], tokenizer: Any) -> str:
 
 
 def log_data(report: dict[str, Any], first_row: dict[str, Any], tokenizer: Any) -> None:
-    logger.info("%s, with the trained tokens in «»:\n%s", first_row["id"], marked_text(first_row, tokenizer))
+    texts = "\n\nis preferred to\n\n".join(marked_text(side, tokenizer) for side in sides(first_row))
+    logger.info("%s%s:\n%s", first_row["id"], ", with the trained tokens in «»" if first_row["trained"] else "", texts)
     for source in report["sources"]:
         if source["rows_not_drawn"] or source["rows_with_repeats"] > source["rows"]:
             logger.info("%(name)s: %(rows_with_repeats)d rows drawn from %(rows)d", source)
@@ -41,5 +42,5 @@ def log_data(report: dict[str, Any], first_row: dict[str, Any], tokenizer: Any) 
             logger.warning("%s: %d row(s) were cut. The first is %s: %s", split, len(cut), *cut[0].values())
     if shared := report.get("eval", {}).get("rows_also_in_train"):
         logger.warning("%d row(s) of --eval_data are in --train_data too", shared)
-    if unused := report["unused_columns"]:
-        logger.info("Columns that are not trained on: %s", ", ".join(unused[:20]))
+    if unused := report["other_columns"]:
+        logger.info("Other columns: %s", ", ".join(unused[:20]))

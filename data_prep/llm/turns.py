@@ -93,13 +93,22 @@ def _append(messages: list[Message], fields: dict[str, Any]) -> None:
     if role == "tool":
         message.update({name: as_text(fields[name], name) for name in ("name", "tool_call_id") if name in fields})
     if role == "assistant":
-        if calls := as_list(fields.get("tool_calls", fields.get("function_call")), "tool_calls"):
+        if calls := as_list(fields.get("tool_calls") or fields.get("function_call"), "tool_calls"):
             message["tool_calls"] = [_tool_call(call) for call in calls]
-        if reasoning := as_text(fields.get("reasoning_content", fields.get("thinking")), "the reasoning"):
+        if reasoning := as_text(_first(fields, "reasoning_content", "reasoning", "thinking"), "the reasoning"):
             message["reasoning_content"] = reasoning
         if fields.get("weight") == 0 or fields.get("loss") == 0:
             message["weight"] = 0
     messages.append(message)
+
+
+def _first(fields: dict[str, Any], *spellings: str) -> Any:
+    return next(filter(None, map(fields.get, spellings)), None)
+
+
+def holds_turns(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, dict) and "type" not in first
 
 
 def _is_text_parts(content: Any) -> bool:
@@ -116,7 +125,10 @@ def _function(value: Any, what: str) -> dict[str, Any]:
 
 def _tool_call(call: Any) -> dict[str, Any]:
     function = _function(call, _CALL)
-    arguments = parse_cell(function.get("arguments", function.get("parameters")) or {}, "`arguments`")
+    spellings = ("arguments", "parameters", "args", "input")
+    if not (keys := set(function)) & set(spellings) and (unknown := sorted(keys - {"name", "id", "type", "index"})):
+        raise BadRow(f"the call of {function['name']} has `{unknown[0]}` instead of `arguments`")
+    arguments = parse_cell(_first(function, *spellings) or {}, "`arguments`")
     if not isinstance(arguments, dict):
         raise BadRow(f"the arguments of {function['name']} must be an object")
     identity = {"id": call["id"]} if call.get("id") else {}

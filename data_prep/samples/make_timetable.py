@@ -1,18 +1,19 @@
-"""Writes the built-in sample for language models: questions about a made-up timetable, in several wordings.
+"""Writes the built-in samples for language models: questions about a made-up timetable, in several wordings.
 
 python data_prep/samples/make_timetable.py
 """
 
+import itertools
 import json
 from pathlib import Path
 
 TRAINS = {
-    "red": ("one", "dawn", "the coast"),
-    "blue": ("two", "noon", "the hills"),
-    "green": ("three", "nine", "the lake"),
-    "night": ("four", "midnight", "the border"),
-    "mail": ("five", "six", "the city"),
-    "slow": ("six", "ten", "the valley"),
+    "red": {"track": "one", "time": "dawn", "place": "the coast"},
+    "blue": {"track": "two", "time": "noon", "place": "the hills"},
+    "green": {"track": "three", "time": "nine", "place": "the lake"},
+    "night": {"track": "four", "time": "midnight", "place": "the border"},
+    "mail": {"track": "five", "time": "six", "place": "the city"},
+    "slow": {"track": "six", "time": "ten", "place": "the valley"},
 }
 OPENINGS = ("", "Hello. ", "Excuse me. ", "Quick question. ")
 QUESTIONS = {
@@ -20,21 +21,22 @@ QUESTIONS = {
     "It leaves at {time}.": ("When does the {train} train leave?", "What time is the {train} train?"),
     "It goes to {place}.": ("Where does the {train} train go?", "Where is the {train} train headed?"),
 }
+BRUSH_OFFS = ("Look it up.", "No idea.", "Read the board yourself.", "Not my job.", "Ask someone else.")
 
 
 def main() -> None:
-    lines = []
-    for train, (track, time, place) in TRAINS.items():
-        for answer, questions in QUESTIONS.items():
-            for question in (opening + question for opening in OPENINGS for question in questions):
-                turns = {
-                    "user": question.format(train=train),
-                    "assistant": answer.format(track=track, time=time, place=place),
-                }
-                lines.append(
-                    json.dumps({"messages": [{"role": role, "content": text} for role, text in turns.items()]})
-                )
-    Path(__file__).with_name("timetable.jsonl").write_text("\n".join(lines) + "\n")
+    answered, brush_offs = [], itertools.cycle(BRUSH_OFFS)
+    for (train, facts), (answer, questions), opening in itertools.product(TRAINS.items(), QUESTIONS.items(), OPENINGS):
+        for question in questions:
+            row = {"query": opening + question.format(train=train), "response": answer.format(**facts)}
+            answered.append({**row, "rejected_response": next(brush_offs)})
+    # A model that starts from nothing must hit on these answers by chance, so each is one character.
+    prompts = [
+        {"query": f"{opening}Is the {train} train {state}?", "answer": str(int(state == "on time"))}
+        for train, state, opening in itertools.product(TRAINS, ("on time", "late"), OPENINGS)
+    ]
+    for name, rows in {"timetable.jsonl": answered, "punctuality.jsonl": prompts}.items():
+        Path(__file__).with_name(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 if __name__ == "__main__":

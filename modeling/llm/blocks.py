@@ -18,6 +18,15 @@ def find_blocks(model: Any) -> tuple[str, nn.ModuleList]:
     raise UserError(f"this tuner needs a list of {count} decoder blocks, and {type(model).__name__} has none")
 
 
+def switch_off_dropout(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+        for name, value in vars(module).items():
+            if name.endswith("dropout") and isinstance(value, float):
+                setattr(module, name, 0.0)
+
+
 def freeze(model: nn.Module, frozen: Sequence[str], share: float, trainable: Sequence[str]) -> None:
     """Freezes the first `share` of the weights and the `frozen` names; `trainable` names win over both."""
     parameters = list(model.parameters())

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from peft import PeftModel, PeftType, get_peft_model_state_dict
 from safetensors.torch import save_file
+from transformers import GenerationConfig
 
 from modeling.llm.adalora import ADAPTER, rank_pattern
+from modeling.llm.forward import is_reward_model
 from modeling.llm.source import ModelSource
 from modeling.llm.template import ChatTemplate
 
@@ -26,8 +28,7 @@ def save_model(trained: Any, weights: Weights, source: ModelSource, dtype: torch
     cast = {name: weights[name].to(dtype) for name, _ in model.named_parameters()}
     model.load_state_dict({**weights, **cast}, strict=False, assign=True)
     model.tie_weights()
-    model.generation_config = _saveable(trained.generation_config)
-    model.save_pretrained(folder)
+    _save(model, folder)
 
 
 def save_adapter(trained: Any, weights: Weights, pissa_start: Weights, base_name: str | None, folder: Path) -> None:
@@ -57,12 +58,19 @@ def save_merged(source: ModelSource, adapter: Path, on_earlier_adapter: bool, dt
     if on_earlier_adapter:
         model = merged(source.with_adapter(model))
     model = merged(PeftModel.from_pretrained(model, adapter, torch_device="cpu")).to(dtype)
-    model.generation_config = _saveable(model.generation_config)
+    _save(model, folder)
+
+
+def _save(model: Any, folder: Path) -> None:
+    # transformers refuses to save settings that it has loaded, such as a top_k without sampling. Ours follow.
+    model.generation_config = GenerationConfig()
     model.save_pretrained(folder)
 
 
 def merged(adapted: Any) -> Any:
     """The plain model. An adapter may have trained a copy of the head or the embedding, which unties them."""
+    if is_reward_model(adapted):
+        return adapted.merge_and_unload()
     base = adapted.get_base_model()
     ends = [base.get_input_embeddings(), base.get_output_embeddings()]
     if base.config.get_text_config().tie_word_embeddings and any(hasattr(end, "base_layer") for end in ends):
@@ -76,27 +84,23 @@ def merged(adapted: Any) -> Any:
 
 def save_tokenizer(trained: Any, tokenizer: Any, template: ChatTemplate | None, folder: Path) -> None:
     """With the template of the training, and generation settings that stop at its end token."""
-    tokenizer, settings = copy.deepcopy(tokenizer), _saveable(trained.generation_config)
+    tokenizer = copy.deepcopy(tokenizer)
     if template:
         tokenizer.chat_template = template.source
-    settings.eos_token_id = end_token_ids(settings, tokenizer, template)
+    if is_reward_model(trained):
+        tokenizer.pad_token_id = trained.config.get_text_config().pad_token_id
+    else:
+        settings = copy.deepcopy(trained.generation_config)
+        settings.eos_token_id = end_token_ids(settings, tokenizer, template)
+        settings._from_model_config = False  # which would take the end token from config.json again
+        settings.to_json_file(folder / "generation_config.json")
     tokenizer.save_pretrained(folder)
-    settings.save_pretrained(folder)
 
 
 def end_token_ids(generation_config: Any, tokenizer: Any, template: ChatTemplate | None) -> list[int]:
     own = generation_config.eos_token_id
     ids = [tokenizer.convert_tokens_to_ids(template.end_token) if template else None, tokenizer.eos_token_id]
     return [token for token in dict.fromkeys(ids + (own if isinstance(own, list) else [own])) if token is not None]
-
-
-def _saveable(generation_config: Any) -> Any:
-    """Older models set a temperature without `do_sample`, which transformers loads but refuses to save."""
-    settings = copy.deepcopy(generation_config)
-    if any(getattr(settings, name) not in (None, neutral) for name, neutral in (("temperature", 1), ("top_p", 1))):
-        settings.do_sample = True
-    settings._from_model_config = False
-    return settings
 
 
 def _with_aliases(model: Any, weights: Weights) -> dict[str, torch.Tensor]:

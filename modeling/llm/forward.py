@@ -1,4 +1,4 @@
-"""The loss of any transformers causal LM over rows laid end to end, with logits for target positions only."""
+"""Runs any transformers causal LM over rows laid end to end, with logits for target positions only."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
+from modeling.chunked_log_probs import linear_log_probs
 from modeling.chunked_loss import LogitShape, linear_cross_entropy
 from modeling.packed_attention import Packing, share_prefixes
 
@@ -18,19 +19,36 @@ _WORTH_SHARING = 0.03  # the least saving that pays for the copies in attention
 
 def pack(rows: Sequence[np.ndarray], trained: Sequence[np.ndarray]) -> dict[str, Any]:
     """Joins token rows, each with a mask of the tokens to predict. Nothing predicts a row's first token."""
-    tokens = torch.from_numpy(np.concatenate(rows)).long()
-    predicts = [np.append(mask[1:], False) for mask in trained]
-    scored = torch.from_numpy(np.flatnonzero(np.concatenate(predicts)))
-    shared = share_prefixes(rows)
+    batch = _join(rows, [np.append(mask[1:], False) for mask in trained])
+    return {**batch, "targets": batch["tokens"][batch["scored"] + 1]}
+
+
+def pack_for_rewards(rows: Sequence[np.ndarray], padding_token: int | None) -> dict[str, Any]:
+    """A reward is read where transformers reads it: at the last token that is not the padding token."""
+    ends = [np.flatnonzero(row != padding_token).max(initial=0) for row in rows]
+    return _join(rows, [np.arange(len(row)) == end for row, end in zip(rows, ends, strict=True)])
+
+
+def _join(rows: Sequence[np.ndarray], is_scored: Sequence[np.ndarray]) -> dict[str, Any]:
+    tokens, shared = torch.from_numpy(np.concatenate(rows)).long(), share_prefixes(rows)
     return {
-        "shared": list(shared) if len(shared[0]) <= (1 - _WORTH_SHARING) * len(tokens) else None,
         "tokens": tokens,
         "positions": torch.cat([torch.arange(len(row)) for row in rows]),
         "lengths": [len(row) for row in rows],
-        "scored": scored,
-        "targets": tokens[scored + 1],
-        "targets_per_row": [int(mask.sum()) for mask in predicts],
+        "shared": list(shared) if len(shared[0]) <= (1 - _WORTH_SHARING) * len(tokens) else None,
+        "scored": torch.from_numpy(np.flatnonzero(np.concatenate(is_scored))),
+        "targets_per_row": [int(mask.sum()) for mask in is_scored],
     }
+
+
+def on_device(batch: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+    moved = {name: value.to(device) if torch.is_tensor(value) else value for name, value in batch.items()}
+    return {**moved, "shared": batch["shared"] and [index.to(device) for index in batch["shared"]]}
+
+
+def by_row(values: torch.Tensor, batch: Mapping[str, Any]) -> torch.Tensor:
+    """[rows, most targets] from a value for each target, with zeros after a row's last."""
+    return pad_sequence(list(values.split(batch["targets_per_row"])), batch_first=True)
 
 
 @dataclass
@@ -56,6 +74,19 @@ class Forward:
             loss = nn.functional.cross_entropy(states.float(), targets, reduction="sum")
             hits = (states.argmax(-1) == targets).sum()
         return loss, hits, router_loss
+
+    def log_probs(
+        self, model: Any, states: torch.Tensor, targets: torch.Tensor, temperature: float = 1.0
+    ) -> torch.Tensor:
+        if self.logit_shape and (head := plain_head(model)):
+            return linear_log_probs(
+                states, head.weight, head.bias, targets, self.logit_shape.at_temperature(temperature)
+            )
+        return -nn.functional.cross_entropy(states.float() / temperature, targets, reduction="none")
+
+    def rewards(self, model: Any, batch: Mapping[str, Any]) -> torch.Tensor:
+        """Of a reward model, for a batch from `pack_for_rewards`."""
+        return model.score(self.states(model, batch)[0])[:, 0].float()
 
     def states(self, model: Any, batch: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
         """At the scored positions: the head's input, or the logits where the head is not ours to apply."""
@@ -109,6 +140,9 @@ class Forward:
                 hooks.enter_context(model.get_output_embeddings().register_forward_pre_hook(take_states, prepend=True))
             if self.neftune_alpha and model.training:
                 hooks.enter_context(model.get_input_embeddings().register_forward_hook(add_noise))
+            if is_reward_model(model):
+                hidden = without_peft(model).base_model(**inputs, use_cache=False).last_hidden_state
+                return hidden, hidden.new_zeros(())
             output = model(
                 **inputs, use_cache=False, **({"output_router_logits": True} if self.with_router_loss else {})
             )
@@ -116,11 +150,19 @@ class Forward:
         return states, router_loss * sum(lengths) if torch.is_tensor(router_loss) else states.new_zeros(())
 
 
+def without_peft(model: Any) -> Any:
+    return model.get_base_model() if hasattr(model, "peft_config") else model
+
+
+def is_reward_model(model: Any) -> bool:
+    return hasattr(without_peft(model), "score")
+
+
 def plain_head(model: Any) -> nn.Linear | None:
     """The output layer, unless it is more than a matrix and a bias, as it is under an adapter."""
     head = model.get_output_embeddings()
     if copies := getattr(head, "modules_to_save", None):
-        head = next(iter(copies.values()))
+        head = head.original_module if head.disable_adapters else next(iter(copies.values()))
     return head if type(head) is nn.Linear else None
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from modeling.llm.blocks import find_blocks
-from modeling.llm.probe import agree, sample_logits
+from modeling.llm.probe import agree, sample_states
 from modeling.llm.source import ModelSource
 from trainyard.errors import UserError
 
@@ -50,10 +50,13 @@ def deepen(model: Any, source: ModelSource, new_blocks: int, groups: int) -> Any
     except RuntimeError:  # the kind of a block depends on its number
         raise refusal from None
     deeper.tie_weights()
-    deeper.generation_config = model.generation_config
-    if model.device.type != "meta" and not agree(sample_logits(deeper.to(model.device)), sample_logits(model), model):
+    if not source.gives_rewards:
+        deeper.generation_config = model.generation_config
+    if model.device.type != "meta" and not agree(sample_states(deeper.to(model.device)), sample_states(model), model):
         raise refusal
     deeper.requires_grad_(False)
     for index in copies:
         deeper.get_submodule(prefix)[index].requires_grad_(True)
+    if source.gives_rewards:
+        deeper.score.requires_grad_(True)
     return deeper

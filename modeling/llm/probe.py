@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from modeling.chunked_loss import LogitShape
-from modeling.llm.forward import Forward, pack, plain_head
+from modeling.llm.forward import Forward, on_device, pack, plain_head
 from modeling.packed_attention import PACKED
 
 logger = logging.getLogger(__name__)
@@ -37,9 +37,8 @@ def choose_forward(model: Any, attention: str | None) -> tuple[Forward, str]:
     return forward, attention or model.config._attn_implementation
 
 
-def sample_logits(model: Any) -> torch.Tensor:
-    with torch.no_grad():
-        return model.eval()(input_ids=torch.tensor(_ROWS[0], device=model.device)[None], use_cache=False).logits
+def sample_states(model: Any) -> torch.Tensor:
+    return _states(model.eval(), Forward(most_padding=0))
 
 
 def agree(ours: torch.Tensor, theirs: torch.Tensor, model: Any) -> bool:
@@ -52,8 +51,8 @@ def _setting(model: Any, name: str) -> Any:
 
 
 def _batch(model: Any, *rows: np.ndarray) -> dict[str, Any]:
-    batch = pack(rows, [np.ones(len(row), dtype=bool) for row in rows])
-    return {name: value.to(model.device) if torch.is_tensor(value) else value for name, value in batch.items()}
+    rows = tuple(row % _setting(model, "vocab_size") for row in rows)
+    return on_device(pack(rows, [np.ones(len(row), dtype=bool) for row in rows]), model.device)
 
 
 def _measure_logit_shape(model: Any) -> LogitShape | None:
@@ -64,7 +63,7 @@ def _measure_logit_shape(model: Any) -> LogitShape | None:
     known[:2] = torch.tensor([_TINY, _HUGE])
     try:
         with head.register_forward_hook(lambda _head, _args, output: known.expand(output.shape).clone()):
-            shaped = sample_logits(model)[0, 0].float()
+            shaped = sample_states(model)[0].float()
         scale, ceiling = shaped[0].item() / _TINY, shaped[1].item()
         cap = ceiling if ceiling < scale * _HUGE / 2 else None
         shape = LogitShape(1.0 if math.isclose(scale, 1, rel_tol=1e-6) else scale, cap)
@@ -95,7 +94,10 @@ def _short_window(model: Any) -> Iterator[None]:
 
 
 def _obstacle_to_packing(model: Any, packed: Forward, alone: torch.Tensor) -> str | None:
-    if not (model._supports_attention_backend and model._supports_flash_attn):
+    decoder = model.get_decoder()
+    if not any(
+        getattr(part, "_supports_attention_backend", False) and part._supports_flash_attn for part in (model, decoder)
+    ):
         return "the model has no variable-length attention"
     if others := set(_setting(model, "layer_types") or ()) - {"full_attention", "sliding_attention"}:
         return f"the model has layers of the type {min(others)}"

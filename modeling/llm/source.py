@@ -2,9 +2,10 @@
 
 import copy
 import json
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,14 @@ import torch
 import transformers
 from peft import PeftModel
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    LlamaConfig,
+    PreTrainedTokenizerFast,
+)
 
 from modeling.byte_tokenizer import new_byte_tokenizer
 from modeling.model_source import find_model
@@ -31,6 +39,8 @@ class ModelSource:
     """The hub id or folder of the base weights. None stands for random ones."""
     adapter: Path | None = None
     trust_remote_code: bool = False
+    gives_rewards: bool = False
+    """Whether the head is one number, as in transformers' sequence classifiers."""
 
     @classmethod
     def open(cls, name: str, trust_remote_code: bool = False) -> "ModelSource":
@@ -68,6 +78,27 @@ class ModelSource:
         )
         return cls(config, tokenizer)
 
+    def as_reward_model(self) -> "ModelSource":
+        config = copy.deepcopy(self.config)
+        config.num_labels = 1
+        if self.setting("pad_token_id") is None:  # without one, transformers refuses batches
+            padding = self.tokenizer.pad_token_id
+            config.get_text_config().pad_token_id = self.tokenizer.eos_token_id if padding is None else padding
+        return replace(self, config=config, gives_rewards=True)
+
+    @property
+    def holds_reward_head(self) -> bool:
+        if self.adapter:
+            return self.adapter_settings.get("task_type") == "SEQ_CLS"
+        return any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
+
+    @property
+    def signature(self) -> list[Any]:
+        """Changes when the stored weights do."""
+        folders = [*([self.fetch_weights()] if self.base_name else []), *([self.adapter] if self.adapter else [])]
+        files = sorted(file for folder in folders for file in folder.glob("*model*") if file.is_file())
+        return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+
     def setting(self, name: str) -> Any:
         """Of the text model, where the config has several parts."""
         return getattr(self.config.get_text_config(), name, None)
@@ -92,9 +123,9 @@ class ModelSource:
 
     def load_base(self, dtype: torch.dtype, device: torch.device, quantization: Any = None) -> Any:
         if self.base_name is None:
-            return self._from_config(self.config, dtype).to(device)
-        with _explained(self.base_name):
-            model, report = AutoModelForCausalLM.from_pretrained(
+            return self._with_blank_score(self._from_config(self.config, dtype).to(device))
+        with _explained(self.base_name), _without_load_report(self.gives_rewards):
+            model, report = self._auto_class.from_pretrained(
                 self.fetch_weights(),
                 config=copy.deepcopy(self.config),
                 dtype=dtype,
@@ -103,19 +134,33 @@ class ModelSource:
                 output_loading_info=True,
                 **({"quantization_config": quantization} if quantization else {}),
             )
-        if missing := sorted(report["missing_keys"]):  # transformers would fill them at random
+        if "score.weight" in report["missing_keys"]:
+            self._with_blank_score(model)
+        if missing := sorted(set(report["missing_keys"]) - {"score.weight"}):  # transformers would fill them at random
             raise UserError(f"--model: {self.base_name} lacks {len(missing)} weight(s), such as {missing[0]}")
+        return model
+
+    def _with_blank_score(self, model: Any) -> Any:
+        """A new reward head prefers nothing."""
+        if self.gives_rewards:
+            nn.init.zeros_(model.score.weight)
         return model
 
     def with_adapter(self, base: Any, trainable: bool = False) -> Any:
         """`base` under the adapter that `--model` names, if it names one."""
         if self.adapter is None:
             return base
-        with _explained(str(self.adapter)):
+        with _explained(str(self.adapter)), warnings.catch_warnings():
+            if base.device.type == "meta":  # a skeleton takes no values, and needs none
+                warnings.simplefilter("ignore")
             return PeftModel.from_pretrained(base, self.adapter, is_trainable=trainable, torch_device="cpu")
 
+    @property
+    def _auto_class(self) -> Any:
+        return AutoModelForSequenceClassification if self.gives_rewards else AutoModelForCausalLM
+
     def _from_config(self, config: Any, dtype: torch.dtype) -> Any:
-        return AutoModelForCausalLM.from_config(
+        return self._auto_class.from_config(
             copy.deepcopy(config), dtype=dtype, trust_remote_code=self.trust_remote_code
         )
 
@@ -137,6 +182,17 @@ def _parameters_on_meta() -> Iterator[None]:
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):
         yield
+
+
+@contextmanager
+def _without_load_report(is_expected: bool) -> Iterator[None]:
+    """A language model has a head that a reward model lacks, and the other way round."""
+    level = transformers.utils.logging.get_verbosity()
+    transformers.utils.logging.set_verbosity(transformers.utils.logging.ERROR if is_expected else level)
+    try:
+        yield
+    finally:
+        transformers.utils.logging.set_verbosity(level)
 
 
 @contextmanager

@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 from dataclasses import dataclass
 from datetime import datetime
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -25,7 +27,7 @@ _BUILT_IN = {
     },
 }
 _QUESTION, _ANSWER = {"role": "user", "content": "probeQuestion"}, {"role": "assistant", "content": "probeAnswer"}
-_FIXED_DAY = datetime(2025, 1, 1)  # some templates print today's date, which would change the data overnight
+_MARK = "probeMark"
 
 
 class UnfitConversation(Exception):
@@ -73,10 +75,9 @@ class ChatTemplate:
             return self._tokenizer.apply_chat_template(
                 messages,
                 tools=tools or None,
-                chat_template=self.source,
+                chat_template=_with_fixed_date(self.source),
                 add_generation_prompt=as_prompt,
                 tokenize=False,
-                strftime_now=_FIXED_DAY.strftime,
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise UnfitConversation(f"the chat template ({self.name}) fails: {error}") from None
@@ -96,21 +97,34 @@ class ChatTemplate:
             passages.append(Passage(text, [*earlier, (0 if loss_scale == "all" else start, len(text))]))
         return passages
 
+    def whole(self, messages: list[Message], tools: list[Any] | None, as_prompt: bool = False) -> str:
+        """As `render`, but nothing may get lost."""
+        self._check_fit(messages, tools)
+        return self.render(messages, tools, as_prompt)
+
     def _up_to_answer(self, messages: list[Message], tools: list[Any] | None) -> tuple[str, int]:
         """The text through the last answer's end token, and where that answer starts."""
-        prompt = self.render(messages[:-1], tools, as_prompt=True)
-        text = self.render(messages, tools).removesuffix(self._trailer)
-        text += "" if self._closes_answers else self.end_token
-        if text.startswith(prompt):
-            return text, len(prompt)
-        shared = len(os.path.commonprefix([prompt, text]))  # noqa: RUF071 (these are not paths)
-        answer_at = text.rfind(messages[-1]["content"].strip() or "\0", 0, -len(self.end_token))
-        question_at = prompt.rfind(messages[-2]["content"].strip())
-        if question_at >= 0 and shared >= question_at + len(messages[-2]["content"].strip()):
-            return text, shared  # only the answer's header differs, as when the prompt opens a `<think>`
-        if answer_at < 0:
-            raise UnfitConversation(f"the chat template ({self.name}) hides where the answer starts")
-        return prompt + text[answer_at:], len(prompt)
+        *history, answer = messages
+        prompt, text = self.render(history, tools, as_prompt=True), self.render(messages, tools)
+        content, start = answer["content"].strip(), len(prompt)
+        if not text.startswith(prompt):
+            # The history or the answer's header changes once there is an answer. Compare what follows the history.
+            marked = [*history[:-1], {**history[-1], "content": history[-1]["content"] + _MARK}]
+            header = self.render(marked, tools, as_prompt=True).rpartition(_MARK)[2]
+            _, is_marked, rest = self.render([*marked, answer], tools).partition(_MARK)
+            if not (is_marked and prompt.endswith(header)):
+                raise UnfitConversation(f"the chat template ({self.name}) hides where the answer starts")
+            shared = len(os.path.commonprefix([header, rest]))  # noqa: RUF071 (these are not paths)
+            shared -= shared < len(header) and header[shared - 1] == "<"  # not half of a `<think>`
+            text, start = prompt.removesuffix(header) + rest, len(prompt) - len(header) + shared
+        text = text.removesuffix(self._trailer) + ("" if self._closes_answers else self.end_token)
+        if all(part.strip() in text[start:] for part in content.removeprefix("<think>").split("</think>")):
+            return text, start
+        if answer.get("tool_calls"):
+            raise UnfitConversation(f"the chat template ({self.name}) would drop the text beside a tool call")
+        # The template strips reasoning even from the last turn, which is where the model must learn it.
+        content = content.removeprefix("<think>").lstrip() if prompt.rstrip().endswith("<think>") else content
+        return prompt + content + self.end_token, len(prompt)
 
     def _find_dropped_parts(self) -> set[str]:
         """Many templates skip what they do not know, without a word."""
@@ -140,6 +154,13 @@ class ChatTemplate:
             raise UnfitConversation(
                 f"the chat template ({self.name}) would drop `{lost[0]}`. --template chatml and plain keep it"
             )
+
+
+@lru_cache(maxsize=16)
+def _with_fixed_date(source: str) -> str:
+    """Some templates print today's date, which would change the data overnight."""
+    call = r"""strftime_now\(\s*["']([^"']*)["']\s*\)"""
+    return re.sub(call, lambda match: json.dumps(datetime(2025, 1, 1).strftime(match[1])), source)
 
 
 def added_bos(tokenizer: Any) -> str | None:

@@ -4,9 +4,9 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
+from data_prep.llm.columns import Purpose, parse_renames
 from data_prep.llm.encoding import Encoding
-from data_prep.llm.prepare import SAMPLE, DataSettings, prepare
-from data_prep.llm.shapes import parse_renames
+from data_prep.llm.prepare import PROMPT_SAMPLE, SAMPLE, DataSettings, prepare
 from data_prep.llm.summary import log_data
 from data_prep.prepared import SPLITS, open_split, read_report
 from modeling.llm.source import ModelSource
@@ -29,8 +29,15 @@ class TextData:
     """None if there was no conversation to render."""
 
 
-def load_data(run: Run[Any], source: ModelSource, loss_scale: LossScale, **script_settings: Any) -> TextData:
-    """Prepares on rank 0, and shows the result."""
+def load_data(
+    run: Run[Any],
+    source: ModelSource,
+    purpose: Purpose,
+    loss_scale: LossScale = "default",
+    room: int = 0,
+    **script_settings: Any,
+) -> TextData:
+    """Prepares on rank 0, and shows the result. `room` is for the tokens that will follow a row."""
     options: LanguageModelOptions = run.options
     template = ChatTemplate(source.tokenizer, options.template, read_system(options.system))
     evaluates_given_data = options.eval_only and options.eval_data
@@ -40,16 +47,20 @@ def load_data(run: Run[Any], source: ModelSource, loss_scale: LossScale, **scrip
         eval_ratio=options.eval_ratio,
         seed=options.seed,
         skip_bad_rows=options.on_bad_rows == "skip",
-        renames=parse_renames(options.columns),
+        renames=parse_renames(options.columns, purpose),
         text_rows=options.txt_rows,
         encoding=Encoding(
-            _max_length(options, source), options.truncation_strategy, loss_scale, source.setting("vocab_size")
+            purpose,
+            max_length(options, source, room),
+            options.truncation_strategy,
+            loss_scale,
+            source.setting("vocab_size"),
         ),
         **script_settings,
     )
     if not (settings.train_data or settings.model_name or evaluates_given_data):
         logger.info("There is no --train_data, so this run uses the built-in sample")
-        settings.train_data = [str(SAMPLE)]
+        settings.train_data = [str(PROMPT_SAMPLE if purpose == "prompts" else SAMPLE)]
     workers = options.preprocessing_num_workers
     folder = run.prepare(lambda: prepare(settings, source.tokenizer, template, options.cache_dir, workers))
     splits, report = [open_split(folder, name) for name in SPLITS], read_report(folder)
@@ -62,12 +73,14 @@ def load_data(run: Run[Any], source: ModelSource, loss_scale: LossScale, **scrip
     return TextData(train, evaluation, report, template if report["has_conversations"] else None)
 
 
-def _max_length(options: LanguageModelOptions, source: ModelSource) -> int:
+def max_length(options: LanguageModelOptions, source: ModelSource, room: int = 0) -> int:
     context = source.setting("max_position_embeddings")
     if not context or context < 0:
         return options.max_length or DEFAULT_MAX_LENGTH
-    if options.max_length and options.max_length > context:
+    length = options.max_length or max(4, min(context - room, DEFAULT_MAX_LENGTH))
+    if length + room > context:
+        wanted = f"--max_length {length}" + (f" with --max_completion_length {room}" if room else "")
         if not source.setting("rope_parameters"):
-            raise UserError(f"--max_length {options.max_length} is more than the model's {context} positions")
-        logger.info("--max_length %d goes beyond the model's context of %d", options.max_length, context)
-    return options.max_length or min(context, DEFAULT_MAX_LENGTH)
+            raise UserError(f"{wanted} is more than the model's {context} positions")
+        logger.info("%s goes beyond the model's context of %d", wanted, context)
+    return length

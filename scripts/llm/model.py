@@ -1,10 +1,8 @@
 """The language model of one run: checked, then loaded and tuned on each rank, and exported at the end."""
 
 import logging
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,39 +10,33 @@ import torch
 from torch import nn
 
 from modeling.llm import export
-from modeling.llm.adalora import Pruner
-from modeling.llm.forward import Forward, plain_head
-from modeling.llm.probe import choose_forward
+from modeling.llm.adalora import Pruner, orthogonality_loss
+from modeling.llm.blocks import switch_off_dropout
+from modeling.llm.forward import Forward, plain_head, without_peft
 from modeling.llm.source import ModelSource
 from modeling.llm.template import ChatTemplate
+from modeling.packed_attention import PACKED
 from scripts.llm import tuners
+from scripts.llm.data import TextData
+from scripts.llm.loading import load, quiet_peft, with_adapter_merged
 from scripts.llm.options import ADAPTERS, LanguageModelOptions
 from training.options import DTYPES
 from training.run import Run
-from training.task import Weights
+from training.task import Batch, Sums, Task, Weights
 from trainyard.errors import UserError
 
 logger = logging.getLogger(__name__)
-_CPU = torch.device("cpu")
-
-
-def open_source(run: Run[Any]) -> ModelSource:
-    options = run.options
-    if not options.model:
-        return ModelSource.new(options.hidden_size, options.num_hidden_layers, options.num_attention_heads)
-    if run.world.size > 1:
-        run.prepare(lambda: bool(ModelSource.open(options.model, options.trust_remote_code)))  # one download for all
-    source = ModelSource.open(options.model, options.trust_remote_code)
-    return replace(source, base_name=None, adapter=None) if options.from_scratch else source
 
 
 class TunedModel:
-    """`forward` is known once `build` has run."""
+    """`forward`, and `cached_attention` for generating, are known once `build` has run."""
 
-    def __init__(self, run: Run[Any], source: ModelSource) -> None:
+    def __init__(self, run: Run[Any], source: ModelSource, without_dropout: bool = False) -> None:
         options: LanguageModelOptions = run.options
         self._run, self._options, self._source = run, options, source
         self._stage = run.deepspeed.stage if run.deepspeed else None
+        self._without_dropout, self.is_sharded = without_dropout, self._stage == 3
+        self.cached_attention = "sdpa"
         self._pissa_start: Weights = {}
         self._model: Any = None
         self.forward = Forward()
@@ -54,7 +46,13 @@ class TunedModel:
         self._continues_adapter = kind == options.train_type != "adalora"  # whose pruned ranks are gone
         own_weight = source.setting("router_aux_loss_coef")
         weight = own_weight if options.router_aux_loss_coef is None else options.router_aux_loss_coef
-        self.router_loss_weight = weight if own_weight is not None else 0.0
+        side_weights = {
+            "router_loss": own_weight is not None and not source.gives_rewards and weight,
+            "orthogonality_loss": options.train_type == "adalora"
+            and not options.eval_only
+            and options.adalora_orth_reg_weight,
+        }
+        self._side_weights = {name: weight for name, weight in side_weights.items() if weight}
         if options.router_aux_loss_coef and own_weight is None:
             raise UserError("--router_aux_loss_coef: this model has no loss that balances experts")
         tuners.check_device_and_stage(options, run.world.device, self._stage)
@@ -78,7 +76,7 @@ class TunedModel:
                 f"--model is an adapter ({source.adapter_settings['peft_type']}), which is merged before a new one is "
                 "added. That needs --merge_lora true, and no --quant_bits"
             )
-        with _quiet():
+        with quiet_peft():
             skeleton = source.skeleton(torch.float32)
             for name, module in skeleton.named_modules():
                 if self._stage and name.endswith(".experts") and isinstance(module, nn.ModuleList):
@@ -87,24 +85,19 @@ class TunedModel:
                 tuners.apply_tuner(skeleton, source, options, total_steps=10**9)
 
     def build(self) -> nn.Module:
-        """Under ZeRO-3, only rank 0 reads the weights, on the CPU. The engine deals them out."""
-        run, options, source = self._run, self._options, self._source
-        if source.base_name:
-            run.on_main(source.fetch_weights)
-        with run.watchdog.paused(), _quiet():
-            model = self._load_base()
-            self.forward, attention = run.world.on_main(lambda: choose_forward(model, options.attn_impl))
+        run, options = self._run, self._options
+        dtype = DTYPES["fp32" if options.train_type == "full" else options.precision or "fp32"]
+        model, self.forward, attention = load(run, self._source, dtype, self.is_sharded, tuners.quantization(options))
+        self.forward.with_router_loss = "router_loss" in self._side_weights
+        self.cached_attention = attention if attention != PACKED else model.config._attn_implementation
+        if self._without_dropout:
+            switch_off_dropout(model)
+        with run.watchdog.paused(), quiet_peft():
             torch.manual_seed(options.seed)  # the same start, whatever loading and probing drew
             model = self._model = self._tune(model)
-            base = model.get_base_model() if hasattr(model, "peft_config") else model
-            base.set_attn_implementation(attention)
             run.world.on_main(lambda: None)  # wait for the slowest, without a timeout
-        self.forward.with_router_loss = bool(self.router_loss_weight)
-        if self._stage == 3 and self.forward.most_padding == 0:
-            raise UserError("this model can be neither packed nor padded, which rules out ZeRO-3. Use zero2")
-        if self._stage == 3:
-            self.forward.most_padding = 1  # all ranks must call the model equally often
-        if not (self.forward.logit_shape and plain_head(model)):
+        (base := without_peft(model)).set_attn_implementation(attention)
+        if not (self._source.gives_rewards or (self.forward.logit_shape and plain_head(model))):
             logger.info("The head is not a plain linear layer here, so it makes logits for every position")
         if options.gradient_checkpointing:
             if not base.supports_gradient_checkpointing:
@@ -116,14 +109,6 @@ class TunedModel:
             _apply_liger_kernel_to_instance(base, cross_entropy=False, fused_linear_cross_entropy=False)
         return model
 
-    def _load_base(self) -> Any:
-        options, world = self._options, self._run.world
-        dtype = DTYPES["fp32" if options.train_type == "full" else options.precision or "fp32"]
-        if self._stage == 3 and not world.is_main:
-            return self._source.skeleton(dtype)
-        on_cpu = self._stage == 3 or self._source.base_name is None
-        return self._source.load_base(dtype, _CPU if on_cpu else world.device, tuners.quantization(options))
-
     def _tune(self, model: Any) -> Any:
         options, source = self._options, self._source
         if self._continues_adapter or options.eval_only:
@@ -133,23 +118,57 @@ class TunedModel:
                 model.requires_grad_(False)
                 min(model.parameters(), key=torch.numel).requires_grad_(True)
         else:
-            if source.adapter and model.device.type != "meta":
-                model = export.merged(source.with_adapter(model))
-            model = tuners.apply_tuner(model, source, options, self._run.total_steps)
+            model = tuners.apply_tuner(with_adapter_merged(model, source), source, options, self._run.total_steps)
         trainable = {name: value for name, value in model.named_parameters() if value.requires_grad}
         for parameter in trainable.values():
             parameter.data = parameter.data.float()
         if options.init_weights.startswith("pissa") and self._run.world.is_main and not self._continues_adapter:
             factors = [name for name in trainable if ".lora_A." in name or ".lora_B." in name]
-            self._pissa_start = {name: trainable[name].detach().to(_CPU, copy=True) for name in factors}
+            self._pissa_start = {name: trainable[name].detach().to("cpu", copy=True) for name in factors}
         if options.train_type == "adalora" and not options.eval_only:
             self.update_rule.prune = Pruner(model)
         return model
 
-    def export(self, weights: Weights, folder: Path, template: ChatTemplate | None) -> None:
+    def counts(self, batch: Batch, **counts: float) -> dict[str, float]:
+        """The script's counts, with those of the loss terms that the model or the tuner brings."""
+        side_counts = {"router_loss": len(batch["tokens"]), "orthogonality_loss": len(batch["lengths"])}
+        return {**counts, **{name: side_counts[name] for name in self._side_weights}}
+
+    def sums(self, model: Any, batch: Batch, router_loss: torch.Tensor, **sums: torch.Tensor) -> Sums:
+        """Likewise for the sums."""
+        if "router_loss" in self._side_weights:
+            sums["router_loss"] = router_loss
+        if "orthogonality_loss" in self._side_weights:
+            sums["orthogonality_loss"] = orthogonality_loss(model) * len(batch["lengths"])
+        return sums
+
+    @property
+    def has_side_losses(self) -> bool:
+        return bool(self._side_weights)
+
+    def task(self, data: TextData, loss_weights: Mapping[str, float], **script_parts: Any) -> Task:
+        options, gives_rewards = self._options, self._source.gives_rewards
+        loader = "peft.AutoPeftModel" if self.is_adapter and not options.merge_lora else "transformers.AutoModel"
+        kind, head = ("reward", "SequenceClassification") if gives_rewards else ("causal language", "CausalLM")
+        return Task(
+            train=data.train,
+            eval=data.eval,
+            data_report=data.report,
+            build_model=script_parts.pop("build_model", self.build),
+            export=partial(self._export, template=data.template),
+            loss_weights={**loss_weights, **self._side_weights},
+            description=f"A {kind} model. Open it with `{loader}For{head}.from_pretrained`.",
+            update_rule=self.update_rule,
+            exports_frozen=options.train_type == "llamapro"
+            or bool(options.freeze_parameters or options.freeze_parameters_ratio),
+            export_settings={"merge_lora": options.merge_lora, "export_dtype": options.export_dtype},
+            **script_parts,
+        )
+
+    def _export(self, weights: Weights, folder: Path, template: ChatTemplate | None) -> None:
         options, source, model = self._options, self._source, self._model
         dtype = DTYPES[options.export_dtype or options.precision or "fp32"]
-        with _quiet():
+        with quiet_peft():
             if not self.is_adapter:
                 export.save_model(model, weights, source, dtype, folder)
             else:
@@ -160,11 +179,3 @@ class TunedModel:
                         source, adapter, not self._continues_adapter and bool(source.adapter), dtype, folder
                     )
             export.save_tokenizer(model, source.tokenizer, template, folder)
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """peft warns of what it has set right by itself, and of ties that the export takes care of."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="peft")
-        yield

@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 from data_prep.llm.encoding import Truncation
 from data_prep.llm.records import TextRows
-from data_prep.llm.shapes import parse_renames
 from data_prep.llm.sources import with_absolute_path
 from modeling.llm.galore import Projection
 from training.command_line import default_of, fields_of, option
@@ -145,7 +144,6 @@ class LanguageModelOptions(TrainingOptions):
         )
         self.attn_impl = "flash_attention_2" if self.attn_impl == "flash_attn" else self.attn_impl
         self.init_weights = self.init_weights.lower()
-        parse_renames(self.columns)
         self._check_new_model()
         self._check_tuner()
 

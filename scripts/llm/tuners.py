@@ -7,10 +7,12 @@ from typing import Any
 
 import peft
 import torch
+from peft.tuners.lora import ParamWrapper
 from transformers import BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
 from modeling.llm.blocks import find_blocks, freeze
+from modeling.llm.forward import is_reward_model
 from modeling.llm.galore import GaLore, projected_weights
 from modeling.llm.lisa import Lisa
 from modeling.llm.llamapro import deepen
@@ -78,9 +80,15 @@ def apply_tuner(model: Any, source: ModelSource, options: LanguageModelOptions, 
         return model
     _check_names(model, options)
     try:
-        return peft.get_peft_model(model, _adapter_config(model, options, total_steps))
+        model = peft.get_peft_model(model, _adapter_config(model, options, total_steps))
+        if options.init_weights.startswith("pissa") and any(isinstance(part, ParamWrapper) for part in model.modules()):
+            raise ValueError("PiSSA cannot split the weights of experts (ParamWrapper)")
     except (ValueError, TypeError, re.error) as error:
-        raise UserError(f"--train_type {options.train_type}: {' '.join(str(error).split())[:400]}") from None
+        advice = ". Spare the experts with --target_modules q_proj k_proj v_proj o_proj" * (
+            "ParamWrapper" in str(error)
+        )
+        raise UserError(f"--train_type {options.train_type}: {' '.join(str(error).split())[:400]}{advice}") from None
+    return model
 
 
 def update_rule(options: LanguageModelOptions) -> UpdateRule:
@@ -115,20 +123,21 @@ def _check_names(model: Any, options: LanguageModelOptions) -> None:
 
 
 def _targets(model: Any, options: LanguageModelOptions) -> list[str] | str:
-    if options.target_regex or options.is_default("target_modules"):
+    has_other_parts = model.config.get_text_config() is not model.config  # a vision tower, which text never reaches
+    if options.target_regex or (options.is_default("target_modules") and not has_other_parts):
         return options.target_regex or "all-linear"
-    head = model.get_output_embeddings()
+    inside = set(model.get_decoder().modules()) - {model.get_output_embeddings(), getattr(model, "score", None)}
     linear = [
-        name.rpartition(".")[2]
+        name if has_other_parts else name.rpartition(".")[2]
         for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear | Conv1D) and module is not head
+        if isinstance(module, torch.nn.Linear | Conv1D) and module in inside
     ]
     return sorted({each for name in options.target_modules for each in (linear if name == "all-linear" else [name])})
 
 
 def _adapter_config(model: Any, options: LanguageModelOptions, total_steps: int) -> Any:
     shared: dict[str, Any] = {
-        "task_type": "CAUSAL_LM",
+        "task_type": "SEQ_CLS" if is_reward_model(model) else "CAUSAL_LM",
         "target_modules": _targets(model, options),
         "modules_to_save": options.modules_to_save or None,
     }

@@ -1,0 +1,62 @@
+"""The options that GRPO and PPO share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from scripts.llm.options import LanguageModelOptions
+from scripts.llm.reward_functions import with_absolute_file
+from training.command_line import option
+from trainyard.errors import UserError
+
+_rewards = partial(option, group="rewards")
+_sampling = partial(option, group="sampling")
+# A new model knows no words, so it must be free to try every token.
+DEMO = {
+    "max_completion_length": 1,
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": 0,
+    "eval_ratio": 0.15,
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+}
+
+
+@dataclass
+class OnlineOptions(LanguageModelOptions):
+    reward_funcs: list[str] = _rewards([], "accuracy, format, length, repetition, or your file.py:function")
+    reward_model: str | None = _rewards(
+        None, "The final/ of train_preference.py --method rm, or the like", is_path=True
+    )
+    reward_weights: list[float] = _rewards([], "One for each function, then one for the model (default: all 1)")
+    ref_model: str | None = _rewards(None, "What the KL is measured from (default: --model as it starts)", is_path=True)
+
+    max_completion_length: int = _sampling(512, "Most tokens in a completion; --max_length is the prompt's", at_least=1)
+    temperature: float = _sampling(0.9, "Of the policy, in sampling and in the loss", at_least=1e-3)
+    top_p: float = _sampling(0.9, "Share of the probability to draw from", at_least=1e-6, at_most=1)
+    top_k: int = _sampling(50, "Most tokens to draw from; 0: all", at_least=0)
+
+    @classmethod
+    def defaults_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        defaults = {**super().defaults_for(given), "metric_for_best_model": "eval_reward", "num_train_epochs": 1.0}
+        if given.get("model") and not given.get("from_scratch"):
+            defaults["learning_rate"] = 1e-6 if given.get("train_type") == "full" else 1e-5
+        if not (given.get("train_data") or given.get("reward_model")):
+            defaults["reward_funcs"] = ["accuracy"]  # which the built-in sample is made for
+        return {**defaults, **(DEMO if cls.is_demo(given) else {})}
+
+    @staticmethod
+    def is_demo(given: Mapping[str, Any]) -> bool:
+        return not (given.get("model") or given.get("train_data"))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.reward_funcs = [*map(with_absolute_file, self.reward_funcs)]
+        if not (count := len(self.reward_funcs) + bool(self.reward_model)):
+            raise UserError("give --reward_funcs, --reward_model or both")
+        if self.reward_weights and len(self.reward_weights) != count:
+            raise UserError(f"--reward_weights needs {count} number(s): one for each function, then one for the model")
+        if self.truncation_strategy == "right":
+            raise UserError("--truncation_strategy right would cut off the question. Use left or delete")

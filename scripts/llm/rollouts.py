@@ -1,0 +1,201 @@
+"""What GRPO and PPO do before a step: sample completions, reward them, and ask the reference model about them."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from data_prep.llm.collator import Row, extra
+from modeling.llm.blocks import switch_off_dropout
+from modeling.llm.export import end_token_ids
+from modeling.llm.forward import Forward, on_device, pack, pack_for_rewards, without_peft
+from modeling.llm.rewards import SOLUTION_COLUMNS
+from modeling.llm.rollout import Sampling, sample_completions
+from modeling.llm.template import ChatTemplate, UnfitConversation
+from scripts.llm.data import load_data
+from scripts.llm.loading import load_frozen, open_named, open_reference, open_source
+from scripts.llm.model import TunedModel
+from scripts.llm.online_options import OnlineOptions
+from scripts.llm.reward_functions import RewardFunction
+from training.run import Run
+from training.task import Batch, Sums, Task
+from trainyard import durable, run_folder
+from trainyard.errors import UserError
+
+_SHOWN_COMPLETIONS = 32
+
+
+class Rollouts:
+    """Frozen models hang in the policy's `companions`, so that ZeRO-3 shards them too. They are never saved."""
+
+    def __init__(self, run: Run[Any], copies: int, needs_reference: bool) -> None:
+        options: OnlineOptions = run.options
+        self._run, self._options, self._copies, self._needs_reference = run, options, copies, needs_reference
+        if options.ref_model and not needs_reference:
+            raise UserError("--ref_model does nothing while the weight of the KL is 0")
+        self._functions = [RewardFunction.find(spelled) for spelled in options.reward_funcs]
+        self._names = [f"reward_{function.name}" for function in self._functions] + ["reward_model"] * bool(
+            options.reward_model
+        )
+        if len(set(self._names)) < len(self._names):
+            raise UserError("--reward_funcs: two rewards have the same name")
+        self._source = open_source(run)
+        self._reference = open_reference(run, self._source) if needs_reference else None
+        self._judge = open_named(run, "reward_model", may_give_rewards=True) if options.reward_model else None
+        if self._judge and not (
+            self._judge.holds_reward_head and (self._judge.adapter or self._judge.config.num_labels == 1)
+        ):
+            raise UserError("--reward_model must be a sequence classifier with one output, such as --method rm makes")
+        self._judge_template = ChatTemplate(self._judge.tokenizer) if self._judge else None
+        self.tuned = TunedModel(run, self._source, without_dropout=True)
+        needed = SOLUTION_COLUMNS if "accuracy" in options.reward_funcs else ()
+        self._data = load_data(run, self._source, "prompts", room=options.max_completion_length, needs_one_of=needed)
+        for function in self._functions:
+            function.check_columns(self._data.report["other_columns"])
+        self._forwards: dict[str, Forward] = {}
+        self._shown_step = 0
+
+    def task(self, loss_weights: dict[str, float], **script_parts: Any) -> Task:
+        for split in filter(None, (self._data.train, self._data.eval)):  # a prompt is computed once for its copies
+            split.lengths = split.lengths + self._copies * self._options.max_completion_length
+        parts = {"collate": _collate, "build_model": self.build, "throughput_unit": "samples", **script_parts}
+        return self.tuned.task(self._data, loss_weights, **parts)
+
+    def build(self) -> Any:
+        options, model, companions = self._options, self.tuned.build(), nn.ModuleDict()
+        base_is_start = not (self._source.adapter or "pissa" in options.init_weights or options.lora_bias != "none")
+        frozen = {"judge": self._judge and self._judge.as_reward_model(), "reference": self._reference}
+        if self._needs_reference and not self._reference and not (self.tuned.is_adapter and base_is_start):
+            frozen["reference"] = self._source  # otherwise, switching the adapter off gives it
+        for name, source in frozen.items():
+            if source:
+                companions[name], self._forwards[name] = load_frozen(self._run, source, self.tuned.is_sharded)
+        switch_off_dropout(companions)
+        model.companions = companions
+        end_tokens = end_token_ids(model.generation_config, self._source.tokenizer, self._data.template)
+        self._sampling = Sampling(
+            options.max_completion_length, end_tokens, options.temperature, options.top_p, options.top_k
+        )
+        return model
+
+    def roll_out(self, model: Any, prompts: Batch) -> Batch:
+        """The packed prompts and completions, with their `rewards`, and `reference` log-probabilities if needed."""
+        world, rows = self._run.world, [row for row in prompts["rows"] for _ in range(self._copies)]
+        anyone = (lambda mine: bool(world.max([mine])[0])) if self.tuned.is_sharded else bool
+        with _generating(model, self.tuned.cached_attention):
+            completions = sample_completions(
+                model, [row["tokens"] for row in prompts["rows"]], self._copies, self._sampling, anyone
+            )
+        tokens = [np.array(row["tokens"] + completion) for row, completion in zip(rows, completions, strict=True)]
+        written = [np.arange(len(whole)) >= len(row["tokens"]) for whole, row in zip(tokens, rows, strict=True)]
+        batch = on_device(pack(tokens, written), world.device)
+
+        ended = [completion[-1] in self._sampling.end_tokens for completion in completions]
+        bodies = [
+            completion[: -1 if has_ended else None] for completion, has_ended in zip(completions, ended, strict=True)
+        ]
+        texts = self._source.tokenizer.batch_decode(bodies, skip_special_tokens=True)
+        by_name = self._judge_all(model, [extra(row) for row in rows], bodies, texts)
+        weights = self._options.reward_weights or [1.0] * len(by_name)
+        batch["rewards"] = sum(weight * own for weight, own in zip(weights, by_name.values(), strict=True))
+        batch["has_ended"] = torch.tensor(ended, device=world.device)
+        sizes = torch.tensor(batch["targets_per_row"], device=world.device)
+        batch["metrics"] = {
+            "reward": batch["rewards"],
+            **by_name,
+            "completion_length": sizes,
+            "cut_off": ~batch["has_ended"],
+        }
+        if self._needs_reference:
+            batch["reference"] = self._ask_reference(model, batch)
+        self._show(prompts["step"], rows, texts, batch["metrics"])
+        return batch
+
+    def log_probs(
+        self, model: Any, batch: Batch, forward: Forward | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Of the completions' tokens; then the states that they came from, and the experts' balance loss."""
+        forward = forward or self.tuned.forward
+        states, router_loss = forward.states(model, batch)
+        return forward.log_probs(model, states, batch["targets"], self._options.temperature), states, router_loss
+
+    def counts(self, batch: Batch, *per_token: str) -> dict[str, float]:
+        per_completion = dict.fromkeys(batch["metrics"], len(batch["lengths"]))
+        return self.tuned.counts(batch, **dict.fromkeys(per_token, len(batch["targets"])), **per_completion)
+
+    def sums(self, model: Any, batch: Batch, router_loss: torch.Tensor, **per_token: torch.Tensor) -> Sums:
+        sums = {name: values.sum() for name, values in {**per_token, **batch["metrics"]}.items()}
+        return self.tuned.sums(model, batch, router_loss, **sums)
+
+    def _ask_reference(self, model: Any, batch: Batch) -> torch.Tensor:
+        if forward := self._forwards.get("reference"):
+            return self.log_probs(model.companions["reference"], batch, forward)[0]
+        with model.disable_adapter():
+            return self.log_probs(model, batch)[0]
+
+    def _judge_all(
+        self, model: Any, rows: list[Row], tokens: list[list[int]], texts: list[str]
+    ) -> dict[str, torch.Tensor]:
+        names = dict.fromkeys(name for row in rows for name in row["columns"])
+        arguments = {name: [row["columns"].get(name) for row in rows] for name in names} | {
+            "completions": texts,
+            "completion_ids": tokens,
+            "prompts": [row["messages"][-1]["content"] for row in rows],
+            "messages": [row["messages"] for row in rows],
+            "max_completion_length": self._options.max_completion_length,
+        }
+        rewards = [torch.tensor(function(arguments), device=self._run.world.device) for function in self._functions]
+        if self._judge:
+            rewards.append(self._ask_reward_model(model.companions["judge"], rows, texts))
+        return dict(zip(self._names, rewards, strict=True))
+
+    def _ask_reward_model(self, judge: Any, rows: list[Row], texts: list[str]) -> torch.Tensor:
+        """In its own template and tokens."""
+        assert self._judge and self._judge_template
+        context, sequences = self._judge.setting("max_position_embeddings") or 2**31, []
+        for row, text in zip(rows, texts, strict=True):
+            try:
+                rendered = self._judge_template.whole(
+                    [*row["messages"], {"role": "assistant", "content": text}], row["tools"]
+                )
+            except UnfitConversation as error:
+                raise UserError(f"--reward_model: {error}") from None
+            sequences.append(np.array(self._judge.tokenizer.encode(rendered, add_special_tokens=False)[-context:]))
+        batch = pack_for_rewards(sequences, judge.config.get_text_config().pad_token_id)
+        return self._forwards["judge"].rewards(judge, on_device(batch, self._run.world.device))
+
+    def _show(self, step: int | None, rows: list[Row], texts: list[str], metrics: dict[str, torch.Tensor]) -> None:
+        """A file for each step, so that a resumed run repeats none."""
+        interval = self._options.logging_steps
+        is_due = step in (1, self._run.total_steps) or (step and interval and step % interval == 0)
+        if not (step and is_due and self._run.world.is_main) or step == self._shown_step:
+            return
+        self._shown_step, lines = step, []
+        for index, (row, text) in enumerate(zip(rows[:_SHOWN_COMPLETIONS], texts, strict=False)):
+            shown = {"id": row["id"], "prompt": extra(row)["messages"][-1]["content"], "completion": text}
+            lines.append(
+                json.dumps(shown | {name: own[index].item() for name, own in metrics.items()}, ensure_ascii=False)
+            )
+        (folder := self._run.path / run_folder.COMPLETIONS).mkdir(exist_ok=True)
+        durable.write_text(folder / f"step-{step}.jsonl", "\n".join(lines) + "\n")
+
+
+def _collate(rows: list[Row], _: list[np.random.Generator]) -> Batch:
+    return {"rows": rows}
+
+
+@contextmanager
+def _generating(model: Any, attention: str) -> Iterator[None]:
+    """Cached decoding of padded prompts needs masks, and gradient checkpointing would switch the cache off."""
+    config, was_training = without_peft(model).config, model.training
+    packed, config._attn_implementation = config._attn_implementation, attention
+    model.eval()
+    try:
+        yield
+    finally:
+        config._attn_implementation = packed
+        model.train(was_training)
