@@ -4,6 +4,7 @@ accelerate launch scripts/train_ppo.py        # a small model on the built-in sa
 accelerate launch scripts/train_ppo.py --model sft/final --train_data prompts.jsonl --reward_model rm/final
 """
 
+import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from modeling.llm.forward import by_row, plain_head
+from modeling.llm.forward import by_row, plain_head, scalar_outputs
 from modeling.llm.policy_losses import clipped_policy_loss, clipped_value_loss, generalized_advantages, kl_estimate
 from scripts.llm.online_options import OnlineOptions
 from scripts.llm.rollouts import Rollouts
@@ -22,6 +23,7 @@ from training.task import Batch, Sums
 from training.train import train
 from trainyard.errors import UserError
 
+logger = logging.getLogger(__name__)
 DEMO = {
     "num_generations": 32,
     "global_batch_size": 8,
@@ -66,7 +68,7 @@ class Objective:
 
     def _assess(self, model: Any, batch: Batch) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         log_probs, states, router_loss = self.rollouts.log_probs(model, batch)
-        return log_probs, model.companions["value"](states)[:, 0].float(), router_loss
+        return log_probs, scalar_outputs(model.companions["value"], states), router_loss
 
     def roll_out(self, model: Any, prompts: Batch) -> Batch:
         options, batch = self.options, self.rollouts.roll_out(model, prompts)
@@ -107,6 +109,8 @@ class Objective:
 
 def main(run: Run[Options]) -> None:
     options = run.options
+    if (options.global_batch_size or math.inf) < options.num_mini_batches * run.world.size > run.world.size:
+        logger.warning("--num_mini_batches is cut to the number of prompts that a process has in a step")
     rollouts = Rollouts(run, copies=options.num_generations, needs_reference=options.kl_coef > 0)
     objective = Objective(options, rollouts)
     task = rollouts.task(

@@ -1,5 +1,6 @@
 """Imported once by the fork server, so that a rank starts in milliseconds instead of half a minute."""
 
+import gc
 import os
 
 os.environ.setdefault("DS_ACCELERATOR", "cpu")
@@ -11,3 +12,5 @@ import torch.utils.tensorboard  # noqa: F401
 import scripts.train_cosyvoice
 import scripts.train_llm
 import scripts.train_ppo  # noqa: F401
+
+gc.freeze()  # DeepSpeed collects garbage often, and would walk all these modules each time

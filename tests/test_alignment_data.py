@@ -68,6 +68,8 @@ def test_equal_sides_are_reported_and_do_not_stop_the_run(prepared):
         ("pairs", {"prompt": "Q", "chosen": "A", "worse": "B"}, "--columns worse=rejected"),
         ("pairs", {"prompt": "Q", "chosen": "A", "rejected": ""}, "is empty"),
         ("pairs", {"chosen": chat("Q", "A"), "rejected": chat("other", "B")}, "different prompts"),
+        ("pairs", {"prompt": chat("Q", "It is"), "chosen": "4", "rejected": "5"}, "must alternate"),
+        ("pairs", {"prompt": None, "chosen": "The cat.", "rejected": "That dog."}, "do not open alike"),
         ("rewards", {"prompt": "Q", "chosen": "A", "rejected": "B", "margin": "1,5"}, "margin must be a number"),
         ("labelled", {"prompt": "Q", "completion": "A", "liked": True}, "--columns liked=label"),
         ("labelled", {"prompt": "Q", "completion": "A", "label": 3}, "true or false"),

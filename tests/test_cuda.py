@@ -8,7 +8,20 @@ import pytest
 import torch
 
 from modeling import packed_attention
-from tests.launching import COSYVOICE, GOLDEN, ROWS, RunFolder, assert_layout, assert_same_run, flags
+from tests.launching import (
+    COSYVOICE,
+    GOLDEN,
+    GRPO,
+    LLM,
+    PPO,
+    PREFERENCE,
+    ROWS,
+    RunFolder,
+    assert_layout,
+    assert_same_run,
+    flags,
+)
+from tests.tiny_llms import save_model, uneven_chats, write_rows
 
 pytestmark = pytest.mark.cuda
 SETTINGS = {"model": GOLDEN / "model", "train_data": ROWS, "eval_data": ROWS, "global_batch_size": 5, "max_steps": 10}
@@ -45,3 +58,24 @@ def test_half_precision_trains_and_resumes_exactly(precision, deepspeed, stage, 
     assert unbroken.series("eval_loss")[10] < unbroken.series("eval_loss")[0]
     train(tmp_path / "resumed", stop_at_step=4, **options)
     assert_same_run(train(tmp_path / "resumed", **options), unbroken)
+
+
+@pytest.mark.parametrize(
+    ("script", "options"),
+    [
+        (LLM, {"train_type": "full", "deepspeed": "zero3"}),
+        (LLM, {"quant_bits": 4}),
+        (PREFERENCE, {"method": "kto"}),
+        (PREFERENCE, {"method": "rm", "deepspeed": "zero2"}),
+        (GRPO, {"reward_funcs": "repetition", "max_completion_length": 9}),
+        (PPO, {"reward_funcs": "length", "max_completion_length": 9, "deepspeed": "zero3"}),
+    ],
+)
+def test_language_models_in_bf16_follow_fp32(script, options, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{**row, "rejected_response": "no"} for row in uneven_chats()])
+    model, losses = save_model(tmp_path / "model", "mistral", hidden_size=64), []
+    for precision in ("fp32", "bf16"):
+        settings = {"model": model, "train_data": rows, "max_steps": 3, "precision": precision, **options}
+        subprocess.run([sys.executable, script, *flags(output_dir=tmp_path / precision, **settings)], check=True)
+        losses.append(RunFolder(tmp_path / precision).series("loss")[3])
+    assert losses[1] == pytest.approx(losses[0], rel=0.05, abs=0.05)

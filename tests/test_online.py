@@ -142,6 +142,7 @@ def test_the_kl_is_measured_from_an_sft_adapter_or_from_ref_model(settings, tmp_
         "max_steps": 1,
     }
     assert run(GRPO, tmp_path / "own", **options).series("kl")[1] == pytest.approx(0, abs=1e-9)
+    assert run(GRPO, tmp_path / "quantized", quant_bits=8, **options).series("kl")[1] == pytest.approx(0, abs=1e-9)
     assert run(GRPO, tmp_path / "base", ref_model=settings["model"], **options).series("kl")[1] > 0.01
 
 
@@ -261,6 +262,10 @@ def test_batched_cached_rollouts_equal_plain_decoding_of_each_prompt(architectur
         ("paris.", ["Lyon", "Paris"], True),
         ("not Paris", "Paris", False),
         ("0", 0, True),
+        (r"\boxed{.5}", "0.5", True),
+        (r"\boxed{\sqrt{2}}", "2", False),
+        ("<answer>3 or 4</answer>", "4", False),
+        ("It is 1/2", "2", False),
     ],
 )
 def test_accuracy(completion, solution, is_right):

@@ -59,6 +59,8 @@ def test_the_command_works_from_a_git_url_in_a_folder_with_clashing_names(tmp_pa
     assert_layout(folder, 2, 2)
     call(command, "synthesize_cosyvoice", "--model", folder.path / "final", "--text", "Hi.", **settings)
     assert soundfile.info(home / "speech.wav").duration > 0
+    call(command, "train_llm", "--max_steps", "1", **settings)
+    assert RunFolder(home / "outputs/train_llm").status["state"] == "finished"
 
 
 @pytest.mark.parametrize(

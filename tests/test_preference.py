@@ -271,15 +271,15 @@ def test_a_stop_in_the_reference_pass_keeps_what_was_computed(settings, files, t
 
 
 def test_an_sft_adapter_is_its_own_reference(settings, files, tmp_path):
-    sft = run(LLM, tmp_path / "sft", **settings).path / "final"
+    sft = run(LLM, tmp_path / "sft", lora_dropout=0.3, **settings).path / "final"
     options = {**settings, "model": sft}
     own = run(PREFERENCE, tmp_path / "own", **options)
     assert own.series("loss")[1] == pytest.approx(math.log(2), rel=1e-5)
     assert run(PREFERENCE, tmp_path / "base", ref_model=files["model"], **options).series("loss")[1] < 0.6
-    again = run(
-        PREFERENCE, tmp_path / "again", eval_only=True, ref_model=sft, **{**settings, "model": own.path / "final"}
-    )
+    again = run(PREFERENCE, tmp_path / "again", eval_only=True, **{**settings, "model": own.path / "final"})
     assert again.series("eval_loss")[0] == pytest.approx(own.series("eval_loss")[STEPS], rel=1e-4)
+    assert run(PREFERENCE, tmp_path / "rm", method="rm", **options).series("eval_accuracy")[STEPS] > 0.9
+    assert AutoModelForSequenceClassification.from_pretrained(tmp_path / "rm/final").score.weight.any()
 
 
 @pytest.mark.parametrize("options", [{"train_type": "full"}, {}, {"merge_lora": True}])
@@ -305,7 +305,6 @@ def test_the_built_in_sample(tmp_path):
         ({"method": "simpo", "rpo_alpha": 1}, "--rpo_alpha needs --method dpo"),
         ({"method": "orpo", "ref_model": "x"}, "--ref_model needs --method dpo or kto"),
         ({"ref_model": "/gone"}, "--ref_model: /gone does not exist"),
-        ({"eval_only": True}, "--eval_only needs --ref_model"),
     ],
 )
 def test_refusals(options, message, settings, tmp_path):

@@ -22,7 +22,7 @@ Launcher flags are those of `accelerate launch`, such as --num_processes and --n
 
 
 def run(arguments: list[str]) -> int:
-    scripts = [name for name in shipped_names("scripts", ".py") if "/" not in name]
+    scripts = [name for name in shipped_names("scripts", ".py") if "/" not in name and name != "__init__"]
     names = [argument.removeprefix("scripts/").removesuffix(".py") for argument in arguments]
     position = next((index for index, name in enumerate(names) if name in scripts), None)
     if position is None:

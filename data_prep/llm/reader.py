@@ -32,22 +32,22 @@ class Reader:
         for file, shown in source.files.items():
             records = read_records(Path(file), shown, KNOWN_COLUMNS | set(self._renames), self._text_rows)
             opening = list(itertools.islice(records, _ROWS_THAT_DECIDE))
-            answer_columns = self._answer_columns(opening)
+            usual = self._usual_columns(opening)
             for record in itertools.chain(opening, records):
-                yield record if isinstance(record, LeftOut) else self._row(record, answer_columns)
+                yield record if isinstance(record, LeftOut) else self._row(record, usual)
 
-    def _answer_columns(self, opening: list[tables.Record | LeftOut]) -> set[str | None]:
+    def _usual_columns(self, opening: list[tables.Record | LeftOut]) -> dict[str, str]:
         """Columns that are unclear throughout are a mistake in the options, which skipping rows must not hide."""
-        answers, unclear = [], []
+        clear, unclear = [], []
         for record in opening:
             if isinstance(record, tables.Record):
                 try:
-                    answers.append(self._columns_of(record).get("response"))
+                    clear.append(self._columns_of(record))
                 except UnclearColumns as error:
                     unclear.append(f"{record.place}: {error}")
-        if len(unclear) > len(answers):
+        if len(unclear) > len(clear):
             raise DataError(unclear[0])
-        return set(answers)
+        return {part: name for columns in clear for part, name in columns.items()}
 
     def _columns_of(self, record: tables.Record) -> dict[str, str]:
         self.columns_seen.update(record.fields)
@@ -63,11 +63,17 @@ class Reader:
         )
         return columns
 
-    def _row(self, record: tables.Record, answer_columns: set[str | None]) -> Row:
+    def _row(self, record: tables.Record, usual: dict[str, str]) -> Row:
         try:
             columns = self._columns_of(record)
-            if "text" in columns and columns["text"] in answer_columns:
-                raise BadRow(f"`{columns['text']}` is the answer in other rows, but this one has no prompt")
+            text = None if columns.keys() & {"query", "messages"} else columns.get("text", columns.get("chosen"))
+            if (
+                text
+                and "query" in usual
+                and text in (usual.get("response"), usual.get("chosen"))
+                and isinstance(record.fields[text], str)
+            ):
+                raise BadRow(f"`{text}` is the answer in other rows, but this one has no prompt")
             return record.place, self._example(record.fields, columns)
         except BadRow as error:
             return LeftOut(record.place, str(error), malformed=not isinstance(error, Unwanted))

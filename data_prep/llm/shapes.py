@@ -114,7 +114,7 @@ def _plain_pair(*texts: str) -> Example:
     if texts[0].strip() == texts[1].strip():
         raise Unwanted("the chosen and the rejected answer are the same")
     prompt = os.path.commonprefix(texts)  # noqa: RUF071 (these are not paths)
-    if not prompt.strip():
+    if len(prompt.split(maxsplit=3)) < 3:
         raise BadRow("there is no prompt column, and chosen and rejected do not open alike")
     return Example(text=prompt, answers=[[{"role": "assistant", "content": text[len(prompt) :]}] for text in texts])
 
@@ -146,7 +146,7 @@ def _checked(messages: list[Message], parts: Mapping[str, Any]) -> list[Message]
 
 def _conversation(parts: Mapping[str, Any], seed: int) -> list[Message]:
     messages = _prompt(parts)
-    if "response" in parts or ("chosen" in parts and _without_answer(messages) is messages):
+    if "response" in parts or ("chosen" in parts and ("query" in parts or _without_answer(messages) is messages)):
         return _answered(messages, parts.get("response", parts.get("chosen")), seed)
     return messages
 

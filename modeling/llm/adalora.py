@@ -12,10 +12,10 @@ ADAPTER = "default"
 _AVERAGES = ("exp_avg_ipt", "exp_avg_unc")  # the allocator's running importance and its uncertainty
 
 
-def orthogonality_loss(model: nn.Module) -> torch.Tensor:
+def orthogonality_loss(model: Any) -> torch.Tensor:
     """The mean distance of the Gram matrices of all factors from the identity."""
     distances = []
-    for layer in model.modules():
+    for layer in model.get_base_model().modules():
         if isinstance(layer, AdaLoraLayer):
             for factor in (layer.lora_A[ADAPTER], layer.lora_B[ADAPTER].T):
                 gram = (factor @ factor.T).float()

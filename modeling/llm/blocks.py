@@ -18,9 +18,9 @@ def find_blocks(model: Any) -> tuple[str, nn.ModuleList]:
     raise UserError(f"this tuner needs a list of {count} decoder blocks, and {type(model).__name__} has none")
 
 
-def switch_off_dropout(model: nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(module, nn.Dropout):
+def switch_off_dropout(model: nn.Module, spare_adapter: bool = False) -> None:
+    for path, module in model.named_modules():
+        if isinstance(module, nn.Dropout) and not (spare_adapter and path.endswith("_dropout.default")):
             module.p = 0.0
         for name, value in vars(module).items():
             if name.endswith("dropout") and isinstance(value, float):

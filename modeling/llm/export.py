@@ -3,7 +3,8 @@
 import copy
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,8 @@ def save_adapter(trained: Any, weights: Weights, pissa_start: Weights, base_name
             weights[name] = torch.cat([weights[name], start if is_a else -start], dim=0 if is_a else 1)
         config.r, config.init_lora_weights = 2 * config.r, True
         config.lora_alpha *= math.sqrt(2) if config.use_rslora else 2
-    tensors = get_peft_model_state_dict(trained, _with_aliases(trained, weights), save_embedding_layers=False)
+    with _without_companions(trained):
+        tensors = get_peft_model_state_dict(trained, _with_aliases(trained, weights), save_embedding_layers=False)
     if config.peft_type == PeftType.ADALORA:
         config.rank_pattern = trained.peft_config[ADAPTER].rank_pattern  # peft has just respelled its names
     config.base_model_name_or_path, config.inference_mode = base_name, True
@@ -101,6 +103,17 @@ def end_token_ids(generation_config: Any, tokenizer: Any, template: ChatTemplate
     own = generation_config.eos_token_id
     ids = [tokenizer.convert_tokens_to_ids(template.end_token) if template else None, tokenizer.eos_token_id]
     return [token for token in dict.fromkeys(ids + (own if isinstance(own, list) else [own])) if token is not None]
+
+
+@contextmanager
+def _without_companions(model: Any) -> Iterator[None]:
+    """peft would take the adapter of an attached reference or reward model for part of this one."""
+    companions = model._modules.pop("companions", None)
+    try:
+        yield
+    finally:
+        if companions is not None:
+            model.companions = companions
 
 
 def _with_aliases(model: Any, weights: Weights) -> dict[str, torch.Tensor]:

@@ -86,7 +86,7 @@ class Forward:
 
     def rewards(self, model: Any, batch: Mapping[str, Any]) -> torch.Tensor:
         """Of a reward model, for a batch from `pack_for_rewards`."""
-        return model.score(self.states(model, batch)[0])[:, 0].float()
+        return scalar_outputs(model.score, self.states(model, batch)[0])
 
     def states(self, model: Any, batch: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
         """At the scored positions: the head's input, or the logits where the head is not ours to apply."""
@@ -148,6 +148,12 @@ class Forward:
             )
         states, router_loss = taken[0] if taken else output.logits, getattr(output, "aux_loss", None)
         return states, router_loss * sum(lengths) if torch.is_tensor(router_loss) else states.new_zeros(())
+
+
+def scalar_outputs(head: Any, states: torch.Tensor) -> torch.Tensor:
+    """Of a linear layer with one output. In fp32, since bf16 would make ties of close rewards."""
+    with torch.autocast(states.device.type, enabled=False):
+        return states.float() @ head.weight[0].float() + (0 if head.bias is None else head.bias.float())
 
 
 def without_peft(model: Any) -> Any:

@@ -14,7 +14,7 @@ Projection = Literal["std", "reverse_std", "left", "right", "full"]
 
 def projected_weights(model: Any, targets: Sequence[str], with_embedding: bool) -> list[torch.Tensor]:
     """Of the linear layers whose names end in a target; of all but the head if there is none."""
-    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    ends = [end for end in (model.get_input_embeddings(), model.get_output_embeddings()) if end is not None]
     layers = {
         f".{name}": module
         for name, module in model.named_modules()

@@ -54,8 +54,11 @@ def final_answer(text: str) -> str:
 
 
 def _is_right(completion: str, solution: str) -> bool:
-    given, wanted = (final_answer(text).strip("$. ") for text in (completion, solution))
-    if _NUMBER.fullmatch(wanted):
-        numbers = _NUMBER.findall(given)
-        return bool(numbers) and Decimal(numbers[-1].replace(",", "")) == Decimal(wanted.replace(",", ""))
-    return given.casefold().split() == wanted.casefold().split()
+    given, wanted = (final_answer(text).rstrip("$. ").lstrip("$ ") for text in (completion, solution))
+    if not _NUMBER.fullmatch(wanted):
+        return given.casefold().split() == wanted.casefold().split()
+    numbers = list(_NUMBER.finditer(given))
+    is_marked = any(mark in completion.rpartition("</think>")[2] for mark in ("<answer>", "\\boxed{", "####"))
+    if not numbers or (is_marked and len(numbers) > 1) or given.endswith(("/", "^", "{"), 0, numbers[-1].start()):
+        return False  # no number, or only part of an expression
+    return Decimal(numbers[-1][0].replace(",", "")) == Decimal(wanted.replace(",", ""))

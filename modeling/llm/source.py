@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 import transformers
-from peft import PeftModel
+from peft import PeftConfig, PeftModel
 from torch import nn
 from transformers import (
     AutoConfig,
@@ -153,7 +153,12 @@ class ModelSource:
         with _explained(str(self.adapter)), warnings.catch_warnings():
             if base.device.type == "meta":  # a skeleton takes no values, and needs none
                 warnings.simplefilter("ignore")
-            return PeftModel.from_pretrained(base, self.adapter, is_trainable=trainable, torch_device="cpu")
+            config = PeftConfig.from_pretrained(self.adapter)
+            if self.gives_rewards and not self.holds_reward_head:  # a language model's adapter, without its head
+                config.task_type = None
+            return PeftModel.from_pretrained(
+                base, self.adapter, is_trainable=trainable, config=config, torch_device="cpu"
+            )
 
     @property
     def _auto_class(self) -> Any:

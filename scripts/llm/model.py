@@ -15,7 +15,6 @@ from modeling.llm.blocks import switch_off_dropout
 from modeling.llm.forward import Forward, plain_head, without_peft
 from modeling.llm.source import ModelSource
 from modeling.llm.template import ChatTemplate
-from modeling.packed_attention import PACKED
 from scripts.llm import tuners
 from scripts.llm.data import TextData
 from scripts.llm.loading import load, quiet_peft, with_adapter_merged
@@ -43,7 +42,8 @@ class TunedModel:
         self.update_rule = tuners.update_rule(options)
         self.is_adapter = options.train_type in ADAPTERS
         kind = source.adapter_settings.get("peft_type", "").lower()
-        self._continues_adapter = kind == options.train_type != "adalora"  # whose pruned ranks are gone
+        is_same_kind = kind == options.train_type and source.holds_reward_head == source.gives_rewards
+        self._continues_adapter = is_same_kind and kind != "adalora"  # whose pruned ranks are gone
         own_weight = source.setting("router_aux_loss_coef")
         weight = own_weight if options.router_aux_loss_coef is None else options.router_aux_loss_coef
         side_weights = {
@@ -71,11 +71,11 @@ class TunedModel:
                 if not options.is_default(name) and getattr(options, name) != stored.get(key):
                     raise UserError(f"--model is an adapter with {key} {stored.get(key)}, which --{name} cannot change")
             logger.info("Training the adapter in --model further, with its own shape")
-        elif source.adapter and self.is_adapter and (not options.merge_lora or options.quant_bits):
-            raise UserError(
-                f"--model is an adapter ({source.adapter_settings['peft_type']}), which is merged before a new one is "
-                "added. That needs --merge_lora true, and no --quant_bits"
-            )
+        elif source.adapter and self.is_adapter:
+            if options.quant_bits:
+                raise UserError("--model is another kind of adapter, which cannot be merged under --quant_bits")
+            logger.info("The adapter in --model is merged before a new one is added, so final/ will be merged too")
+            options.merge_lora = True
         with quiet_peft():
             skeleton = source.skeleton(torch.float32)
             for name, module in skeleton.named_modules():
@@ -87,15 +87,16 @@ class TunedModel:
     def build(self) -> nn.Module:
         run, options = self._run, self._options
         dtype = DTYPES["fp32" if options.train_type == "full" else options.precision or "fp32"]
-        model, self.forward, attention = load(run, self._source, dtype, self.is_sharded, tuners.quantization(options))
+        model, self.forward, attention, self.cached_attention = load(
+            run, self._source, dtype, self.is_sharded, quantized=True
+        )
         self.forward.with_router_loss = "router_loss" in self._side_weights
-        self.cached_attention = attention if attention != PACKED else model.config._attn_implementation
-        if self._without_dropout:
-            switch_off_dropout(model)
         with run.watchdog.paused(), quiet_peft():
             torch.manual_seed(options.seed)  # the same start, whatever loading and probing drew
             model = self._model = self._tune(model)
             run.world.on_main(lambda: None)  # wait for the slowest, without a timeout
+        if self._without_dropout:
+            switch_off_dropout(model, spare_adapter=not self._continues_adapter)
         (base := without_peft(model)).set_attn_implementation(attention)
         if not (self._source.gives_rewards or (self.forward.logit_shape and plain_head(model))):
             logger.info("The head is not a plain linear layer here, so it makes logits for every position")
@@ -150,6 +151,9 @@ class TunedModel:
         options, gives_rewards = self._options, self._source.gives_rewards
         loader = "peft.AutoPeftModel" if self.is_adapter and not options.merge_lora else "transformers.AutoModel"
         kind, head = ("reward", "SequenceClassification") if gives_rewards else ("causal language", "CausalLM")
+        arguments = ""
+        if gives_rewards and loader.startswith("peft"):  # an adapter's config has no place for these
+            arguments = f", num_labels=1, pad_token_id={self._source.setting('pad_token_id')}"
         return Task(
             train=data.train,
             eval=data.eval,
@@ -157,7 +161,7 @@ class TunedModel:
             build_model=script_parts.pop("build_model", self.build),
             export=partial(self._export, template=data.template),
             loss_weights={**loss_weights, **self._side_weights},
-            description=f"A {kind} model. Open it with `{loader}For{head}.from_pretrained`.",
+            description=f"A {kind} model. Open it with `{loader}For{head}.from_pretrained(path{arguments})`.",
             update_rule=self.update_rule,
             exports_frozen=options.train_type == "llamapro"
             or bool(options.freeze_parameters or options.freeze_parameters_ratio),

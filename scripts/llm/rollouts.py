@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,10 @@ from torch import nn
 from data_prep.llm.collator import Row, extra
 from modeling.llm.blocks import switch_off_dropout
 from modeling.llm.export import end_token_ids
-from modeling.llm.forward import Forward, on_device, pack, pack_for_rewards, without_peft
+from modeling.llm.forward import Forward, is_reward_model, on_device, pack, pack_for_rewards, without_peft
 from modeling.llm.rewards import SOLUTION_COLUMNS
 from modeling.llm.rollout import Sampling, sample_completions
+from modeling.llm.source import ModelSource
 from modeling.llm.template import ChatTemplate, UnfitConversation
 from scripts.llm.data import load_data
 from scripts.llm.loading import load_frozen, open_named, open_reference, open_source
@@ -45,11 +47,7 @@ class Rollouts:
             raise UserError("--reward_funcs: two rewards have the same name")
         self._source = open_source(run)
         self._reference = open_reference(run, self._source) if needs_reference else None
-        self._judge = open_named(run, "reward_model", may_give_rewards=True) if options.reward_model else None
-        if self._judge and not (
-            self._judge.holds_reward_head and (self._judge.adapter or self._judge.config.num_labels == 1)
-        ):
-            raise UserError("--reward_model must be a sequence classifier with one output, such as --method rm makes")
+        self._judge = _open_reward_model(run) if options.reward_model else None
         self._judge_template = ChatTemplate(self._judge.tokenizer) if self._judge else None
         self.tuned = TunedModel(run, self._source, without_dropout=True)
         needed = SOLUTION_COLUMNS if "accuracy" in options.reward_funcs else ()
@@ -68,7 +66,7 @@ class Rollouts:
     def build(self) -> Any:
         options, model, companions = self._options, self.tuned.build(), nn.ModuleDict()
         base_is_start = not (self._source.adapter or "pissa" in options.init_weights or options.lora_bias != "none")
-        frozen = {"judge": self._judge and self._judge.as_reward_model(), "reference": self._reference}
+        frozen = {"judge": self._judge, "reference": self._reference}
         if self._needs_reference and not self._reference and not (self.tuned.is_adapter and base_is_start):
             frozen["reference"] = self._source  # otherwise, switching the adapter off gives it
         for name, source in frozen.items():
@@ -98,7 +96,7 @@ class Rollouts:
         bodies = [
             completion[: -1 if has_ended else None] for completion, has_ended in zip(completions, ended, strict=True)
         ]
-        texts = self._source.tokenizer.batch_decode(bodies, skip_special_tokens=True)
+        texts = [self._text_of(row["tokens"], body) for row, body in zip(rows, bodies, strict=True)]
         by_name = self._judge_all(model, [extra(row) for row in rows], bodies, texts)
         weights = self._options.reward_weights or [1.0] * len(by_name)
         batch["rewards"] = sum(weight * own for weight, own in zip(weights, by_name.values(), strict=True))
@@ -130,6 +128,11 @@ class Rollouts:
     def sums(self, model: Any, batch: Batch, router_loss: torch.Tensor, **per_token: torch.Tensor) -> Sums:
         sums = {name: values.sum() for name, values in {**per_token, **batch["metrics"]}.items()}
         return self.tuned.sums(model, batch, router_loss, **sums)
+
+    def _text_of(self, prompt: list[int], completion: list[int]) -> str:
+        """With the `<think>` that some templates put into the prompt."""
+        decode = partial(self._source.tokenizer.decode, clean_up_tokenization_spaces=False)
+        return "<think>" * decode(prompt[-9:]).rstrip().endswith("<think>") + decode(completion)
 
     def _ask_reference(self, model: Any, batch: Batch) -> torch.Tensor:
         if forward := self._forwards.get("reference"):
@@ -182,6 +185,14 @@ class Rollouts:
             )
         (folder := self._run.path / run_folder.COMPLETIONS).mkdir(exist_ok=True)
         durable.write_text(folder / f"step-{step}.jsonl", "\n".join(lines) + "\n")
+
+
+def _open_reward_model(run: Run[Any]) -> ModelSource:
+    source = open_named(run, "reward_model", may_give_rewards=True)
+    has_one_output = source.holds_reward_head and (source.adapter or source.config.num_labels == 1)
+    if not (has_one_output and is_reward_model(source.as_reward_model().skeleton(torch.float32))):
+        raise UserError("--reward_model must be a decoder with a head of one output, such as --method rm makes")
+    return source.as_reward_model()
 
 
 def _collate(rows: list[Row], _: list[np.random.Generator]) -> Batch:
