@@ -114,7 +114,8 @@ class Launch(RunFolder):
     def __init__(self, script, output_dir=None, *, ranks=1, before=None, environment=None, **options):
         super().__init__(output_dir)
         self._console = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        port = free_port()
+        # The launcher hosts the store, as torchrun does.
+        self._store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True) if ranks > 1 else None
         self.processes = []
         for rank in range(ranks):
             variables = {**os.environ, **(environment or {})}
@@ -122,7 +123,8 @@ class Launch(RunFolder):
                 variables.update(
                     RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks)
                 )
-                variables.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+                variables.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(self._store.port))
+                variables.update(TORCHELASTIC_USE_AGENT_STORE="True")
             arguments = (script, flags(output_dir=output_dir, **options), variables, self._console.name, before)
             self.processes.append(_context.Process(target=_rank_main, args=arguments))
             self.processes[-1].start()

@@ -7,7 +7,9 @@ os.environ.setdefault("DS_ACCELERATOR", "cpu")
 
 import bitsandbytes  # noqa: F401
 import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401
+import peft.utils.transformers_weight_conversion  # noqa: F401
 import torch.utils.tensorboard  # noqa: F401
+import transformers.models.llama.modeling_llama  # noqa: F401
 
 import scripts.train_cosyvoice
 import scripts.train_llm

@@ -104,7 +104,10 @@ def test_a_tuner_moves_its_weights_resumes_and_reloads(name, settings, trained, 
 )
 def test_two_ranks_equal_one_process(name, stage, settings, trained, zero3_without_reuse, tmp_path):
     """The last step of an epoch has one row, so one rank runs a dummy."""
-    layout = {"deepspeed": {2: "zero2", 3: zero3_without_reuse}.get(stage), "gradient_accumulation_steps": 2}
+    layout = {
+        "deepspeed": {2: "zero2", 3: zero3_without_reuse}.get(stage),
+        "gradient_accumulation_steps": 1 + (name in ("full", "rslora")),
+    }
     result = run(LLM, tmp_path, ranks=2, **layout, **settings, **TUNERS[name][0])
     assert_layout(result, 2, stage)
     assert_same_run(result, trained(name), 1e-4)
@@ -205,7 +208,7 @@ def test_qlora_trains_on_quantized_weights(bits, deepspeed, settings, tmp_path):
 @pytest.mark.parametrize("saved", [["embed_tokens", "lm_head"], ["lm_head"], None])
 def test_zero3_exports_whole_tensors_and_merges_with_tied_weights(saved, settings, zero3_without_reuse, tmp_path):
     start = save_model(tmp_path / "model", "qwen2")
-    options = {**settings, "model": start, "modules_to_save": saved}
+    options = {**settings, "model": start, "modules_to_save": saved, "target_modules": "v_proj"}
     loss = token_losses(run(LLM, tmp_path / "run", ranks=2, deepspeed=zero3_without_reuse, **options))[STEPS]
     assert loss == plain_loss(reload(tmp_path / "run/final"))
     assert len(run(LLM, tmp_path / "run", merge_lora=True, **options).series("loss")) == STEPS

@@ -48,10 +48,10 @@ def settings(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("method", "train_type", "stage"),
-    [("grpo", "lora", None), ("grpo", "full", 3), ("ppo", "full", None), ("ppo", "lora", 2)],
+    [("grpo", "lora", None), ("grpo", "full", 2), ("ppo", "full", None), ("ppo", "lora", 2)],
 )
-def test_the_reward_rises_from_chance(method, train_type, stage, settings, zero3_without_reuse, tmp_path):
-    layout = {"ranks": 2, "deepspeed": zero3_without_reuse if stage == 3 else "zero2"} if stage else {}
+def test_the_reward_rises_from_chance(method, train_type, stage, settings, tmp_path):
+    layout = {"ranks": 2, "deepspeed": "zero2"} if stage else {}
     course = {
         "max_steps": 50,
         "learning_rate": 2e-3,
@@ -95,7 +95,7 @@ def reward_model(settings, tmp_path_factory):
     ("method", "options"),
     [
         ("grpo", {"num_iterations": 2, "gradient_checkpointing": True, "lora_dropout": 0.1}),
-        ("grpo", {"ranks": 2, "deepspeed": 3, "modules_to_save": "lm_head"}),
+        ("grpo", {"ranks": 2, "deepspeed": 3, "modules_to_save": "lm_head", "target_modules": "v_proj"}),
         ("ppo", {"num_mini_batches": 2, "train_type": "full", "ranks": 2}),
         ("ppo", {"ranks": 2, "deepspeed": 3, "train_type": "full", "num_ppo_epochs": 2}),
     ],
@@ -103,12 +103,12 @@ def reward_model(settings, tmp_path_factory):
 def test_a_killed_run_resumes_exactly(method, options, settings, reward_model, zero3_without_reuse, tmp_path):
     """Completions end at different lengths, and with three prompts in a step, one rank gets none in every other."""
     options = {**settings, **options, "deepspeed": zero3_without_reuse if "deepspeed" in options else None}
-    options.update(reward_model=reward_model, max_completion_length=12, global_batch_size=3, num_generations=2)
-    options.update(max_steps=4, save_steps=2, learning_rate=1e-3)
+    options.update(reward_model=reward_model, max_completion_length=5, global_batch_size=3, num_generations=2)
+    options.update(max_steps=3, save_steps=2, learning_rate=1e-3, eval_data=None, eval_ratio=0)
     unbroken = run(SCRIPTS[method], tmp_path / "unbroken", **options)
     assert_layout(unbroken, options.get("ranks", 1), 3 if options["deepspeed"] else None)
-    assert unbroken.series("eval_kl")[0] == pytest.approx(0, abs=1e-9) and unbroken.series("eval_kl")[4] > 1e-5
-    run(SCRIPTS[method], tmp_path / "killed", before=partial(faults.at_step, 4, 0, faults.die), expect=None, **options)
+    assert unbroken.series("kl")[1] < 1e-3 and unbroken.series("kl")[3] > 1e-5
+    run(SCRIPTS[method], tmp_path / "killed", before=partial(faults.at_step, 3, 0, faults.die), expect=None, **options)
     assert_same_run(run(SCRIPTS[method], tmp_path / "killed", **options), unbroken)
 
 

@@ -230,6 +230,7 @@ def test_chunked_log_probs_equal_the_plain_formula(head_trains, monkeypatch):
 )
 def test_layouts_and_stops_do_not_change_the_result(method, train_type, stage, settings, zero3_without_reuse, tmp_path):
     options = {**settings, "method": method, "train_type": train_type}
+    options["target_modules"] = ["v_proj", "down_proj"] if train_type == "lora" else None  # ZeRO-3 is slow per layer
     alone = run(PREFERENCE, tmp_path / "alone", **options)
     losses = alone.series("eval_loss")
     assert losses[STEPS] < losses[0] and alone.series("eval_margin")[STEPS] > alone.series("eval_margin")[0]

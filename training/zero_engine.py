@@ -24,7 +24,8 @@ def start_deepspeed(config: dict[str, Any], source: str, world: World) -> None:
 
     deepspeed.utils.logger.setLevel(logging.WARNING)
     if on_cpu:
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would compile C++ for minutes
+        # It would probe for its C++ ops for seconds, and then compile one for minutes.
+        deepspeed.ops.__compatible_ops__ = {}
     deepspeed.init_distributed("gloo" if on_cpu else "nccl", auto_mpi_discovery=False, verbose=False)
     try:
         deepspeed.DeepSpeedConfig(config)
