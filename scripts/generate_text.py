@@ -17,6 +17,7 @@ from modeling.llm.generation import continue_tokens
 from modeling.llm.source import ModelSource
 from modeling.llm.template import ChatTemplate, Message, UnfitConversation, read_system
 from training.command_line import option, parse
+from training.logs import escape_unprintable
 from training.options import DTYPES
 from training.world import supports, uses_gpu
 from trainyard import durable
@@ -97,6 +98,7 @@ def typed_lines() -> Iterator[str]:
 
 
 def main(options: Options) -> None:
+    escape_unprintable()
     speaker, answers = Speaker(options), []
     torch.manual_seed(options.seed)
     for prompt in [options.prompt] if options.prompt else typed_lines():

@@ -4,9 +4,8 @@ accelerate launch scripts/train_grpo.py        # a small model on the built-in s
 accelerate launch scripts/train_grpo.py --model outputs/sft/final --train_data problems.jsonl --reward_funcs accuracy
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -23,16 +22,14 @@ DEMO = {"num_generations": 32, "global_batch_size": 8, "num_train_epochs": 25.0,
 
 @dataclass
 class Options(OnlineOptions):
+    demo: ClassVar = DEMO
+
     num_generations: int = option(8, "Completions for each prompt; batch sizes count prompts", at_least=2)
     beta: float = option(0.04, "Weight of the KL from the reference model; 0 needs none", at_least=0)
     epsilon: float = option(0.2, "How far the ratio to the sampling policy may fall", at_least=0, at_most=1)
     epsilon_high: float | None = option(None, "How far it may rise (default: --epsilon)", at_least=0)
     num_iterations: int = option(1, "Updates on each step's completions", at_least=1)
     scale_rewards: bool = option(True, "Divide advantages by their group's standard deviation")
-
-    @classmethod
-    def defaults_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        return {**super().defaults_for(given), **(DEMO if cls.is_demo(given) else {})}
 
 
 @dataclass

@@ -6,9 +6,8 @@ accelerate launch scripts/train_ppo.py --model sft/final --train_data prompts.js
 
 import logging
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -35,6 +34,8 @@ DEMO = {
 
 @dataclass
 class Options(OnlineOptions):
+    demo: ClassVar = DEMO
+
     num_generations: int = option(1, "Completions for each prompt; batch sizes count prompts", at_least=1)
     num_ppo_epochs: int = option(4, "Passes over each step's completions", at_least=1)
     num_mini_batches: int = option(1, "Updates in each pass", at_least=1)
@@ -45,10 +46,6 @@ class Options(OnlineOptions):
     gamma: float = option(1.0, "Discount", at_least=0, at_most=1)
     lam: float = option(0.95, "GAE's lambda", at_least=0, at_most=1)
     missing_eos_penalty: float = option(0.0, "Taken from the reward of a completion that is cut off", at_least=0)
-
-    @classmethod
-    def defaults_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        return {**super().defaults_for(given), **(DEMO if cls.is_demo(given) else {})}
 
 
 @dataclass

@@ -9,11 +9,12 @@ import torch
 from data_prep.cosyvoice.prepare import PreparedSpeech
 from modeling.cosyvoice.folder import ModelFolder
 from modeling.cosyvoice.synthesis import speak
-from tests.launching import COSYVOICE, ROOT, run
+from tests.launching import COSYVOICE, LLM, PREFERENCE, ROOT, run
 from tests.speech_files import tone
 
 STORED = ROOT / "tests/stored/format-1"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
+EXPECTED_OF_LLMS = json.loads((STORED / "llm/expected.json").read_text())
 
 
 def test_a_stopped_run_resumes_from_its_config(tmp_path):
@@ -35,3 +36,17 @@ def test_prepared_data_opens():
     data = PreparedSpeech.open(STORED / "prepared")
     rows = [json.loads(line)["speech_tokens"] for line in (STORED / "rows.jsonl").read_text().splitlines()]
     assert sorted(row["speech_tokens"] for split in (data.train, data.eval) for row in split.rows) == sorted(rows)
+
+
+@pytest.mark.parametrize(("name", "script"), [("dpo", PREFERENCE), ("galore", LLM)])
+def test_a_stopped_language_model_run_resumes_from_its_config(name, script, tmp_path):
+    folder = shutil.copytree(STORED / "llm" / name, tmp_path / "run")
+    resumed = run(script, folder, config=folder / "config.yaml", train_data=STORED / "llm/rows.jsonl")
+    assert "checkpoint-2" in resumed.console
+    assert resumed.series("eval_loss")[4] == pytest.approx(EXPECTED_OF_LLMS[name], rel=1e-4)
+
+
+def test_a_final_language_model_scores_as_it_did(tmp_path):
+    data = {"train_data": STORED / "llm/rows.jsonl", "eval_ratio": 0.2, "report_to": "none"}
+    result = run(LLM, tmp_path, model=STORED / "llm/final", eval_only=True, **data)
+    assert result.series("eval_loss")[0] == pytest.approx(EXPECTED_OF_LLMS["galore"], rel=1e-4)

@@ -1,6 +1,7 @@
 """One log file per rank. The console gets rank 0's messages, and every rank's warnings."""
 
 import faulthandler
+import io
 import logging
 import sys
 import warnings
@@ -34,7 +35,14 @@ def _attach(handler: logging.Handler) -> None:
         logger.addHandler(handler)
 
 
+def escape_unprintable() -> None:
+    """A terminal that is not UTF-8 must not cost the output."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
 def log_to_console(rank: int) -> None:
+    escape_unprintable()
     logging.raiseExceptions = False  # a full disk is reported once, not with every line
     for name in ("broadcast_buffers", "torch.distributed.*"):  # Accelerate's and DeepSpeed's calls, not the user's
         warnings.filterwarnings("ignore", f"`{name}` is deprecated", FutureWarning)

@@ -35,9 +35,8 @@ def log_data(report: dict[str, Any], first_row: dict[str, Any], tokenizer: Any) 
             logger.info("%(name)s: %(rows_with_repeats)d rows drawn from %(rows)d", source)
     for split in filter(report.__contains__, SPLITS):
         log_summary(split, report[split])
-        logger.info(
-            "%s: %d examples with %d trained tokens", split, *map(report[split].get, ("examples", "trained_tokens"))
-        )
+        if trained := report[split]["trained_tokens"]:
+            logger.info("%s: %d examples with %d trained tokens", split, report[split]["examples"], trained)
         if cut := report[split]["cut"]:
             logger.warning("%s: %d row(s) were cut. The first is %s: %s", split, len(cut), *cut[0].values())
     if shared := report.get("eval", {}).get("rows_also_in_train"):

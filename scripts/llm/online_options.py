@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from scripts.llm.options import LanguageModelOptions
 from scripts.llm.reward_functions import with_absolute_file
@@ -26,6 +26,9 @@ DEMO = {
 
 @dataclass
 class OnlineOptions(LanguageModelOptions):
+    demo: ClassVar[dict[str, Any]] = {}
+    """The script's own defaults for the built-in sample."""
+
     reward_funcs: list[str] = _rewards([], "accuracy, format, length, repetition, or your file.py:function")
     reward_model: str | None = _rewards(
         None, "The final/ of train_preference.py --method rm, or the like", is_path=True
@@ -45,11 +48,7 @@ class OnlineOptions(LanguageModelOptions):
             defaults["learning_rate"] = 1e-6 if given.get("train_type") == "full" else 1e-5
         if not (given.get("train_data") or given.get("reward_model")):
             defaults["reward_funcs"] = ["accuracy"]  # which the built-in sample is made for
-        return {**defaults, **(DEMO if cls.is_demo(given) else {})}
-
-    @staticmethod
-    def is_demo(given: Mapping[str, Any]) -> bool:
-        return not (given.get("model") or given.get("train_data"))
+        return defaults if given.get("model") or given.get("train_data") else {**defaults, **DEMO, **cls.demo}
 
     def __post_init__(self) -> None:
         super().__post_init__()
