@@ -60,14 +60,26 @@ def _record(place: str, content: Any) -> Record | LeftOut:
 
 def read_json(path: Path) -> Records:
     """An object a line, or a document: an array of objects, or objects that span lines."""
+    if _is_json_document(path):
+        return _read_json_document(path)
+    return (line if isinstance(line, LeftOut) else _record(f"{path}:{line[0]}", line[1]) for line in _json_lines(path))
+
+
+def broken_json_lines(path: Path) -> Iterator[LeftOut]:
+    """Quicker than reading the records."""
+    return (line for line in (() if _is_json_document(path) else _json_lines(path)) if isinstance(line, LeftOut))
+
+
+def _is_json_document(path: Path) -> bool:
     first = next((line.strip() for _, line in numbered_lines(path) if line.strip()), "")
-    if first == "{" or re.match(r"\[\s*(\{|\]?$)", first):
-        yield from _read_json_document(path)
-        return
+    return first == "{" or bool(re.match(r"\[\s*(\{|\]?$)", first))
+
+
+def _json_lines(path: Path) -> Iterator[tuple[int, Any] | LeftOut]:
     for number, line in numbered_lines(path):
         if line.strip():
             try:
-                yield _record(f"{path}:{number}", json.loads(line))
+                yield number, json.loads(line)
             except (ValueError, RecursionError) as error:
                 yield LeftOut(f"{path}:{number}", f"not JSON: {getattr(error, 'msg', error)}")
 

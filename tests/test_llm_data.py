@@ -386,3 +386,11 @@ def test_reasoning_is_trained_even_if_the_template_strips_it(answer, marked, pre
 def test_a_row_is_never_taken_for_the_header(text, rows, tmp_path):
     (tmp_path / "rows.csv").write_text(text)
     assert [record.fields for record in read_records(tmp_path / "rows.csv", "", KNOWN_COLUMNS, "line")] == rows
+
+
+def test_a_large_file_is_skimmed_for_broken_lines_first(tmp_path, monkeypatch):
+    monkeypatch.setattr("data_prep.llm.prepare.SKIMMED_BYTES", 10)
+    monkeypatch.setattr("data_prep.llm.reader.Reader.read", None)
+    (tmp_path / "rows.jsonl").write_text('{"text": "a"}\n\n{"text": "cut of')
+    with pytest.raises(UserError, match="jsonl:3: not JSON"):
+        Prepared(tmp_path / "rows.jsonl")

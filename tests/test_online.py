@@ -143,6 +143,7 @@ def test_the_kl_is_measured_from_an_sft_adapter_or_from_ref_model(settings, tmp_
     }
     assert run(GRPO, tmp_path / "own", **options).series("kl")[1] == pytest.approx(0, abs=1e-9)
     assert run(GRPO, tmp_path / "quantized", quant_bits=8, **options).series("kl")[1] == pytest.approx(0, abs=1e-9)
+    assert run(GRPO, tmp_path / "alone", eval_only=True, **settings).series("eval_kl")[0] == pytest.approx(0, abs=1e-9)
     assert run(GRPO, tmp_path / "base", ref_model=settings["model"], **options).series("kl")[1] > 0.01
 
 

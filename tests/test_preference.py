@@ -310,3 +310,12 @@ def test_the_built_in_sample(tmp_path):
 )
 def test_refusals(options, message, settings, tmp_path):
     assert message in run(PREFERENCE, tmp_path, expect=2, **settings, **options).console
+
+
+@pytest.mark.parametrize("options", [{"method": "dpo"}, {"method": "rm", "target_modules": "q_proj"}])
+def test_an_sft_adapter_is_a_start_under_zero3(options, settings, tmp_path):
+    sft = run(LLM, tmp_path / "sft", target_modules="v_proj", **settings).path / "final"
+    options = {**settings, **options, "model": sft, "max_steps": 3}
+    sharded = run(PREFERENCE, tmp_path / "sharded", ranks=2, deepspeed="zero3", **options)
+    assert_layout(sharded, 2, 3)
+    assert_same_run(sharded, run(PREFERENCE, tmp_path / "alone", **options), 1e-4, near_zero=2e-5)

@@ -15,12 +15,12 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_UNDECODED = re.compile("[\ud800-\udfff\x00]")
+_UNDECODED = re.compile("[\ud800-\udfff]")
 
 
 def is_garbled(text: str) -> bool:
     """Whether text holds bytes that could not be decoded, or NULs."""
-    return bool(_UNDECODED.search(text))
+    return "\0" in text or (not text.isascii() and bool(_UNDECODED.search(text)))
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from data_prep import cache
+from data_prep import cache, tables
 from data_prep.holdout import content_key
 from data_prep.llm import self_cognition
 from data_prep.llm.alignment_encoding import AnswerEncoder, PromptEncoder
@@ -26,13 +26,14 @@ from data_prep.llm.shapes import Example
 from data_prep.llm.sources import Source, resolve
 from data_prep.parallel import Workers, start_workers
 from data_prep.prepared import REPORT, SPLITS, SplitWriter
-from data_prep.rows import LeftOut, ProgressLog, SplitReport, check_reports, length_statistics
+from data_prep.rows import LeftOut, ProgressLog, SplitReport, check_reports, length_statistics, raise_on_malformed
 from modeling.llm.template import ChatTemplate
 from trainyard import durable
 from trainyard.errors import DataError
 
 logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
+SKIMMED_BYTES = 2**25
 SAMPLE = Path(__file__).parents[1] / "samples" / "timetable.jsonl"
 PROMPT_SAMPLE = SAMPLE.with_name("punctuality.jsonl")
 _TOKEN_COLUMNS = ("tokens", "trained", "rival_tokens", "rival_trained")  # `trained` is start, end, start, end...
@@ -111,6 +112,8 @@ class _Preparation:
 
     def write(self, sources: dict[str, list[Source]]) -> None:
         settings = self._settings
+        if not settings.skip_bad_rows:
+            self._skim_large_files(sources)
         parts = [
             self._check(source.name, split, partial(self._reader.read, source), source.count)
             for split in SPLITS
@@ -133,6 +136,15 @@ class _Preparation:
         lengths = {split: writer.close() for split, writer in writers.items()}
         check_reports(self._reports, given, settings.skip_bad_rows)
         durable.write_json(self._folder / REPORT, self._report(parts, lengths, held_out="eval" not in given))
+
+    def _skim_large_files(self, sources: dict[str, list[Source]]) -> None:
+        """A line that is not JSON, such as the end of a cut download, should not wait for the full check."""
+        for split in SPLITS:
+            for path in (Path(file) for source in sources[split] for file in source.files):
+                if path.suffix.lower() in (".jsonl", ".ndjson") and path.stat().st_size > SKIMMED_BYTES:
+                    for row in tables.broken_json_lines(path):
+                        self._reports[split].leave_out(row, stop_on_malformed=True)
+        raise_on_malformed(self._reports)
 
     def _check(self, name: str, split: str, read: Callable[[], Iterator[Row]], count: int | None) -> _Part:
         settings, report, progress = self._settings, self._reports[split], ProgressLog("Checked %d rows")

@@ -13,16 +13,14 @@ from torch import nn
 from data_prep.llm.collator import Row, extra
 from modeling.llm.blocks import switch_off_dropout
 from modeling.llm.export import end_token_ids
-from modeling.llm.forward import Forward, is_reward_model, on_device, pack, pack_for_rewards, without_peft
+from modeling.llm.forward import Forward, on_device, pack, without_peft
 from modeling.llm.rewards import SOLUTION_COLUMNS
 from modeling.llm.rollout import Sampling, sample_completions
-from modeling.llm.source import ModelSource
-from modeling.llm.template import ChatTemplate, UnfitConversation
 from scripts.llm.data import load_data
-from scripts.llm.loading import load_frozen, open_named, open_reference, open_source
+from scripts.llm.judge import Judge
+from scripts.llm.loading import load_frozen, open_reference, open_source
 from scripts.llm.model import TunedModel
 from scripts.llm.online_options import OnlineOptions
-from scripts.llm.reward_functions import RewardFunction
 from training.run import Run
 from training.task import Batch, Sums, Task
 from trainyard import durable, run_folder
@@ -39,22 +37,13 @@ class Rollouts:
         self._run, self._options, self._copies, self._needs_reference = run, options, copies, needs_reference
         if options.ref_model and not needs_reference:
             raise UserError("--ref_model does nothing while the weight of the KL is 0")
-        self._functions = [RewardFunction.find(spelled) for spelled in options.reward_funcs]
-        self._names = [f"reward_{function.name}" for function in self._functions] + ["reward_model"] * bool(
-            options.reward_model
-        )
-        if len(set(self._names)) < len(self._names):
-            raise UserError("--reward_funcs: two rewards have the same name")
+        self._judge = Judge(run)
         self._source = open_source(run)
         self._reference = open_reference(run, self._source) if needs_reference else None
-        self._judge = _open_reward_model(run) if options.reward_model else None
-        self._judge_template = ChatTemplate(self._judge.tokenizer) if self._judge else None
         self.tuned = TunedModel(run, self._source, without_dropout=True)
         needed = SOLUTION_COLUMNS if "accuracy" in options.reward_funcs else ()
         self._data = load_data(run, self._source, "prompts", room=options.max_completion_length, needs_one_of=needed)
-        for function in self._functions:
-            function.check_columns(self._data.report["other_columns"])
-        self._forwards: dict[str, Forward] = {}
+        self._judge.check_columns(self._data.report["other_columns"])
         self._shown_step = 0
 
     def task(self, loss_weights: dict[str, float], **script_parts: Any) -> Task:
@@ -66,12 +55,13 @@ class Rollouts:
     def build(self) -> Any:
         options, model, companions = self._options, self.tuned.build(), nn.ModuleDict()
         base_is_start = not (self._source.adapter or "pissa" in options.init_weights or options.lora_bias != "none")
-        frozen = {"judge": self._judge, "reference": self._reference}
-        if self._needs_reference and not self._reference and not (self.tuned.is_adapter and base_is_start):
-            frozen["reference"] = self._source  # otherwise, switching the adapter off gives it
-        for name, source in frozen.items():
-            if source:
-                companions[name], self._forwards[name] = load_frozen(self._run, source, self.tuned.is_sharded)
+        reference = self._reference
+        if self._needs_reference and not reference and not (hasattr(model, "disable_adapter") and base_is_start):
+            reference = self._source  # otherwise, switching the adapter off gives it
+        if reference:
+            companions["reference"], self._reference_forward = load_frozen(self._run, reference, self.tuned.is_sharded)
+        if self._judge.reward_model:
+            companions["judge"] = self._judge.reward_model.build(self.tuned.is_sharded)
         switch_off_dropout(companions)
         model.companions = companions
         end_tokens = end_token_ids(model.generation_config, self._source.tokenizer, self._data.template)
@@ -97,17 +87,11 @@ class Rollouts:
             completion[: -1 if has_ended else None] for completion, has_ended in zip(completions, ended, strict=True)
         ]
         texts = [self._text_of(row["tokens"], body) for row, body in zip(rows, bodies, strict=True)]
-        by_name = self._judge_all(model, [extra(row) for row in rows], bodies, texts)
-        weights = self._options.reward_weights or [1.0] * len(by_name)
-        batch["rewards"] = sum(weight * own for weight, own in zip(weights, by_name.values(), strict=True))
+        rewards = self._judge([extra(row) for row in rows], bodies, texts)
+        batch["rewards"] = rewards["reward"]
         batch["has_ended"] = torch.tensor(ended, device=world.device)
         sizes = torch.tensor(batch["targets_per_row"], device=world.device)
-        batch["metrics"] = {
-            "reward": batch["rewards"],
-            **by_name,
-            "completion_length": sizes,
-            "cut_off": ~batch["has_ended"],
-        }
+        batch["metrics"] = {**rewards, "completion_length": sizes, "cut_off": ~batch["has_ended"]}
         if self._needs_reference:
             batch["reference"] = self._ask_reference(model, batch)
         self._show(prompts["step"], rows, texts, batch["metrics"])
@@ -135,41 +119,10 @@ class Rollouts:
         return "<think>" * decode(prompt[-9:]).rstrip().endswith("<think>") + decode(completion)
 
     def _ask_reference(self, model: Any, batch: Batch) -> torch.Tensor:
-        if forward := self._forwards.get("reference"):
-            return self.log_probs(model.companions["reference"], batch, forward)[0]
+        if "reference" in model.companions:
+            return self.log_probs(model.companions["reference"], batch, self._reference_forward)[0]
         with model.disable_adapter():
             return self.log_probs(model, batch)[0]
-
-    def _judge_all(
-        self, model: Any, rows: list[Row], tokens: list[list[int]], texts: list[str]
-    ) -> dict[str, torch.Tensor]:
-        names = dict.fromkeys(name for row in rows for name in row["columns"])
-        arguments = {name: [row["columns"].get(name) for row in rows] for name in names} | {
-            "completions": texts,
-            "completion_ids": tokens,
-            "prompts": [row["messages"][-1]["content"] for row in rows],
-            "messages": [row["messages"] for row in rows],
-            "max_completion_length": self._options.max_completion_length,
-        }
-        rewards = [torch.tensor(function(arguments), device=self._run.world.device) for function in self._functions]
-        if self._judge:
-            rewards.append(self._ask_reward_model(model.companions["judge"], rows, texts))
-        return dict(zip(self._names, rewards, strict=True))
-
-    def _ask_reward_model(self, judge: Any, rows: list[Row], texts: list[str]) -> torch.Tensor:
-        """In its own template and tokens."""
-        assert self._judge and self._judge_template
-        context, sequences = self._judge.setting("max_position_embeddings") or 2**31, []
-        for row, text in zip(rows, texts, strict=True):
-            try:
-                rendered = self._judge_template.whole(
-                    [*row["messages"], {"role": "assistant", "content": text}], row["tools"]
-                )
-            except UnfitConversation as error:
-                raise UserError(f"--reward_model: {error}") from None
-            sequences.append(np.array(self._judge.tokenizer.encode(rendered, add_special_tokens=False)[-context:]))
-        batch = pack_for_rewards(sequences, judge.config.get_text_config().pad_token_id)
-        return self._forwards["judge"].rewards(judge, on_device(batch, self._run.world.device))
 
     def _show(self, step: int | None, rows: list[Row], texts: list[str], metrics: dict[str, torch.Tensor]) -> None:
         """A file for each step, so that a resumed run repeats none."""
@@ -185,14 +138,6 @@ class Rollouts:
             )
         (folder := self._run.path / run_folder.COMPLETIONS).mkdir(exist_ok=True)
         durable.write_text(folder / f"step-{step}.jsonl", "\n".join(lines) + "\n")
-
-
-def _open_reward_model(run: Run[Any]) -> ModelSource:
-    source = open_named(run, "reward_model", may_give_rewards=True)
-    has_one_output = source.holds_reward_head and (source.adapter or source.config.num_labels == 1)
-    if not (has_one_output and is_reward_model(source.as_reward_model().skeleton(torch.float32))):
-        raise UserError("--reward_model must be a decoder with a head of one output, such as --method rm makes")
-    return source.as_reward_model()
 
 
 def _collate(rows: list[Row], _: list[np.random.Generator]) -> Batch:
