@@ -107,7 +107,8 @@ def test_a_killed_run_resumes_exactly(method, options, settings, reward_model, z
     options.update(max_steps=3, save_steps=2, learning_rate=1e-3, eval_data=None, eval_ratio=0)
     unbroken = run(SCRIPTS[method], tmp_path / "unbroken", **options)
     assert_layout(unbroken, options.get("ranks", 1), 3 if options["deepspeed"] else None)
-    assert unbroken.series("kl")[1] < 1e-3 and unbroken.series("kl")[3] > 1e-5
+    kl = unbroken.series("kl")  # GRPO measures it in each update, so a second one already sees the policy moved
+    assert (kl[1] < 1e-9) != ("num_iterations" in options) and kl[3] > 1e-5
     run(SCRIPTS[method], tmp_path / "killed", before=partial(faults.at_step, 3, 0, faults.die), expect=None, **options)
     assert_same_run(run(SCRIPTS[method], tmp_path / "killed", **options), unbroken)
 
