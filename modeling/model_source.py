@@ -1,7 +1,7 @@
-"""Turns `--model` into a local folder."""
+"""Turns `--model` into a local folder, and checks the options that shape a model without it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from trainyard.errors import UserError
@@ -21,3 +21,12 @@ def find_model(name: str, wanted_files: Sequence[str]) -> Path:
     except Exception as error:  # the client raises its HTTP library's errors as well as its own
         cause = type(error).__name__  # its text may quote the request's headers
         raise UserError(f"--model: {name} does not exist as a path, nor could the hub give it ({cause})") from None
+
+
+def check_new_shape(model: str | None, shape: Mapping[str, int | None]) -> None:
+    """`shape` holds the options of a new decoder, by name."""
+    if model and (ignored := [name for name, value in shape.items() if value is not None]):
+        raise UserError(f"--{ignored[0]} shapes a new model, so it cannot go with --model")
+    width, heads = shape["hidden_size"], shape["num_attention_heads"]
+    if width and heads and width % (2 * heads):
+        raise UserError("--hidden_size must be a multiple of twice --num_attention_heads")

@@ -29,6 +29,12 @@ class Packing:
         return cls(list(lengths), boundaries.to(device, non_blocking=True))
 
 
+def common_length(first: np.ndarray, second: np.ndarray) -> int:
+    """How many tokens two rows open alike with."""
+    reach = min(len(first), len(second))
+    return int(np.append(first[:reach] == second[:reach], False).argmin())
+
+
 def share_prefixes(rows: Sequence[np.ndarray]) -> tuple[torch.Tensor, torch.Tensor]:
     """Rows that open alike, as with one system prompt, have the same states there in a causal model.
 
@@ -37,8 +43,7 @@ def share_prefixes(rows: Sequence[np.ndarray]) -> tuple[torch.Tensor, torch.Tens
     starts = [0, *itertools.accumulate(map(len, rows))]
     original = np.arange(starts[-1])
     for before, row in itertools.pairwise(sorted(range(len(rows)), key=lambda row: rows[row].tobytes())):
-        reach = min(len(rows[before]), len(rows[row]))
-        common = int(np.append(rows[before][:reach] == rows[row][:reach], False).argmin())
+        common = common_length(rows[before], rows[row])
         original[starts[row] : starts[row] + common] = original[starts[before] : starts[before] + common]
     distinct, stand_ins = np.unique(original, return_inverse=True)
     return torch.from_numpy(distinct), torch.from_numpy(stand_ins)

@@ -21,12 +21,12 @@ from modeling.cosyvoice.config import BUILT_IN_CODEC, FROM_DATA, OFFICIAL_CODES,
 from modeling.cosyvoice.decoding import generate
 from modeling.cosyvoice.folder import ModelFolder, locate
 from modeling.cosyvoice.model import CosyVoiceLM
+from modeling.model_source import check_new_shape
 from training.command_line import option
 from training.options import TrainingOptions
 from training.run import Run, run_script
 from training.task import Audio, Batch, Split, Sums, Task, Weights
 from training.train import train
-from trainyard.errors import UserError
 from trainyard.run_folder import FINAL
 
 logger = logging.getLogger(__name__)
@@ -77,10 +77,7 @@ class Options(TrainingOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.model and (ignored := [name for name in NEW_MODEL if getattr(self, name) is not None]):
-            raise UserError(f"--{ignored[0]} shapes a new model, so it cannot go with --model")
-        if self.hidden_size and self.num_attention_heads and self.hidden_size % (2 * self.num_attention_heads):
-            raise UserError("--hidden_size must be a multiple of twice --num_attention_heads")
+        check_new_shape(self.model, {name: getattr(self, name) for name in NEW_MODEL})
 
 
 def data_settings(options: Options) -> DataSettings:

@@ -8,6 +8,7 @@ from data_prep.llm.encoding import Encoded, Encoder, TokenRow
 from data_prep.llm.shapes import Example
 from data_prep.rows import LeftOut
 from modeling.llm.template import Passage, UnfitConversation
+from modeling.packed_attention import common_length
 
 
 class AnswerEncoder(Encoder):
@@ -33,9 +34,7 @@ class AnswerEncoder(Encoder):
         if _are_equal(rows):
             return LeftOut(place, "the chosen and the rejected answer have the same tokens", malformed=False)
         # Where an answer's first characters merge with the prompt's last, the sides part a token early.
-        first, last = rows[0].tokens, rows[-1].tokens
-        reach = min(len(first), len(last)) - 1
-        common = int(np.append(first[:reach] == last[:reach], False).argmin())
+        common = common_length(rows[0].tokens[:-1], rows[-1].tokens[:-1])
         start = max(1, min([common, *(row.trained[0][0] for row in rows if row.trained)]))
         for row in rows:
             row.trained = [(start, row.trained[0][1]), *row.trained[1:]] if row.trained else [(start, len(row.tokens))]
@@ -43,7 +42,7 @@ class AnswerEncoder(Encoder):
         cut, excess = None, max(len(row.tokens) for row in rows) - self._max_length
         if excess > 0:
             side = self._settings.truncation
-            too_long = f"{self._max_length + excess} tokens, over --max_length {self._max_length}"
+            too_long = self._too_long(self._max_length + excess)
             if side == "delete":
                 return LeftOut(place, too_long, malformed=False)
             rows = [self._cut(row) if side == "right" else self._without_opening(row, excess) for row in rows]
@@ -66,7 +65,7 @@ class PromptEncoder(Encoder):
     def _finish(self, place: str, example: Example, rows: list[TokenRow]) -> Encoded | LeftOut:
         (row,), cut = rows, None
         if (excess := len(row.tokens) - self._max_length) > 0:
-            too_long = f"{len(row.tokens)} tokens, over --max_length {self._max_length}"
+            too_long = self._too_long(len(row.tokens))
             if self._settings.truncation == "delete":
                 return LeftOut(place, too_long, malformed=False)
             row, cut = self._without_opening(row, excess), f"{too_long}; cut on the left"

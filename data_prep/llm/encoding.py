@@ -141,12 +141,15 @@ class Encoder:
         longest = max((len(row.tokens) for row in rows), default=0)
         if longest <= self._max_length:
             return Encoded(place, rows)
-        too_long = f"{longest} tokens, over --max_length {self._max_length}"
+        too_long = self._too_long(longest)
         if self._settings.truncation == "delete":
             return LeftOut(place, too_long, malformed=False)
         if rows := [row for row in map(self._cut, rows) if row.trained]:
             return Encoded(place, rows, f"{too_long}; cut on the {self._settings.truncation}")
         return LeftOut(place, f"{too_long}, and no trained token is left after the cut", malformed=False)
+
+    def _too_long(self, length: int) -> str:
+        return f"{length} tokens, over --max_length {self._max_length}"
 
     def _cut(self, row: TokenRow) -> TokenRow:
         if len(row.tokens) <= self._max_length:

@@ -10,6 +10,7 @@ from data_prep.llm.encoding import Truncation
 from data_prep.llm.records import TextRows
 from data_prep.llm.sources import with_absolute_path
 from modeling.llm.galore import Projection
+from modeling.model_source import check_new_shape
 from training.command_line import default_of, fields_of, option
 from training.options import Precision, TrainingOptions
 from trainyard.errors import UserError
@@ -151,10 +152,7 @@ class LanguageModelOptions(TrainingOptions):
         return getattr(self, name) == default_of(fields_of(self)[name])
 
     def _check_new_model(self) -> None:
-        if self.model and (ignored := [name for name in NEW_MODEL if getattr(self, name) is not None]):
-            raise UserError(f"--{ignored[0]} shapes a new model, so it cannot go with --model")
-        if self.hidden_size and self.num_attention_heads and self.hidden_size % (2 * self.num_attention_heads):
-            raise UserError("--hidden_size must be a multiple of twice --num_attention_heads")
+        check_new_shape(self.model, {name: getattr(self, name) for name in NEW_MODEL})
         if (self.from_scratch or not self.model) and self.train_type != "full":
             raise UserError(f"--train_type {self.train_type} needs trained weights: give --model, or train in full")
 

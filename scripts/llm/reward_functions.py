@@ -34,21 +34,22 @@ class RewardFunction:
             raise UserError(f"--reward_funcs: {file} has no function {name}")
         return cls(name, function)
 
+    @property
+    def _needed(self) -> list[str]:
+        parameters = inspect.signature(self.function).parameters.values()
+        return [each.name for each in parameters if each.default is each.empty and each.kind != each.VAR_KEYWORD]
+
     def check_columns(self, columns: Sequence[str]) -> None:
-        for name, parameter in inspect.signature(self.function).parameters.items():
-            is_needed = parameter.default is parameter.empty and parameter.kind != parameter.VAR_KEYWORD
-            if is_needed and name not in (given := (*ALWAYS_GIVEN, *columns)):
+        given = (*ALWAYS_GIVEN, *columns)
+        for name in self._needed:
+            if name not in given:
                 raise UserError(f"the reward function {self.name} takes {name}, which is none of: {', '.join(given)}")
 
     def __call__(self, arguments: Mapping[str, Any]) -> list[float]:
         """None, for a completion that the function has no opinion on, counts as 0."""
         parameters, count = inspect.signature(self.function).parameters, len(arguments["completions"])
         takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
-        absent = {
-            name: [None] * count
-            for name, own in parameters.items()
-            if own.default is own.empty and own.kind != own.VAR_KEYWORD
-        }
+        absent = {name: [None] * count for name in self._needed}
         result = self.function(
             **absent | {name: value for name, value in arguments.items() if takes_all or name in parameters}
         )
