@@ -1,12 +1,26 @@
 """Runs a script for a benchmark."""
 
+import json
 import os
 import subprocess
 import sys
 import time
 from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
+from trainyard.run_folder import METRICS
 from trainyard.shipped import ROOT
+
+
+def train_for_benchmark(script: str, recipe: str, folder: Path, flags: Mapping[str, object]) -> dict[str, Any]:
+    """Trains in a new folder, with an empty cache, and returns the last evaluation."""
+    if folder.exists():
+        sys.exit(f"{folder} exists. The time only means something in a new --output_dir")
+    own = {"config": recipe, "output_dir": folder, "cache_dir": folder / "cache"}
+    measure_script(f"{folder.name}, from launch to exit", script, {**own, **flags})
+    records = map(json.loads, (folder / METRICS).read_text().splitlines())
+    return [record for record in records if "eval_loss" in record][-1]
 
 
 def measure_script(label: str, script: str, flags: Mapping[str, object], expected_status: int = 0) -> None:

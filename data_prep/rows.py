@@ -1,6 +1,7 @@
 """The account of every row that is read: kept, filtered out, or malformed."""
 
 import logging
+import re
 import time
 from collections import Counter
 from collections.abc import Iterable
@@ -24,6 +25,12 @@ class LeftOut:
     malformed: bool = True
     """False for a sound row that a filter took out."""
     id: str | None = None
+
+    @classmethod
+    def from_error(cls, error: Exception, place: str, name: str | None = None) -> "LeftOut":
+        """A file's reader names the line itself, as `file:line: reason`."""
+        named = re.fullmatch(r"(.+?:[0-9]+): (.*)", str(error), re.DOTALL)
+        return cls(named[1], named[2], id=name) if named else cls(place, str(error).removeprefix(f"{place}: "), id=name)
 
 
 class BadRow(Exception):

@@ -15,19 +15,26 @@ class MelScale:
     fft_size: int
     hop: int
     bins: int
+    window_size: int | None = None
+    lowest: float = 0.0
+    highest: float | None = None
 
     @cached_property
     def filters(self) -> torch.Tensor:
         """[bins, frequencies]"""
         from transformers.audio_utils import mel_filter_bank
 
-        frequencies, top = self.fft_size // 2 + 1, self.sample_rate / 2
-        bank = mel_filter_bank(frequencies, self.bins, 0, top, self.sample_rate, norm="slaney", mel_scale="slaney")
+        frequencies, top = self.fft_size // 2 + 1, self.highest or self.sample_rate / 2
+        bank = mel_filter_bank(
+            frequencies, self.bins, self.lowest, top, self.sample_rate, norm="slaney", mel_scale="slaney"
+        )
         return torch.from_numpy(bank.T.copy()).float()
 
     @cached_property
     def _window(self) -> torch.Tensor:
-        return torch.hann_window(self.fft_size)
+        window = torch.hann_window(self.window_size or self.fft_size)
+        spare = self.fft_size - len(window)
+        return torch.nn.functional.pad(window, (spare // 2, spare - spare // 2))
 
     def _spectrum(self, samples: torch.Tensor) -> torch.Tensor:
         padding = "reflect" if len(samples) > self.fft_size // 2 else "constant"

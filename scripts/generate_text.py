@@ -22,6 +22,7 @@ from training.options import DTYPES
 from training.world import supports, uses_gpu
 from trainyard import durable
 from trainyard.errors import UserError, exit_on_explained_error
+from trainyard.outputs import check_free
 from trainyard.text_files import is_garbled
 
 
@@ -47,8 +48,8 @@ class Options:
             raise UserError("--prompt is empty")
         if self.chat is False and (self.system or self.template):
             raise UserError("--system and --template do nothing with --chat false")
-        if self.output and (path := Path(self.output).expanduser()).exists() and (path.is_dir() or not self.overwrite):
-            raise UserError(f"{path} exists. Choose another --output, or add --overwrite true")
+        if self.output:
+            check_free(Path(self.output).expanduser(), self.overwrite)
 
 
 class Speaker:

@@ -17,6 +17,7 @@ from modeling.cosyvoice.synthesis import speak
 from training.command_line import option, parse
 from trainyard import durable
 from trainyard.errors import UserError, exit_on_explained_error
+from trainyard.outputs import check_free, writing
 from trainyard.text_files import is_garbled
 
 MAX_TEXT_CHARACTERS = 20_000
@@ -55,8 +56,7 @@ def output_path(options: Options, source: ModelFolder) -> Path:
         print(f"This model has no built-in codec, so its speech tokens go to {path}", file=sys.stderr)
     if source.codec and path.suffix.lower() not in (".wav", ".json"):
         raise UserError("--output must end in .wav, or in .json for the speech tokens")
-    if path.is_dir() or (path.exists() and not options.overwrite):
-        raise UserError(f"{path} exists. Choose another --output, or add --overwrite true")
+    check_free(path, options.overwrite)
     return path
 
 
@@ -83,15 +83,12 @@ def main(options: Options) -> None:
     model = source.build_model().to("cuda" if torch.cuda.is_available() else "cpu").eval()
     tokens = speak(model, source.text_tokenizer, options.text, options.seed, options.prompt_text, prompt)
 
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+    with writing(path) as draft:
         if source.codec and path.suffix.lower() == ".wav":
-            write_wav(path, source.codec.decode(tokens), source.codec.sample_rate)
+            write_wav(draft, source.codec.decode(tokens), source.codec.sample_rate)
         else:
             tokenizer = source.config.speech_tokenizer
-            durable.write_json(path, {"text": options.text, "speech_tokenizer": tokenizer, "speech_tokens": tokens})
-    except OSError as error:
-        raise UserError(f"--output {path} cannot be written: {error.strerror}") from None
+            durable.write_json(draft, {"text": options.text, "speech_tokenizer": tokenizer, "speech_tokens": tokens})
     print(f"Wrote {len(tokens) / CODES_PER_SECOND:.1f} seconds of speech to {path}")
 
 

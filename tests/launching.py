@@ -25,6 +25,8 @@ PREFERENCE = ROOT / "scripts/train_preference.py"
 GRPO = ROOT / "scripts/train_grpo.py"
 PPO = ROOT / "scripts/train_ppo.py"
 GENERATE = ROOT / "scripts/generate_text.py"
+ERNIE_SAT = ROOT / "scripts/train_ernie_sat.py"
+EDIT = ROOT / "scripts/edit_speech.py"
 TOY = ROOT / "tests/toy_script.py"
 TIMEOUT = 240
 

@@ -11,7 +11,9 @@ import peft.utils.transformers_weight_conversion  # noqa: F401
 import torch.utils.tensorboard  # noqa: F401
 import transformers.models.llama.modeling_llama  # noqa: F401
 
+import scripts.edit_speech
 import scripts.train_cosyvoice
+import scripts.train_ernie_sat
 import scripts.train_llm
 import scripts.train_ppo  # noqa: F401
 

@@ -394,3 +394,12 @@ def test_a_large_file_is_skimmed_for_broken_lines_first(tmp_path, monkeypatch):
     (tmp_path / "rows.jsonl").write_text('{"text": "a"}\n\n{"text": "cut of')
     with pytest.raises(UserError, match="jsonl:3: not JSON"):
         Prepared(tmp_path / "rows.jsonl")
+
+
+def test_a_folder_is_read_without_its_runs_and_through_each_link_once(tmp_path):
+    (tmp_path / "run/logs").mkdir(parents=True)
+    for name in ("run.json", "metrics.jsonl"):
+        (tmp_path / "run" / name).write_text('{"step": 1}')
+    (tmp_path / "rows.jsonl").write_text('{"query": "a", "response": "b"}')
+    (tmp_path / "again").symlink_to(tmp_path)
+    assert Prepared(tmp_path).report["train"]["rows_read"] == 1

@@ -16,7 +16,8 @@ from data_prep.token_memo import TokenMemo
 from modeling.cosyvoice.config import BUILT_IN_CODEC, FROM_DATA
 from modeling.cosyvoice.folder import ModelFolder
 from modeling.cosyvoice.official import SPEECH_TOKENIZER
-from modeling.cosyvoice.official_tokenizer import OfficialSpeechTokenizer, has_onnxruntime
+from modeling.cosyvoice.official_tokenizer import OfficialSpeechTokenizer
+from modeling.onnx_graph import has_onnxruntime
 from trainyard.errors import DataError
 
 logger = logging.getLogger(__name__)

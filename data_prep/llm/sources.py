@@ -7,6 +7,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from data_prep.cache import ignore
+from data_prep.folders import files_below
 from data_prep.llm.records import SUFFIXES
 from trainyard.errors import DataError, UserError
 
@@ -66,12 +68,12 @@ def _matches(pattern: str) -> list[Path]:
 
 
 def _data_files(folder: Path, split: str) -> list[Path]:
-    found = []
-    for parent, children, names in os.walk(folder, followlinks=True):
-        children[:] = [child for child in children if not child.startswith((".", "__"))]
-        found += [
-            Path(parent, name) for name in names if not (name.startswith((".", "~$")) or _NOT_DATA.fullmatch(name))
-        ]
+    found = [
+        file
+        for file in files_below(folder, ignore)
+        if not (file.name.startswith("~$") or _NOT_DATA.fullmatch(file.name))
+        and not any(part.startswith("__") for part in file.relative_to(folder).parts[:-1])
+    ]
     files = sorted(file for file in found if file.suffix.lower() in SUFFIXES)
     if not files:
         raise DataError(f"{folder} holds no {', '.join(SUFFIXES)} file")

@@ -8,6 +8,11 @@ from pathlib import Path
 import soundfile
 import soxr
 
+from data_prep.ernie_sat.aligner import Aligner
+from data_prep.ernie_sat.alignment import in_frames, with_named_pauses
+from data_prep.speech.audio import Clip
+from modeling.ernie_sat.config import Features
+
 SAMPLE_RATE = 16000
 FOLDER = Path(__file__).parent / "speech"
 TRAINS = ("red", "blue", "green", "night", "morning", "last")
@@ -26,6 +31,18 @@ def main() -> None:
         soundfile.write(FOLDER / "wavs" / f"{name}.ogg", samples, SAMPLE_RATE, compression_level=0.9)
         lines.append(f"{name}|{text}\n")
     (FOLDER / "metadata.csv").write_text("".join(lines))
+    write_durations()
+
+
+def write_durations() -> None:
+    """For ERNIE-SAT, so that its demo needs no aligner."""
+    aligner, lines = Aligner(), []
+    for line in (FOLDER / "metadata.csv").read_text().splitlines():
+        name, text = line.split("|")
+        phones = aligner.align(Clip(FOLDER / "wavs" / f"{name}.ogg"), text).phones
+        timed = with_named_pauses(in_frames(phones, Features()))
+        lines.append(f"{name}|espeak|{' '.join(f'{phone} {frames}' for phone, frames in timed)}\n")
+    (FOLDER / "durations.txt").write_text("".join(lines))
 
 
 if __name__ == "__main__":

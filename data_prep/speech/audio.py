@@ -60,6 +60,11 @@ class Clip:
             samples = soxr.resample(samples, own_rate, sample_rate)
         return torch.from_numpy(samples if len(samples) else np.zeros(1, np.float32))
 
+    def read_as_stored(self) -> tuple[np.ndarray, int, str]:
+        """[samples, channels] without loss, their rate, and libsndfile's name for their format."""
+        with self._open() as (file, frames, _):
+            return file.read(frames, dtype="float64", always_2d=True), file.samplerate, file.subtype
+
     @property
     def _name(self) -> str:
         return str(self.source) if isinstance(self.source, Path) else "the embedded audio"

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from data_prep import tables
 from data_prep.cache import Watch
+from data_prep.folders import walk
 from data_prep.rows import LeftOut
 from data_prep.speech import kaldi, loose_files
 from data_prep.speech.audio import AUDIO_SUFFIXES
@@ -60,7 +61,7 @@ class _Reader:
         if indexes:
             return self.file(path / indexes[min(indexes, key=_INDEX_FILES.index)])
         shards: list[Path] = []
-        for folder, names in loose_files.walk(path, self.watch):
+        for folder, names in walk(path, self.watch):
             if any(map(loose_files.is_audio, names)):
                 return loose_files.read_loose_files(path, self.watch)
             shards += (folder / name for name in names if _SHARD_NAME.fullmatch(name))

@@ -1,15 +1,13 @@
 """Audio files at any depth, each with a transcript of the same name beside it."""
 
-import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 from data_prep.cache import Watch
+from data_prep.folders import walk
 from data_prep.rows import LeftOut
 from data_prep.speech.audio import AUDIO_SUFFIXES, UNREADABLE_SUFFIXES, Clip
 from data_prep.speech.utterance import Utterance, Utterances
-from trainyard import run_folder
 from trainyard.errors import UserError
 from trainyard.text_files import read_text
 
@@ -39,24 +37,6 @@ def read_loose_files(root: Path, watch: Watch) -> Utterances:
                 yield LeftOut(str(folder / name), "not read, since the folder has audio files too", malformed=False)
 
 
-def walk(root: Path, watch: Watch) -> Iterator[tuple[Path, list[str]]]:
-    """In sorted order, without hidden files and run folders, and through each linked folder once."""
-    visited = set()
-
-    def fail(error: OSError) -> None:
-        raise error
-
-    for parent, folders, names in os.walk(root, followlinks=True, onerror=fail):
-        folder = Path(parent)
-        if folder.resolve() in visited or (run_folder.RECORD in names and run_folder.LOGS in folders):
-            folders.clear()
-            continue
-        visited.add(folder.resolve())
-        watch(folder)
-        folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "__MACOSX")
-        yield folder, sorted(name for name in names if not name.startswith("."))
-
-
 def _with_transcript(audio: Path, transcript_name: str | None, root: Path, watch: Watch) -> Utterance | LeftOut:
     name = audio.relative_to(root).with_suffix("").as_posix()
     if transcript_name is None:
@@ -68,8 +48,7 @@ def _with_transcript(audio: Path, transcript_name: str | None, root: Path, watch
             return LeftOut(f"{transcript}:1", "over 1 MiB: this is not one utterance's transcript", id=name)
         text = read_text(transcript)
     except UserError as error:
-        place, _, reason = str(error).rpartition(": ")
-        return LeftOut(place, reason, id=name)
+        return LeftOut.from_error(error, str(transcript), name)
     if _STARTS_WITH_TIMES.match(text):
         return LeftOut(f"{transcript}:1", "begins with times; a transcript must hold only the words", id=name)
     return Utterance(f"{transcript}:1", name, text, Clip(audio), audio_place=str(audio))

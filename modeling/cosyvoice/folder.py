@@ -1,15 +1,13 @@
 """A model with its tokenizers, as it is opened from a folder, made anew, and exported."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-import safetensors.torch
 import torch
-from safetensors import SafetensorError
 from tokenizers import Tokenizer
 
+from modeling import exported
 from modeling.cosyvoice import official
 from modeling.cosyvoice.codec import FILE_NAME as CODEC_FILE
 from modeling.cosyvoice.codec import MelCodec
@@ -17,13 +15,13 @@ from modeling.cosyvoice.config import BUILT_IN_CODEC, FROM_DATA, OFFICIAL_TOKENI
 from modeling.cosyvoice.model import CosyVoiceLM
 from modeling.cosyvoice.official_tokenizer import OfficialSpeechTokenizer
 from modeling.cosyvoice.text_tokenizer import byte_tokenizer, official_tokenizer
+from modeling.exported import CONFIG, WEIGHTS
 from modeling.model_source import find_model
 from trainyard.errors import UserError
-from trainyard.text_files import read_text
 
 FORMAT_VERSION = 1
 MODEL_TYPE = "trainyard_cosyvoice2"
-CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
+TOKENIZER = "tokenizer.json"
 
 
 def locate(name: str) -> Path:
@@ -43,16 +41,12 @@ class ModelFolder:
     @classmethod
     def open(cls, path: Path) -> "ModelFolder":
         """An earlier `final/`, the official folder, or a `.pt` file inside the official folder."""
-        try:
+        with exported.explained_damage(path):
             return cls._open(path)
-        except UserError:
-            raise
-        except Exception as error:  # `tokenizers` raises plain Exception for a damaged file
-            raise UserError(f"--model: a config, tokenizer or codec in {path} is damaged: {error!r}") from None
 
     @classmethod
     def _open(cls, path: Path) -> "ModelFolder":
-        if path.is_dir() and (path / CONFIG).is_file() and MODEL_TYPE in read_text(path / CONFIG):
+        if exported.holds(path, MODEL_TYPE):
             return cls._open_exported(path)
         folder, weights_file = (path, path / official.WEIGHTS) if path.is_dir() else (path.parent, path)
         for other in ("cosyvoice.yaml", "cosyvoice3.yaml"):
@@ -62,10 +56,9 @@ class ModelFolder:
                     "if this is an early download of it, download it again"
                 )
         if not (weights_file.is_file() and (folder / official.BACKBONE).is_dir()):
-            hint = f" Did you mean {path / 'final'}?" if (path / "final").is_dir() else ""
             raise UserError(
                 f"--model: {path} is neither an official CosyVoice2 folder (with {official.WEIGHTS} and "
-                f"{official.BACKBONE}/) nor the final/ of a run.{hint}"
+                f"{official.BACKBONE}/) nor the final/ of a run.{exported.hint_at_final(path)}"
             )
         config = official.read_config(folder)
         tokenizer = official_tokenizer(folder / official.BACKBONE, config.backbone["vocab_size"])
@@ -73,17 +66,11 @@ class ModelFolder:
 
     @classmethod
     def _open_exported(cls, folder: Path) -> "ModelFolder":
-        try:
-            stored = json.loads(read_text(folder / CONFIG))
-        except json.JSONDecodeError as error:
-            raise UserError(f"{folder / CONFIG}:{error.lineno}: not JSON: {error.msg}") from None
-        if stored.pop("format_version") > FORMAT_VERSION:
-            raise UserError(f"--model: {folder} was made by a newer Trainyard: upgrade")
-        del stored["model_type"]
+        stored = exported.read_config(folder, MODEL_TYPE, FORMAT_VERSION)
         pairs = {name: tuple(stored[name]) for name in ("mix_ratio", "speech_per_text_token")}
         config = CosyVoiceConfig(**{**stored, **pairs, "sampling": Sampling(**stored["sampling"])})
         has_codec = config.speech_tokenizer_kind == BUILT_IN_CODEC
-        for name in (WEIGHTS, TOKENIZER, *([CODEC_FILE] if has_codec else [])):
+        for name in (TOKENIZER, *([CODEC_FILE] if has_codec else [])):
             if not (folder / name).is_file():
                 raise UserError(f"--model: {folder} lacks {name}")
 
@@ -137,18 +124,12 @@ class ModelFolder:
             return CosyVoiceLM(self.config)
         if self.weights_file.suffix != ".safetensors":
             return CosyVoiceLM.from_weights(self.config, official.read_weights(self.weights_file))
-        try:
-            weights = safetensors.torch.load_file(self.weights_file)
-        except SafetensorError as error:
-            raise UserError(f"--model: {self.weights_file} is damaged: {error}") from None
+        weights = exported.read_weights(self.weights_file)
         return CosyVoiceLM.from_weights(self.config, official.to_our_names(weights))
 
     def export(self, weights: Mapping[str, torch.Tensor], folder: Path) -> None:
-        stored = {"model_type": MODEL_TYPE, "format_version": FORMAT_VERSION, **asdict(self.config)}
-        (folder / CONFIG).write_text(json.dumps(stored, indent=1) + "\n", encoding="utf-8")
+        exported.write(folder, MODEL_TYPE, FORMAT_VERSION, asdict(self.config), official.to_their_names(weights))
         (folder / TOKENIZER).write_text(self.text_tokenizer.to_str(), encoding="utf-8")
-        safetensors.torch.save_file(official.to_their_names(weights), folder / WEIGHTS)
-        (folder / WEIGHTS).chmod((folder / CONFIG).stat().st_mode)  # safetensors ignores the umask
         if self.codec:
             self.codec.save(folder)
         if self.official_folder:

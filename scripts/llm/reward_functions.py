@@ -1,9 +1,7 @@
 """Finds the functions that `--reward_funcs` names, and calls them with what they ask for."""
 
-import importlib.util
 import inspect
 import math
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +9,7 @@ from typing import Any
 
 from modeling.llm import rewards
 from trainyard.errors import UserError
+from trainyard.user_code import import_function, names_a_function
 
 BUILT_IN: dict[str, Callable[..., Any]] = {
     function.__name__: function for function in (rewards.accuracy, rewards.format, rewards.length, rewards.repetition)
@@ -27,12 +26,9 @@ class RewardFunction:
     def find(cls, spelled: str) -> "RewardFunction":
         if spelled in BUILT_IN:
             return cls(spelled, BUILT_IN[spelled])
-        file, _, name = spelled.rpartition(":")
-        if not file.endswith(".py"):
+        if not names_a_function(spelled):
             raise UserError(f"--reward_funcs {spelled} is neither file.py:function nor one of {', '.join(BUILT_IN)}")
-        if not callable(function := getattr(_import(Path(file)), name, None)):
-            raise UserError(f"--reward_funcs: {file} has no function {name}")
-        return cls(name, function)
+        return cls(spelled.rpartition(":")[2], import_function(spelled, "--reward_funcs"))
 
     @property
     def _needed(self) -> list[str]:
@@ -67,18 +63,3 @@ class RewardFunction:
 def with_absolute_file(spelled: str) -> str:
     file, mark, name = spelled.rpartition(":")
     return f"{Path(file).expanduser().absolute()}:{name}" if mark else spelled
-
-
-def _import(path: Path) -> Any:
-    name = f"reward_file:{path}"
-    if name not in sys.modules:
-        specification = importlib.util.spec_from_file_location(name, path)
-        if not (path.is_file() and specification and specification.loader):
-            raise UserError(f"--reward_funcs: {path} does not exist")
-        sys.path.append(str(path.parent))  # so that it can import its neighbours
-        sys.modules[name] = importlib.util.module_from_spec(specification)
-        try:
-            specification.loader.exec_module(sys.modules[name])
-        except Exception as error:
-            raise UserError(f"--reward_funcs: {path} fails to import: {type(error).__name__}: {error}") from None
-    return sys.modules[name]

@@ -1,0 +1,1 @@
+"""Recordings with aligned phones, for ERNIE-SAT."""

@@ -1,0 +1,138 @@
+"""Replaces, inserts or deletes words in a recording, or continues it in the same voice.
+
+python scripts/edit_speech.py --model outputs/train_ernie_sat/final --input in.wav \
+    --text "The red train leaves." --new_text "The blue train leaves." --output out.wav
+"""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import soundfile
+import torch
+from torchvision.transforms.functional import to_pil_image
+
+from data_prep.ernie_sat import textgrid
+from data_prep.ernie_sat.aligner import Aligner
+from data_prep.ernie_sat.alignment import DOUBTFUL
+from data_prep.ernie_sat.edit_plan import Planner, Spoken
+from data_prep.ernie_sat.lexicon import Lexicon
+from data_prep.rows import BadRow
+from data_prep.speech.audio import Clip
+from modeling.ernie_sat.editing import Segment, Splicer, fill, stretches
+from modeling.ernie_sat.folder import ModelFolder, locate
+from modeling.ernie_sat.pictures import draw_mels
+from modeling.ernie_sat.vocoder import UserVocoder
+from training.command_line import option, parse
+from trainyard.errors import UserError, exit_on_explained_error
+from trainyard.outputs import check_free, writing
+from trainyard.text_files import is_garbled
+
+MAX_SECONDS = 600
+MAX_TEXT_CHARACTERS = 20_000
+
+
+@dataclass
+class Options:
+    model: str = option("", "A final/ folder, upstream's snapshot, or a hub id", is_path=True)
+    input: str = option("", "The recording", is_path=True)
+    text: str = option("", "Its words, in English")
+    textgrid: str | None = option(None, "Its alignment, in any language, instead of --text", is_path=True)
+    new_text: str = option("", "All the words of the result; with --task continue, only those that follow")
+    task: Literal["edit", "continue"] = option("edit", "continue writes only the new speech, in the recording's voice")
+    lexicon: list[str] = option([], "Files of `word phone phone ...`, which win over the English one", is_path=True)
+    duration_scale: float = option(1.0, "Above 1, new words are slower", at_least=0.1, at_most=10)
+    vocoder: str | None = option(None, "An .onnx file or file.py:function (default: Griffin-Lim)")
+    vocoder_stats: str | None = option(None, "The vocoder's feats_stats.npy (default: the one beside it)", is_path=True)
+    output: str = option("edited.wav", "The .wav or .flac to write")
+    mel_output: str | None = option(None, "Also write the log-mel as .npy, or draw it below the recording's as .png")
+    overwrite: bool = option(False, "Replace outputs that exist")
+
+    def __post_init__(self) -> None:
+        if not self.textgrid and self.text.lower().endswith(textgrid.SUFFIX):
+            self.text, self.textgrid = "", self.text
+        if not (self.model and self.input and self.new_text.strip() and (self.text.strip() or self.textgrid)):
+            raise UserError("--model, --input, --new_text, and --text or --textgrid are needed")
+        if max(len(self.text), len(self.new_text)) > MAX_TEXT_CHARACTERS or is_garbled(self.text + self.new_text):
+            raise UserError(f"--text and --new_text must be UTF-8, and at most {MAX_TEXT_CHARACTERS:,} characters")
+        if self.vocoder_stats and not self.vocoder:
+            raise UserError("--vocoder_stats needs --vocoder")
+        for flag, name, suffixes in (
+            ("--output", self.output, (".wav", ".flac")),
+            ("--mel_output", self.mel_output, (".npy", ".png")),
+        ):
+            if name is not None:
+                if not name.lower().endswith(suffixes):
+                    raise UserError(f"{flag} must end in {' or '.join(suffixes)}")
+                check_free(Path(name).expanduser(), self.overwrite, flag)
+
+
+def plan(options: Options, source: ModelFolder, clip: Clip, frames: int) -> list[Segment]:
+    if options.textgrid:
+        lexicon, alignment = Lexicon.with_english(options.lexicon), textgrid.read_textgrid(Path(options.textgrid))
+    else:
+        aligner = Aligner(options.lexicon)
+        lexicon, alignment = aligner.lexicon, aligner.align(clip, options.text)
+    if alignment.is_doubtful:
+        print(f"warning: {DOUBTFUL}", file=sys.stderr)
+    spoken = Spoken.of(alignment, frames, source)
+    if unknown := sorted({segment.phone for segment in spoken.segments[1:-1]} - {*source.phones}):
+        print(f"warning: the model does not know these phones of the recording: {' '.join(unknown)}", file=sys.stderr)
+    lexicon.entries.update(spoken.pronunciations() | Lexicon(options.lexicon).entries)
+    planner = Planner(spoken, source, lexicon, options.duration_scale)
+    return planner.edit(options.new_text) if options.task == "edit" else planner.continuation(options.new_text)
+
+
+def write_audio(path: Path, samples: np.ndarray, sample_rate: int, subtype: str) -> None:
+    """In the recording's own sample format where that loses nothing, so that the kept samples stay the same."""
+    kind = path.suffix[1:].upper()
+    if not (subtype.startswith(("PCM", "FLOAT", "DOUBLE")) and soundfile.check_format(kind, subtype)):
+        subtype = "FLOAT" if kind == "WAV" else "PCM_24"
+    with writing(path) as draft, draft.open("wb") as file:
+        soundfile.write(file, samples, sample_rate, subtype, format=kind)
+
+
+def write_mel(path: Path, recorded: torch.Tensor, edited: torch.Tensor) -> None:
+    with writing(path) as draft, draft.open("wb") as file:
+        if path.suffix.lower() == ".npy":
+            np.save(file, edited.numpy())
+        else:
+            to_pil_image(draw_mels([recorded, edited], zoom=3)).save(file, "PNG")
+
+
+def main(options: Options) -> None:
+    source = ModelFolder.open(locate(options.model))
+    if source.statistics.mel is None:
+        raise UserError("--model needs the speech_stats.npy of its training data beside it")
+    features, clip = source.config.features, Clip(Path(options.input))
+    vocoder = UserVocoder(options.vocoder, options.vocoder_stats, features) if options.vocoder else features.griffin_lim
+    try:
+        if clip.probe().seconds > MAX_SECONDS:
+            raise BadRow(f"it is longer than {MAX_SECONDS} seconds. Cut out the part to edit")
+        recorded = features.log_mel(clip.read(features.sample_rate))
+        segments = plan(options, source, clip, len(recorded))
+        samples, sample_rate, subtype = clip.read_as_stored()
+    except BadRow as error:
+        raise UserError(f"{options.input}: {error}") from None
+
+    model = source.build_model().to("cuda" if torch.cuda.is_available() else "cpu").eval()
+    log_mel, parts = fill(model, source, segments, recorded), stretches(segments)
+    parts = parts[-1:] if options.task == "continue" else parts
+    result = Splicer(samples, sample_rate, features, vocoder).render(parts, log_mel)
+    write_audio(Path(options.output).expanduser(), result, sample_rate, subtype)
+    if options.mel_output:
+        write_mel(Path(options.mel_output).expanduser(), recorded, log_mel[parts[0].frames.start :])
+    for part in (part for part in parts if part.source is None):
+        start, end = (
+            (frame - parts[0].frames.start) / features.frames_per_second
+            for frame in (part.frames.start, part.frames.stop)
+        )
+        print(f"New from {start:.2f} to {end:.2f} s: {' '.join(segment.phone for segment in segments[part.phones])}")
+    print(f"Wrote {len(result) / sample_rate:.2f} seconds to {options.output}")
+
+
+if __name__ == "__main__":
+    with exit_on_explained_error():
+        main(parse(Options, sys.argv[1:], __doc__.partition("\n")[0]))
