@@ -6,6 +6,7 @@ FROM nvidia/cuda:13.0.2-devel-ubuntu24.04
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends ibverbs-providers libibverbs1 python3-dev python3-venv \
+        tesseract-ocr tesseract-ocr-eng \
     && rm -rf /var/lib/apt/lists/*
 
 # The dependencies get a layer of their own, so that a change to the code does not download torch again.

@@ -13,11 +13,11 @@ from trainyard.run_folder import METRICS
 from trainyard.shipped import ROOT
 
 
-def train_for_benchmark(script: str, recipe: str, folder: Path, flags: Mapping[str, object]) -> dict[str, Any]:
+def train_for_benchmark(script: str, recipe: str | None, folder: Path, flags: Mapping[str, object]) -> dict[str, Any]:
     """Trains in a new folder, with an empty cache, and returns the last evaluation."""
     if folder.exists():
         sys.exit(f"{folder} exists. The time only means something in a new --output_dir")
-    own = {"config": recipe, "output_dir": folder, "cache_dir": folder / "cache"}
+    own = {**({"config": recipe} if recipe else {}), "output_dir": folder, "cache_dir": folder / "cache"}
     measure_script(f"{folder.name}, from launch to exit", script, {**own, **flags})
     records = map(json.loads, (folder / METRICS).read_text().splitlines())
     return [record for record in records if "eval_loss" in record][-1]

@@ -50,6 +50,17 @@ class Example:
     """What was mended in it, or is odd."""
 
 
+@dataclass
+class PreparedData:
+    train: PreparedSplit | None
+    eval: PreparedSplit | None
+    report: dict[str, Any]
+
+    @classmethod
+    def open(cls, folder: Path) -> "PreparedData":
+        return cls(*open_splits(folder), read_report(folder))
+
+
 def write_splits(
     folder: Path, schema: pa.Schema, sources: Sources, read: Callable[[Path], Iterable[Example | LeftOut]]
 ) -> dict[str, Any]:

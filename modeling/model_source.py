@@ -3,28 +3,29 @@
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from trainyard.errors import UserError
 
 
-def find_model(name: str, wanted_files: Sequence[str]) -> Path:
+def find_model(name: str, wanted_files: Sequence[str], flag: str = "--model") -> Path:
     """A path as it is, or the download of a hub id. A mistyped path is an error, never a fresh model."""
     path = Path(name).expanduser()
     if path.exists():
         return path
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or path.parent.exists():
-        raise UserError(f"--model: {name} does not exist")
+        raise UserError(f"{flag}: {name} does not exist")
     from huggingface_hub import snapshot_download
 
     try:
         return Path(snapshot_download(name, allow_patterns=list(wanted_files)))
     except Exception as error:  # the client raises its HTTP library's errors as well as its own
         cause = type(error).__name__  # its text may quote the request's headers
-        raise UserError(f"--model: {name} does not exist as a path, nor could the hub give it ({cause})") from None
+        raise UserError(f"{flag}: {name} does not exist as a path, nor could the hub give it ({cause})") from None
 
 
-def check_new_shape(model: str | None, shape: Mapping[str, int | None]) -> None:
-    """`shape` holds the options of a new decoder, by name."""
+def check_new_shape(model: str | None, shape: Mapping[str, Any]) -> None:
+    """`shape` holds the options of a new transformer, by name."""
     if model and (ignored := [name for name, value in shape.items() if value is not None]):
         raise UserError(f"--{ignored[0]} shapes a new model, so it cannot go with --model")
     width, heads = shape["hidden_size"], shape["num_attention_heads"]

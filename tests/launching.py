@@ -27,6 +27,10 @@ PPO = ROOT / "scripts/train_ppo.py"
 GENERATE = ROOT / "scripts/generate_text.py"
 ERNIE_SAT = ROOT / "scripts/train_ernie_sat.py"
 EDIT = ROOT / "scripts/edit_speech.py"
+GRAPHDOC = ROOT / "scripts/train_graphdoc.py"
+LABEL = ROOT / "scripts/label_documents.py"
+LINENET = ROOT / "scripts/train_linenet.py"
+DETECT = ROOT / "scripts/detect_lines.py"
 TOY = ROOT / "tests/toy_script.py"
 TIMEOUT = 240
 

@@ -40,11 +40,14 @@ def evaluate(engine: Engine, task: Task, split: Split, interrupted: Callable[[],
                 if interrupted():
                     return None
                 batch = micro_batch.to(world.device)
-                sums = engine.call(task.compute_loss, batch)
+                if task.assess:
+                    sums, predictions = engine.call(task.assess, batch)
+                else:
+                    sums = engine.call(task.compute_loss, batch)
+                    predictions = engine.call(task.predict, batch) if task.predict else []
                 totals.add_sums(sums if micro_batch.examples else {name: 0 * sums[name] for name in sums})
                 totals.add_counts(micro_batch.counts)
-                if task.predict:
-                    records.extend(zip(micro_batch.examples, engine.call(task.predict, batch), strict=False))
+                records.extend(zip(micro_batch.examples, predictions, strict=False))
     finally:
         engine.wrapped.train()
 

@@ -43,6 +43,7 @@ class _Steps(Dataset[list[MicroBatch]]):
     layout: Layout
     rank: int
     seed: int
+    augment: Callable[..., dict[str, Any]] | None = None
 
     def __getitem__(self, step: int) -> list[MicroBatch]:
         epoch, examples = self.examples_of(step)
@@ -55,6 +56,8 @@ class _Steps(Dataset[list[MicroBatch]]):
         generators = [np.random.default_rng([*key, example]) for example in examples]
         fetch_many = getattr(self.split.rows, "__getitems__", None)
         rows = fetch_many(examples) if fetch_many else [self.split.rows[example] for example in examples]
+        if self.augment and epoch != EVALUATION_EPOCH:
+            rows = list(map(self.augment, rows, generators))
         return self.collate(rows, generators)
 
 
@@ -68,7 +71,7 @@ def load_steps(
     world: World,
 ) -> Generator[list[MicroBatch], None, None]:
     loader = DataLoader(
-        _Steps(split, task.collate, examples_of, layout, world.rank, options.seed),
+        _Steps(split, task.collate, examples_of, layout, world.rank, options.seed, task.augment),
         sampler=steps,
         batch_size=None,
         collate_fn=list,

@@ -99,3 +99,7 @@ class Task:
     """Metrics from the records of the whole evaluation set, in its order."""
     preview: Callable[[Weights], Mapping[str, Audio | torch.Tensor]] | None = None
     """Audio, or pictures as [3, height, width], for TensorBoard at each evaluation. Runs on rank 0."""
+    augment: Callable[[dict[str, Any], np.random.Generator], dict[str, Any]] | None = None
+    """Varies a row before it is collated, in training only."""
+    assess: Callable[[Any, Batch], tuple[Sums, list[Any]]] | None = None
+    """`compute_loss` and `predict` in one forward pass, which evaluation then makes instead of those two."""

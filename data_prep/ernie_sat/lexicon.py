@@ -82,7 +82,8 @@ class Lexicon:
         return self._longest_matches(word) if _UNSPACED.search(word) else [word]
 
     def _longest_matches(self, text: str) -> list[str]:
-        words, start = [], 0
+        words: list[str] = []
+        start = 0
         while start < len(text):
             ends = range(min(len(text), start + _LONGEST_PART), start, -1)
             end = next((end for end in ends if text[start:end] in self.entries), start + 1)

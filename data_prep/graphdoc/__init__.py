@@ -1,0 +1,1 @@
+"""Scanned pages with their text regions, for GraphDoc."""

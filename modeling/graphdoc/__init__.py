@@ -1,0 +1,1 @@
+"""GraphDoc: encodes a page as a graph of its text regions."""

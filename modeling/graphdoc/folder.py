@@ -1,0 +1,70 @@
+"""A model with its sentence encoders, as it is opened from `final/` and exported."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import torch
+
+from modeling import exported
+from modeling.graphdoc.config import GraphDocConfig
+from modeling.graphdoc.heads import GraphDoc
+from modeling.graphdoc.sentences import NGRAMS, copy_encoder
+from modeling.image_backbone import BackboneConfig
+from modeling.model_source import find_model
+
+FORMAT_VERSION = 1
+MODEL_TYPE = "trainyard_graphdoc"
+_ENCODER_FOLDER = "sentence_encoder_{}"
+
+
+def locate(name: str) -> Path:
+    return find_model(name, [exported.CONFIG, exported.WEIGHTS, _ENCODER_FOLDER.format("*")])
+
+
+@dataclass
+class ModelFolder:
+    """Everything but the weights, which are only read by `build_model`."""
+
+    config: GraphDocConfig
+    weights_file: Path | None = None
+    imagenet_file: Path | None = None
+    keeps_classifier: bool = True
+
+    @classmethod
+    def open(cls, folder: Path) -> "ModelFolder":
+        stored = exported.read_config(folder, MODEL_TYPE, FORMAT_VERSION)
+        with exported.explained_damage(folder):
+            stored["backbone"] = stored["backbone"] and BackboneConfig(**stored["backbone"])
+            config = GraphDocConfig(**stored)
+        config.sentence_encoders = [name if name == NGRAMS else str(folder / name) for name in config.sentence_encoders]
+        return cls(config, folder / exported.WEIGHTS)
+
+    def set_task(self, task: str, classes: list[str]) -> None:
+        """The stored classifier is kept if it knows all the classes."""
+        self.keeps_classifier = task == self.config.task and set(classes) <= set(self.config.classes)
+        if not self.keeps_classifier:
+            self.config.task, self.config.classes = task, classes
+
+    def build_model(self) -> GraphDoc:
+        model = GraphDoc(self.config)
+        if self.weights_file:
+            dropped = () if self.keeps_classifier else ("heads.label.", "heads.classify.", "heads.dtc.")
+            weights = exported.read_weights(self.weights_file)
+            exported.load_weights(
+                model, {name: weights[name] for name in weights if not name.startswith(dropped)}, ("heads.",)
+            )
+        elif self.imagenet_file and model.encoder.backbone:
+            model.encoder.backbone.load_imagenet(self.imagenet_file)
+        return model
+
+    def export(self, weights: Mapping[str, torch.Tensor], folder: Path) -> None:
+        """With copies of the encoders, since other vectors would mean nothing to the model."""
+        names = []
+        for index, name in enumerate(self.config.sentence_encoders):
+            names.append(name if name == NGRAMS else _ENCODER_FOLDER.format(index))
+            if name != NGRAMS:
+                copy_encoder(Path(name), folder / names[-1])
+        exported.write(
+            folder, MODEL_TYPE, FORMAT_VERSION, asdict(replace(self.config, sentence_encoders=names)), weights
+        )

@@ -1,0 +1,69 @@
+"""The GraphDoc encoder."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torchvision.ops import roi_align
+
+from modeling.batch_norm import recomputed
+from modeling.graphdoc.config import FRAME, GraphDocConfig
+from modeling.graphdoc.graph import Edges
+from modeling.graphdoc.layers import NORM_EPSILON, Block, BoxKeys, Graph, GraphLayer, LayoutEmbedding, PageAttention
+from modeling.image_backbone import ImageBackbone
+
+
+class Stream(nn.Module):
+    """Text or pixels, with the layout, through one block of full attention."""
+
+    def __init__(self, config: GraphDocConfig, inputs: int) -> None:
+        super().__init__()
+        self.projection = nn.Linear(inputs, config.hidden_size)
+        self.norm, self.dropout = nn.LayerNorm(config.hidden_size, NORM_EPSILON), nn.Dropout(config.dropout)
+        self.block = Block(config, PageAttention(config))
+
+    def forward(self, features: torch.Tensor, layout: torch.Tensor, graph: Graph) -> torch.Tensor:
+        return self.block(self.dropout(self.norm(self.projection(self.dropout(features)) + layout)), graph)
+
+
+class Encoder(nn.Module):
+    def __init__(self, config: GraphDocConfig) -> None:
+        super().__init__()
+        self.layout = LayoutEmbedding(config.hidden_size)
+        self.mask_vector = nn.Parameter(torch.zeros(config.sentence_size))
+        self.text = Stream(config, config.sentence_size)
+        self.visual = Stream(config, config.backbone.channels) if config.backbone else None
+        self.box_keys = BoxKeys(config)
+        self.layers = nn.ModuleList(GraphLayer(config) for _ in range(config.layers))
+        for module in self.modules():
+            if isinstance(module, nn.Linear):
+                nn.init.normal_(module.weight, std=0.02 * (768 / config.hidden_size) ** 0.5)
+                if module.bias is not None:
+                    nn.init.zeros_(module.bias)
+        self.backbone = ImageBackbone(config.backbone, 2 * config.dropout) if config.backbone else None
+        self.recompute = False
+
+    def region_features(self, images: torch.Tensor, batch: dict[str, Any]) -> torch.Tensor:
+        """The mean of the feature map over each box, so the global node sees the whole page."""
+        assert self.backbone
+        features = self.backbone(images).float()
+        corners = batch["boxes"] + torch.tensor([-0.5, -0.5, 0.5, 0.5], device=images.device)  # none is empty
+        regions = torch.cat([batch["page_of_node"][:, None], corners.clamp(0, FRAME)], dim=1)
+        return roi_align(features, regions, 1, features.shape[-1] / FRAME, aligned=True).flatten(1)
+
+    def forward(self, batch: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+        """The nodes' states, and their layout embeddings."""
+        boxes, global_nodes, sentences = (
+            batch.get("moved_boxes", batch["boxes"]),
+            batch["global_nodes"],
+            batch["sentences"],
+        )
+        near, whole = Edges.of(boxes, batch["near"], boxes), Edges.of(boxes[global_nodes], batch["whole"], boxes)
+        graph, layout = Graph(batch["sizes"], global_nodes, near, whole), self.layout(boxes)
+        hidden = batch["hidden"] if "hidden" in batch else boxes.new_zeros(len(boxes), dtype=torch.bool)
+        states = self.text(torch.where(hidden[:, None], self.mask_vector, sentences), layout, graph)
+        visual = self.visual(self.region_features(batch["images"], batch), layout, graph) if self.visual else None
+        inputs = (visual, graph, self.box_keys())
+        for layer in self.layers:
+            states = recomputed(layer, states, *inputs) if self.recompute and self.training else layer(states, *inputs)
+        return states, layout

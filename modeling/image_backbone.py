@@ -1,0 +1,141 @@
+"""A ResNet or Swin-T under a feature pyramid, of which only the stride-4 level is finished.
+
+No layer uses batch statistics, so an image's features do not depend on its batch.
+"""
+
+import re
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from torchvision.models import swin_t
+from torchvision.models.resnet import BasicBlock, Bottleneck
+from torchvision.ops import FrozenBatchNorm2d, StochasticDepth
+
+from modeling import exported
+from modeling.batch_norm import recomputed
+from modeling.model_source import find_model
+from trainyard.errors import UserError
+
+STRIDE = 4
+Kind = Literal["resnet_tiny", "resnet18", "resnet34", "resnet50", "swin_t"]
+_RESNETS: dict[str, tuple[Any, int, tuple[int, ...]]] = {
+    "resnet_tiny": (BasicBlock, 16, (1, 1, 1, 1)),
+    "resnet18": (BasicBlock, 64, (2, 2, 2, 2)),
+    "resnet34": (BasicBlock, 64, (3, 4, 6, 3)),
+    "resnet50": (Bottleneck, 64, (3, 4, 6, 3)),
+}
+_IMAGENET_MEAN, _IMAGENET_DEVIATION = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
+
+
+@dataclass
+class BackboneConfig:
+    kind: Kind
+    channels: int
+    """Of the pyramid."""
+    stages: int = 4
+    pretrained: bool = False
+    """A ResNet then keeps its batch norms frozen, and its first stage too. Otherwise it has group norms."""
+
+
+class ResNet(nn.Module):
+    """Under torchvision's names, which timm shares."""
+
+    def __init__(self, config: BackboneConfig) -> None:
+        super().__init__()
+        block, width, depths = _RESNETS[config.kind]
+        norm: Any = FrozenBatchNorm2d if config.pretrained else partial(nn.GroupNorm, 8)
+        self.conv1, self.bn1 = nn.Conv2d(3, width, 7, 2, 3, bias=False), norm(width)
+        self.widths, inputs = [], width
+        for stage, depth in enumerate(depths[: config.stages]):
+            planes, stride = width * 2**stage, 2 if stage else 1
+            outputs, shortcut = planes * block.expansion, None
+            if stride > 1 or inputs != outputs:
+                shortcut = nn.Sequential(nn.Conv2d(inputs, outputs, 1, stride, bias=False), norm(outputs))
+            rest = [block(outputs, planes, norm_layer=norm) for _ in range(depth - 1)]
+            self.add_module(
+                f"layer{stage + 1}", nn.Sequential(block(inputs, planes, stride, shortcut, norm_layer=norm), *rest)
+            )
+            self.widths.append(inputs := outputs)
+        if config.pretrained:
+            for name in ("conv1", "layer1"):
+                self.get_submodule(name).requires_grad_(False)
+
+    def forward(self, images: torch.Tensor, recompute: bool) -> list[torch.Tensor]:
+        levels = [nn.functional.max_pool2d(self.bn1(self.conv1(images)).relu_(), 3, 2, 1)]
+        for stage in range(len(self.widths)):
+            layer = self.get_submodule(f"layer{stage + 1}")
+            levels.append(recomputed(layer, levels[-1]) if recompute else layer(levels[-1]))
+        return levels[1:]
+
+
+class Swin(nn.Module):
+    def __init__(self, config: BackboneConfig, drop_path: float) -> None:
+        super().__init__()
+        self.features = swin_t().features[: 2 * config.stages]
+        for module in self.modules():
+            if isinstance(module, StochasticDepth):
+                module.p *= drop_path / 0.2  # torchvision's rates rise to 0.2
+        self.widths = [96 * 2**stage for stage in range(config.stages)]
+        self.level_norms = nn.ModuleList(map(nn.LayerNorm, self.widths))
+
+    def forward(self, images: torch.Tensor, recompute: bool) -> list[torch.Tensor]:
+        levels, states = [], images
+        for stage, norm in enumerate(self.level_norms):
+            states, blocks = self.features[2 * stage](states), self.features[2 * stage + 1]
+            states = recomputed(blocks, states) if recompute else blocks(states)
+            levels.append(norm(states).permute(0, 3, 1, 2))
+        return levels
+
+
+class ImageBackbone(nn.Module):
+    def __init__(self, config: BackboneConfig, drop_path: float = 0.0) -> None:
+        super().__init__()
+        self.body = Swin(config, drop_path) if config.kind == "swin_t" else ResNet(config)
+        self.laterals = nn.ModuleList(nn.Conv2d(width, config.channels, 1) for width in self.body.widths)
+        self.output = nn.Conv2d(config.channels, config.channels, 3, padding=1)
+        self.recompute = False
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        """From RGB bytes as [images, height, width, 3] to [images, channels, height / 4, width / 4]."""
+        return self.pyramid(images)[0]
+
+    def pyramid(self, images: torch.Tensor) -> list[torch.Tensor]:
+        """That level, then the coarser ones without their last convolution."""
+        mean, deviation = (torch.tensor(each, device=images.device) for each in (_IMAGENET_MEAN, _IMAGENET_DEVIATION))
+        levels = self.body(
+            ((images - mean) / deviation).permute(0, 3, 1, 2), self.recompute and torch.is_grad_enabled()
+        )
+        merged = [self.laterals[-1](levels[-1])]
+        for level, lateral in zip(levels[-2::-1], list(self.laterals)[-2::-1], strict=True):
+            above = nn.functional.interpolate(merged[0], scale_factor=2)[..., : level.shape[2], : level.shape[3]]
+            merged.insert(0, lateral(level) + above)
+        return [self.output(merged[0]), *merged[1:]]
+
+    def load_imagenet(self, file: Path) -> None:
+        fresh = self.body.state_dict()
+        own = [name for name in fresh if not re.search("level_norms|relative_position_index", name)]
+        stored = {_from_timm(name): tensor for name, tensor in exported.read_weights(file).items()}
+        for name in own:
+            if name not in stored or stored[name].shape != fresh[name].shape:
+                raise UserError(f"--backbone_weights: {file} is not for this --backbone: it has no fitting {name}")
+        self.body.load_state_dict({name: stored[name] for name in own}, strict=False)
+
+
+def locate_weights(name: str) -> Path:
+    """A safetensors file, or a folder or hub id that has one, with timm's or torchvision's names."""
+    path = find_model(name, [exported.WEIGHTS], "--backbone_weights")
+    if not (file := path / exported.WEIGHTS if path.is_dir() else path).is_file():
+        raise UserError(f"--backbone_weights: {name} has no {exported.WEIGHTS}")
+    return file
+
+
+def _from_timm(name: str) -> str:
+    """Only Swin's names differ."""
+    name = name.replace("patch_embed.proj", "features.0.0").replace("patch_embed.norm", "features.0.2")
+    name = re.sub(r"^layers\.(\d)\.blocks", lambda found: f"features.{2 * int(found[1]) + 1}", name)
+    name = re.sub(r"^layers\.(\d)\.downsample", lambda found: f"features.{2 * int(found[1])}", name)
+    return name.replace("mlp.fc1", "mlp.0").replace("mlp.fc2", "mlp.3")
