@@ -14,6 +14,8 @@ import transformers.models.llama.modeling_llama  # noqa: F401
 import scripts.edit_speech
 import scripts.train_cosyvoice
 import scripts.train_ernie_sat
+import scripts.train_graphdoc
+import scripts.train_linenet
 import scripts.train_llm
 import scripts.train_ppo  # noqa: F401
 

@@ -192,7 +192,8 @@ def _read_config(name: str, parser: jsonargparse.ArgumentParser, options_class: 
     # Values stay text until the option's type is known: YAML alone reads 1e-4 as text and a folder 007 as a number.
     hints = typing.get_type_hints(options_class)
     values: dict[str, Any] = {}
-    for key, node in document.value:
+    translate = getattr(options_class, "translate_config", lambda entries, _: entries)  # for an upstream's own files
+    for key, node in translate(document.value, path):
         place, option_name = f"{path}:{key.start_mark.line + 1}", str(key.value)
         if option_name not in fields_of(options_class):
             raise UserError(f"{place}: {_unknown(option_name, fields_of(options_class))}")

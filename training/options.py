@@ -63,6 +63,7 @@ class TrainingOptions:
     warmup_steps: int = _optimisation(0, "Steps of linear warm-up", at_least=0, one_of="warm-up")
     warmup_ratio: float | None = _optimisation(None, "Warm-up as a share", at_least=0, at_most=1, one_of="warm-up")
     lr_decay_steps: list[int] = _optimisation([], "For the step schedule; default: at 1/2 and 3/4", at_least=1)
+    lr_decay_epochs: list[float] = _optimisation([], "The same in epochs; the steps win", at_least=0)
     lr_decay_factor: float = _optimisation(0.1, "For the step schedule: the factor of each drop", at_least=0)
     weight_decay: float = _optimisation(0.0, "Applies to matrices, not to biases and norm scales", at_least=0)
     adam_beta1: float = _optimisation(0.9, "Adam's first decay rate", at_least=0, at_most=0.999999)
@@ -119,7 +120,8 @@ class TrainingOptions:
             raise UserError("--eval_only needs --model")
         if self.lr_scheduler_type == "noam" and not (self.warmup_steps or self.warmup_ratio):
             raise UserError("--lr_scheduler_type noam needs --warmup_steps: the rate peaks there")
-        if self.lr_decay_steps and self.lr_scheduler_type != "step":
-            raise UserError("--lr_decay_steps needs --lr_scheduler_type step")
+        for name in ("lr_decay_steps", "lr_decay_epochs"):
+            if getattr(self, name) and self.lr_scheduler_type != "step":
+                raise UserError(f"--{name} needs --lr_scheduler_type step")
         if not self.eval_data and self.eval_ratio == 0 and (self.load_best_model_at_end or self.eval_only):
             raise UserError("there is nothing to evaluate: give --eval_data, or an --eval_ratio above 0")

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 # What a run that branches off into a new folder may change. The rest decides the data or the state's shape.
 FREE_IN_A_BRANCH = {
     "learning_rate", "lr_scheduler_type", "warmup_steps", "warmup_ratio", "lr_decay_steps", "lr_decay_factor",
-    "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm",
+    "lr_decay_epochs", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm",
 }  # fmt: skip
 
 

@@ -85,6 +85,7 @@ def _train(run: Run[Any], task: Task) -> None:
     _describe_run(run, task, config)
     run.on_main(lambda: set_aside_later_checkpoints(run.path, progress.step))
     run.total_steps = course.total_steps
+    options.lr_decay_steps = options.lr_decay_steps or [*map(plan.steps_in, options.lr_decay_epochs)]
     engine = with_reference(run, task, plan, lambda: _build_engine(run, task))
     if checkpoint:
         load_checkpoint(checkpoint, engine, progress.updates, run.watchdog.beat)

@@ -1,0 +1,67 @@
+"""What the heads and samplers learn from, made from an image's segments alone. Points are (x, y) in cells."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from skimage.draw import line_aa
+
+_MOST_RANKED_PAIRS, _MOST_NEGATIVES, _PROBES = 16_000, 4000, 16
+
+
+@dataclass
+class Targets:
+    junctions: np.ndarray
+    edges: np.ndarray
+    """The segments, as indices of junctions."""
+    junction_map: np.ndarray
+    offsets: np.ndarray
+    line_map: np.ndarray
+
+
+def clipped(segments: np.ndarray) -> np.ndarray:
+    """The parts inside the image. Cutting keeps a segment's direction, which moving its end would not."""
+    starts, ways = segments[:, 0], segments[:, 1] - segments[:, 0]
+    with np.errstate(divide="ignore", invalid="ignore"):
+        crossings = np.sort(np.stack([-starts / ways, (1 - starts) / ways]), axis=0)
+    enter = np.where(ways == 0, 0, crossings[0]).max(1, initial=0)
+    leave = np.where(ways == 0, (starts >= 0) & (starts <= 1), crossings[1]).min(1, initial=1)
+    shares = np.stack([enter, leave], axis=1)[..., None]
+    # In this form an end that is not cut stays the same number, so segments still share it.
+    cut = segments[:, :1] * (1 - shares) + segments[:, 1:] * shares
+    return cut[(enter < leave) & ways.any(1)].clip(0, 1)
+
+
+def make_targets(segments: np.ndarray, extent: tuple[float, float], grid: tuple[int, int]) -> Targets:
+    """From segments that lie inside the image."""
+    ends = np.minimum(segments * extent, np.subtract(extent, 1e-4)).reshape(-1, 2)
+    index_of: dict[tuple[float, ...], int] = {}
+    edges = np.array([index_of.setdefault(tuple(end), len(index_of)) for end in ends.tolist()], dtype=np.int64)
+    junctions = np.array(list(index_of)).reshape(-1, 2)
+    junction_map, line_map, offsets = (np.zeros(shape, np.float32) for shape in (grid, grid, (2, *grid)))
+    columns, rows = junctions.astype(int).T
+    junction_map[rows, columns] = 1
+    offsets[:, rows, columns] = (junctions % 1 - 0.5).T  # of two in one cell, the later wins
+    for x1, y1, x2, y2 in ends.astype(int).reshape(-1, 4).tolist():
+        rows, columns, weights = line_aa(y1, x1, y2, x2)
+        inside = (rows >= 0) & (rows < grid[0]) & (columns >= 0) & (columns < grid[1])
+        cells = rows[inside], columns[inside]
+        line_map[cells] = np.maximum(line_map[cells], weights[inside])
+    return Targets(junctions, edges.reshape(-1, 2), junction_map, offsets, line_map)
+
+
+def hard_negatives(targets: Targets, generator: np.random.Generator) -> np.ndarray:
+    """Pairs of junctions that are not joined, the lower index first. Those that run along true lines come first."""
+    count = len(targets.junctions)
+    if count * (count - 1) // 2 <= _MOST_RANKED_PAIRS:
+        pairs = np.stack(np.triu_indices(count, 1), axis=1)
+    else:  # ranking all would take quadratic time; each epoch draws anew
+        pairs = np.sort(generator.integers(count, size=(_MOST_RANKED_PAIRS, 2)), axis=1)
+    codes = np.setdiff1d(pairs[pairs[:, 0] < pairs[:, 1]] @ [count, 1], np.sort(targets.edges, axis=1) @ [count, 1])
+    pairs = np.stack(np.divmod(codes, max(count, 1)), axis=1)
+
+    even = np.pad(targets.line_map, [(0, size % 2) for size in targets.line_map.shape])
+    halved = even.reshape(len(even) // 2, 2, -1, 2).mean((1, 3))
+    ends, shares = (targets.junctions / 2).astype(np.float32)[pairs.T], np.linspace(0, 1, _PROBES + 2, dtype=np.float32)
+    x, y = (ends[0].T[:, None] + shares[1:-1, None] * (ends[1] - ends[0]).T[:, None]).astype(np.int32)
+    hardness = halved.take(y * halved.shape[1] + x).sum(0)
+    return pairs[np.argsort(-hardness, kind="stable")[:_MOST_NEGATIVES]]

@@ -1,0 +1,45 @@
+"""A model as it is opened from `final/` and exported."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+
+from modeling import exported
+from modeling.image_backbone import BackboneConfig
+from modeling.linenet.config import Detection, LineNetConfig, Sampling
+from modeling.linenet.model import LineNet
+from modeling.model_source import find_model
+
+FORMAT_VERSION = 1
+MODEL_TYPE = "trainyard_linenet"
+_PARTS = {"backbone": BackboneConfig, "sampling": Sampling, "detection": Detection}
+
+
+@dataclass
+class ModelFolder:
+    """Everything but the weights, which are only read by `build_model`."""
+
+    config: LineNetConfig
+    weights_file: Path | None = None
+    imagenet_file: Path | None = None
+
+    @classmethod
+    def open(cls, name: str) -> "ModelFolder":
+        folder = find_model(name, [exported.CONFIG, exported.WEIGHTS])
+        stored = exported.read_config(folder, MODEL_TYPE, FORMAT_VERSION)
+        with exported.explained_damage(folder):
+            config = LineNetConfig(**stored | {name: part(**stored[name]) for name, part in _PARTS.items()})
+        return cls(config, folder / exported.WEIGHTS)
+
+    def build_model(self) -> LineNet:
+        model = LineNet(self.config)
+        if self.weights_file:
+            exported.load_weights(model, exported.read_weights(self.weights_file), ("boxes.",))
+        elif self.imagenet_file:
+            model.backbone.load_imagenet(self.imagenet_file)
+        return model
+
+    def export(self, weights: Mapping[str, torch.Tensor], folder: Path) -> None:
+        exported.write(folder, MODEL_TYPE, FORMAT_VERSION, asdict(self.config), weights)

@@ -1,0 +1,184 @@
+"""Images with segments, in each format and as people save them."""
+
+import base64
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from data_prep import images
+from data_prep.examples import PreparedData, Sources
+from data_prep.linenet.collator import Augmentation, opened
+from data_prep.linenet.formats import from_record
+from data_prep.linenet.prepare import prepare
+from data_prep.rows import BadRow
+from modeling.image_backbone import BackboneConfig
+from modeling.linenet.config import LineNetConfig
+from scripts.train_linenet import Options
+from training.command_line import parse
+from trainyard.errors import DataError, UserError
+
+CONFIG = LineNetConfig(BackboneConfig("resnet_tiny", 8), 80, 40)
+POINTS, LINES = [[10, 5], [70, 5], [70, 30]], [[10, 5, 70, 5], [70, 5, 70, 30]]
+ON_GRID = [[[y * 128 / 40, x * 128 / 80, 0] for x, y in np.reshape(line, (2, 2)).tolist()] for line in LINES]
+RECORD = {"filename": "a b.png", "width": 80, "height": 40}
+LABELME = {"imagePath": "..\\photos\\a b.jpg", "imageWidth": 80, "imageHeight": 40}
+LAYOUTS = {
+    "wireframe": ("images/a b.jpg", "train.json", [{**RECORD, "lines": LINES}]),
+    "hawp": ("images/A B.JPG", "Train.json", [{**RECORD, "junctions": POINTS, "edges_positive": [[0, 1], [1, 2]]}]),
+    "no size": ("a b.png", "labels.jsonl", {"FileName": "/elsewhere/a b.png", "Lines": LINES}),
+    "linenet": (
+        "images/train/a b.jpeg",
+        "labels/train/a b.json",
+        {"wires": [{"line_pos_coords": {"content": ON_GRID}}]},
+    ),
+    "lcnn": ("data1/a b_0.png", "data1/a b_0_label.npz", None),
+    "labelme": (
+        "photos/a b.jpg",
+        "notes/x.json",
+        {**LABELME, "shapes": [{"shape_type": "linestrip", "points": POINTS}]},
+    ),
+}
+
+
+def write(folder, image, label, content):
+    for name in (image, label):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    Image.new("RGB", (80, 40), "grey").save(folder / image)
+    if label.endswith(".npz"):
+        np.savez_compressed(folder / label, lpos=np.array(ON_GRID), jmap=np.zeros((1, 128, 128)))
+    else:
+        text = content if isinstance(content, str) else json.dumps(content, indent=None if label.endswith("l") else 1)
+        (folder / label).write_text(text, "utf-8-sig", newline="\r\n")
+
+
+def prepared(folder, **sources):
+    return PreparedData.open(prepare(Sources([str(folder)], **sources), (80, 40), None, 1))
+
+
+def lines_of(row):
+    return (opened(row, CONFIG)[1] * (80, 40)).reshape(-1, 4).round(6).tolist()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_gives_the_same_segments(layout, tmp_path):
+    write(tmp_path, *LAYOUTS[layout])
+    data = prepared(tmp_path, eval_ratio=0)
+    assert [*map(lines_of, data.train.rows)] == [LINES] and data.report["train"]["left_out"] == []
+
+
+def test_a_root_keeps_its_own_split_and_flipped_copies_are_not_read(tmp_path):
+    for name in ("train/a_0", "train/a_1", "valid/b_0"):
+        write(tmp_path, f"{name}.png", f"{name}_label.npz", None)
+    data = prepared(tmp_path)
+    assert (list(data.train.rows["id"]), list(data.eval.rows["id"])) == (["a_0"], ["b_0"])
+    assert ["flipped copy" in row["reason"] for row in data.report["train"]["left_out"]] == [True]
+
+
+def test_labelme_shapes_with_an_embedded_image(tmp_path):
+    kinds = {"polygon": POINTS, "rectangle": POINTS[::2], "line": POINTS[:2], "circle": POINTS[:2]}
+    content = {
+        "shapes": [{"shape_type": kind, "points": points} for kind, points in kinds.items()],
+        "imageData": base64.b64encode(images.encode(Image.new("L", (80, 40)))).decode(),
+    }
+    write(tmp_path, "unlabelled.png", "a.json", {**LABELME, **content})
+    data = prepared(tmp_path, eval_ratio=0)
+    closing, rest_of_the_rectangle = [70, 30, 10, 5], [[70, 30, 10, 30], [10, 30, 10, 5]]
+    assert lines_of(data.train.rows[0]) == [*LINES, closing, *LINES, *rest_of_the_rectangle, LINES[0]]
+    assert "circle" in data.report["train"]["notes"][0]["note"]
+    assert data.report["train"]["left_out"][0]["place"].endswith("unlabelled.png")
+
+
+def test_odd_images_are_kept_with_a_note(tmp_path):
+    odd = [[], LINES[:1], [[-10, 5, 90, 5], [3, 3, 3, 3], [100, 0, 120, 9]]]
+    write(tmp_path, "a b.png", "all.json", [{**RECORD, "lines": lines} for lines in odd])
+    data = prepared(tmp_path, eval_ratio=0)
+    assert [*map(lines_of, data.train.rows)] == [[], LINES[:1], [[-10, 5, 90, 5]]]
+    assert [note["note"][:16] for note in data.report["train"]["notes"]] == ["2 segment(s) hav", "1 segment(s) end"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"filename": "gone.png"}, "no image gone.png"),
+        ({"lines": [[1, 2, 3]]}, r"must be \[x1, y1, x2, y2\]"),
+        ({"lines": [[1, 2, 3, None]]}, "finite"),
+        ({"lines": [[0.1, 0.2, 0.3, 0.4]]}, "not shares"),
+        ({"lines": [[100, 200, 300, 400]] * 4}, "another size"),
+        ({"lines": LINES * 2501}, "over the limit"),
+        ({"width": 40}, "for a picture of 40x40"),
+        ({"junctions": POINTS, "edges_positive": [[0, -1]]}, "junction -1"),
+    ],
+)
+def test_a_bad_record_is_named_by_its_line_or_skipped(changes, message, tmp_path):
+    good = {**RECORD, "lines": LINES}
+    write(tmp_path, "a b.png", "all.json", f"[{json.dumps(good)},\n{json.dumps(good | changes)}]")
+    with pytest.raises(DataError, match=rf"all\.json:2: .*{message}"):
+        prepared(tmp_path)
+    assert len(prepared(tmp_path, skip_bad_rows=True, eval_ratio=0).train.rows) == 1
+
+
+def test_augmentation_moves_the_labels_with_the_pixels():
+    pixels, seen = np.zeros((40, 80, 3), np.uint8), set()
+    pixels[14:16, 29:31] = 255
+    row = {"image": images.encode(Image.fromarray(pixels)), "segments": np.array([30 / 80, 15 / 40, 0, 0]).tobytes()}
+    for seed in range(20):
+        varied = Augmentation(CONFIG, "both", 0.25, 0.3)(row, np.random.default_rng(seed))
+        spot = varied["pixels"][..., 0].astype(float) - varied["pixels"][..., 0].min()
+        centre = [(spot * (index + 0.5)).sum() / spot.sum() for index in np.indices(spot.shape)[::-1]]
+        assert varied["segments"][0, 0] * (80, 40) == pytest.approx(centre, abs=0.25)
+        seen.add(tuple(varied["segments"][0, 1] > 0.5))
+    assert len(seen) == 4
+
+
+KEYS = st.sampled_from(
+    ["lines", "wires", "shapes", "points", "junctions", "edges_positive", "line_pos_coords", "content", "imagedata"]
+)
+LEAVES = st.none() | st.integers(0, 2) | st.text("a1", max_size=2) | st.sampled_from([POINTS, LINES, ON_GRID])
+VALUES = st.recursive(LEAVES, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3))
+
+
+@settings(derandomize=True, max_examples=300, deadline=None, database=None)
+@given(st.dictionaries(KEYS, VALUES, max_size=3))
+def test_any_record_gives_segments_or_a_reason(fields):
+    try:
+        assert from_record(fields).segments.shape[1:] == (2, 2)
+    except BadRow as error:
+        assert str(error)
+
+
+WIREFRAME_YAML = """\
+io: {logdir: logs/, datadir: data/, resume_from: , num_workers: 4, tensorboard_port: 0, validation_interval: 24000}
+model:
+  image: {mean: [109.7, 103.8, 98.6], stddev: [22.2, 22.1, 23.2]}
+  batch_size: 6
+  head_size: [[2], [1], [2]]
+  loss_weight: {jmap: 7.0, lmap: 0}
+  backbone: stacked_hourglass
+  n_stc_negl: 41
+  use_conv: 0
+optim: {name: Adam, lr: 4.0e-4, amsgrad: True, weight_decay: 1.0e-4, max_epoch: 24, lr_decay_epoch: 10}
+"""
+
+
+def test_wireframe_yaml_is_read_as_options(tmp_path):
+    (path := tmp_path / "wireframe.yaml").write_text(WIREFRAME_YAML)
+    expected = {
+        "output_dir": "logs/", "train_data": ["data/"], "dataloader_num_workers": 4, "eval_steps": 4000,
+        "global_batch_size": 6, "jmap_weight": 7, "lmap_weight": 0, "n_stc_negl": 41, "optim": "adam", "amsgrad": True,
+        "learning_rate": 1e-3, "weight_decay": 1e-4, "num_train_epochs": 24, "lr_decay_epochs": [10],
+        "lr_scheduler_type": "step", "backbone": "resnet50",
+    }  # fmt: skip
+    options = parse(Options, ["--learning_rate", "1e-3", "--config", "linenet/published", "--config", str(path)])
+    assert {name: getattr(options, name) for name in expected} == expected
+    for old, new, message in (
+        ("n_stc_negl", "n_stc", ":8: model.n_stc is"),
+        ("conv: 0", "conv: 1", ":9:"),
+        ("Adam", "SGD", ":10:"),
+    ):
+        path.write_text(WIREFRAME_YAML.replace(old, new))
+        with pytest.raises(UserError, match=message):
+            parse(Options, ["--config", str(path)])
