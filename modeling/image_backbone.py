@@ -91,20 +91,36 @@ class Swin(nn.Module):
         return levels
 
 
+class Smoothing(nn.Conv2d):
+    def __init__(self, channels: int) -> None:
+        super().__init__(channels, channels, 3, padding=1)
+
+    def forward(self, level: torch.Tensor, boxes: torch.Tensor | None = None) -> torch.Tensor:
+        """With `boxes`, only the output's mean over each. Both steps are linear, so the cheap one can come first."""
+        if boxes is None:
+            return super().forward(level)
+        rows, columns = level.shape[2:]
+        totals = nn.functional.pad(level.permute(0, 2, 3, 1), (0, 0, 1, 0, 1, 0)).double().cumsum_(1).cumsum_(2)
+        taps = torch.arange(-1, 2, device=boxes.device)
+        x, y = ((boxes[:, start::2, None] + taps).clamp(0, end) for start, end in ((1, columns), (2, rows)))
+        corners = totals[boxes[:, 0, None, None, None, None], y[:, :, None, :, None], x[:, None, :, None, :]]
+        means = corners.diff(dim=1).diff(dim=2)[:, 0, 0] / (boxes[:, 3:] - boxes[:, 1:3]).prod(1).view(-1, 1, 1, 1)
+        return nn.functional.linear(means.float().permute(0, 3, 1, 2).flatten(1), self.weight.flatten(1), self.bias)
+
+
 class ImageBackbone(nn.Module):
     def __init__(self, config: BackboneConfig, drop_path: float = 0.0) -> None:
         super().__init__()
         self.body = Swin(config, drop_path) if config.kind == "swin_t" else ResNet(config)
         self.laterals = nn.ModuleList(nn.Conv2d(width, config.channels, 1) for width in self.body.widths)
-        self.output = nn.Conv2d(config.channels, config.channels, 3, padding=1)
+        self.output = Smoothing(config.channels)
         self.recompute = False
 
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        """From RGB bytes as [images, height, width, 3] to [images, channels, height / 4, width / 4]."""
-        return self.pyramid(images)[0]
+    def forward(self, images: torch.Tensor, boxes: torch.Tensor | None = None) -> list[torch.Tensor]:
+        """From RGB bytes as [images, height, width, 3] to levels as [images, channels, rows, columns], finest first.
 
-    def pyramid(self, images: torch.Tensor) -> list[torch.Tensor]:
-        """That level, then the coarser ones without their last convolution."""
+        `boxes` are rows of (image, x1, y1, x2, y2) in cells. They turn the first level into [boxes, channels].
+        """
         mean, deviation = (torch.tensor(each, device=images.device) for each in (_IMAGENET_MEAN, _IMAGENET_DEVIATION))
         levels = self.body(
             ((images - mean) / deviation).permute(0, 3, 1, 2), self.recompute and torch.is_grad_enabled()
@@ -113,7 +129,7 @@ class ImageBackbone(nn.Module):
         for level, lateral in zip(levels[-2::-1], list(self.laterals)[-2::-1], strict=True):
             above = nn.functional.interpolate(merged[0], scale_factor=2)[..., : level.shape[2], : level.shape[3]]
             merged.insert(0, lateral(level) + above)
-        return [self.output(merged[0]), *merged[1:]]
+        return [self.output(merged[0], boxes), *merged[1:]]
 
     def load_imagenet(self, file: Path) -> None:
         fresh = self.body.state_dict()

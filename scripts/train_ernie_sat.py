@@ -31,7 +31,7 @@ from trainyard.errors import UserError
 
 logger = logging.getLogger(__name__)
 _new_model = partial(option, group="a new model (without --model)", at_least=1)
-_features = partial(option, group="features of a new model", at_least=1)
+_features = partial(option, group="a new model (without --model)", at_least=1)
 _data = partial(option, group="model and data")
 FEATURES = asdict(Features())
 NEW_MODEL = {

@@ -87,6 +87,10 @@ class Options(TrainingOptions):
             return {"warmup_ratio": 0.1}
         return {**NEW_MODEL, "learning_rate": 1e-3, "warmup_ratio": 0.1, **({} if given.get("train_data") else DEMO)}
 
+    @classmethod
+    def unused_with(cls, values: Mapping[str, Any]) -> set[str]:
+        return super().unused_with(values) | (set() if values["task"] == "pretrain" else cls.options_in("pre-training"))
+
     def __post_init__(self) -> None:
         super().__post_init__()
         check_new_shape(self.model, {name: getattr(self, name) or None for name in NEW_MODEL})

@@ -69,6 +69,11 @@ class Options(LanguageModelOptions):
             defaults["learning_rate"] = 1e-6 if given.get("train_type") == "full" else 5e-5
         return {**defaults, **({} if given.get("model") or given.get("train_data") else DEMO)}
 
+    @classmethod
+    def unused_with(cls, values: Mapping[str, Any]) -> set[str]:
+        others = {name for name, methods in _METHODS_OF_OPTION.items() if values["method"] not in methods}
+        return super().unused_with(values) | others
+
     def __post_init__(self) -> None:
         super().__post_init__()
         for name, methods in _METHODS_OF_OPTION.items():

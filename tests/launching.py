@@ -173,7 +173,7 @@ def assert_layout(folder, world_size, zero_stage, precision="fp32"):
 def assert_same_run(actual, expected, tolerance=0.0, near_zero=0.0):
     """Bit-identical by default. Else metrics agree within the relative tolerance, and so does each tensor's norm."""
     assert actual.status["state"] == "finished"
-    speeds = {"step", "tokens_per_second", "samples_per_second", "peak_memory_mb"}
+    speeds = {"step", "tokens_per_second", "samples_per_second", "peak_memory_mb", "data_wait"}
     for name in {name for record in expected.records for name in record} - speeds:
         series = expected.series(name)
         assert actual.series(name) == (pytest.approx(series, rel=tolerance, abs=near_zero) if tolerance else series), (

@@ -10,8 +10,11 @@ import torch
 from modeling import packed_attention
 from tests.launching import (
     COSYVOICE,
+    ERNIE_SAT,
     GOLDEN,
+    GRAPHDOC,
     GRPO,
+    LINENET,
     LLM,
     PPO,
     PREFERENCE,
@@ -79,3 +82,19 @@ def test_language_models_in_bf16_follow_fp32(script, options, tmp_path):
         subprocess.run([sys.executable, script, *flags(output_dir=tmp_path / precision, **settings)], check=True)
         losses.append(RunFolder(tmp_path / precision).series("loss")[3])
     assert losses[1] == pytest.approx(losses[0], rel=0.05, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("script", "options"),
+    [
+        (ERNIE_SAT, {"text_masking": True}),
+        (GRAPHDOC, {"task": "pretrain", "backbone": "swin_t", "image_size": 128, "mvm_weight": 1, "lcl_weight": 1}),
+        (LINENET, {"box_branch": True}),
+    ],
+)
+@pytest.mark.parametrize(("precision", "deepspeed"), [("bf16", None), ("bf16", "zero3"), ("fp16", "zero2")])
+def test_the_other_models_learn_their_samples_in_half_precision(script, options, precision, deepspeed, tmp_path):
+    settings = flags(output_dir=tmp_path, max_steps=30, precision=precision, deepspeed=deepspeed, **options)
+    subprocess.run([sys.executable, script, *settings], check=True, env={**os.environ, "DS_ACCELERATOR": "cuda"})
+    assert_layout(result := RunFolder(tmp_path), 1, deepspeed and int(deepspeed[-1]), precision)
+    assert result.series("eval_loss")[30] < result.series("eval_loss")[0]

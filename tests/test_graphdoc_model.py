@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from torchvision.models import resnet18
+from torchvision.ops import roi_align
 
 from data_prep import images
 from data_prep.graphdoc.collator import Collator
@@ -81,10 +82,14 @@ def test_the_graph_grows_with_regions_times_k_and_the_global_node_reads_all():
     assert GraphDoc(tiny())(batch).isfinite().all()
 
 
-def test_the_global_node_sees_the_whole_image():
-    encoder, batch = GraphDoc(tiny("resnet_tiny")).encoder, pack([page(1)], K)
-    whole = encoder.backbone(batch["images"]).mean((2, 3))[0]
-    torch.testing.assert_close(encoder.region_features(batch["images"], batch)[0], whole, atol=1e-5, rtol=1e-4)
+def test_region_features_equal_roi_align_and_the_global_node_sees_the_whole_image():
+    encoder, batch = GraphDoc(tiny("resnet_tiny")).encoder, pack([page(1), page(9, 1)], K)
+    touched = (batch["boxes"] // 32).clamp_max(15) + torch.tensor([0, 0, 1, 1])
+    assert touched[0].tolist() == [0, 0, 16, 16]
+    plain = roi_align(
+        encoder.backbone(batch["images"])[0], list(touched.float().split(batch["sizes"])), 1, aligned=True
+    )
+    torch.testing.assert_close(encoder.region_features(batch["images"], batch), plain.flatten(1), atol=1e-5, rtol=1e-4)
 
 
 def test_the_worked_loss_and_f1():

@@ -14,7 +14,7 @@ import soundfile
 
 from tests.launching import ROOT, TIMEOUT, RunFolder, assert_layout
 
-PACKAGES = ("trainyard", "data_prep", "ds_configs", "modeling", "recipes", "scripts", "slurm", "training")
+PACKAGES = ("trainyard", "data_prep", "ds_configs", "modeling", "recipes", "scripts", "slurm", "training", "webui")
 
 
 def call(*command, **settings):
@@ -67,6 +67,7 @@ def test_the_command_works_from_a_git_url_in_a_folder_with_clashing_names(tmp_pa
     ("package", "forbidden"),
     [
         ("trainyard", {"training", "modeling", "data_prep", "scripts", "torch", "numpy"}),
+        ("webui", {"modeling", "data_prep", "scripts", "accelerate", "deepspeed"}),
         ("training", {"modeling", "data_prep", "scripts"}),
         ("modeling", {"training", "data_prep", "scripts", "accelerate", "datasets", "deepspeed"}),
         ("data_prep", {"training", "scripts", "accelerate", "deepspeed"}),

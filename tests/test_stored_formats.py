@@ -9,7 +9,7 @@ import torch
 from data_prep.cosyvoice.prepare import PreparedSpeech
 from modeling.cosyvoice.folder import ModelFolder
 from modeling.cosyvoice.synthesis import speak
-from tests.launching import COSYVOICE, LLM, PREFERENCE, ROOT, run
+from tests.launching import COSYVOICE, ERNIE_SAT, GRAPHDOC, LINENET, LLM, PREFERENCE, ROOT, run
 from tests.speech_files import tone
 
 STORED = ROOT / "tests/stored/format-1"
@@ -50,3 +50,11 @@ def test_a_final_language_model_scores_as_it_did(tmp_path):
     data = {"train_data": STORED / "llm/rows.jsonl", "eval_ratio": 0.2, "report_to": "none"}
     result = run(LLM, tmp_path, model=STORED / "llm/final", eval_only=True, **data)
     assert result.series("eval_loss")[0] == pytest.approx(EXPECTED_OF_LLMS["galore"], rel=1e-4)
+
+
+@pytest.mark.parametrize("script", [ERNIE_SAT, GRAPHDOC, LINENET], ids=lambda script: script.stem)
+def test_the_other_models_finals_score_as_they_did(script, tmp_path):
+    folder = STORED / script.stem.removeprefix("train_")
+    result = run(script, tmp_path, model=folder / "final", eval_data=folder / "data", eval_only=True, report_to="none")
+    expected = json.loads((folder / "expected.json").read_text())
+    assert result.series("eval_loss")[0] == pytest.approx(expected["eval_loss"], rel=1e-3)

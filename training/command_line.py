@@ -129,7 +129,7 @@ def _check_range(name: str, value: Any, at_least: float | None, at_most: float |
         raise UserError(f"--{name} must be at most {at_most}, not {value}")
 
 
-def _without_none(hint: Any) -> Any:
+def without_none(hint: Any) -> Any:
     return typing.get_args(hint)[0] if typing.get_origin(hint) in (typing.Union, types.UnionType) else hint
 
 
@@ -149,11 +149,11 @@ def _build_parser(options_class: type, description: str) -> jsonargparse.Argumen
         if title not in groups:
             groups[title] = parser.add_argument_group(title)
         hint, default = hints[name], default_of(field)
-        shown_default = "" if default in (None, [], "") else f" (default: {_as_typed(default)})"
+        shown_default = "" if default in (None, [], "") else f" (default: {as_typed(default)})"
         settings: dict[str, Any] = {"type": hint}
         if typing.get_origin(hint) is list:
             settings = {"type": typing.get_args(hint)[0], "nargs": "+"}
-        plain = _without_none(settings["type"])
+        plain = without_none(settings["type"])
         if plain is str:
             settings["type"] = str  # an optional one would be read as YAML, and `# 1` would vanish
         choices = typing.get_args(plain) if typing.get_origin(plain) is Literal else ()
@@ -168,7 +168,7 @@ class _HelpFormatter(jsonargparse.DefaultHelpFormatter):
         return action.help or ""  # the parser holds no defaults, so its own notes on them would be wrong
 
 
-def _as_typed(value: Any) -> str:
+def as_typed(value: Any) -> str:
     if isinstance(value, list):
         return " ".join(map(str, value))
     return str(value).lower() if isinstance(value, bool) else str(value)

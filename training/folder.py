@@ -97,7 +97,7 @@ class Folder:
         blank = {"step": 0, "max_steps": None, "world_size": None, "zero_stage": None, "precision": None}
         state = "finished" if self.finished else "running"
         self.status: dict[str, Any] = {"state": state, **blank, **last_status}
-        self.status.update(state=state, message="", stopped_by=None)
+        self.status.update(state=state, message="", stopped_by=None, seconds_left=None)
 
     @property
     def finished(self) -> dict[str, Any] | None:

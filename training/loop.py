@@ -47,7 +47,7 @@ class Loop:
         self._task, self._split, self._engine, self._plan = task, task.train, engine, plan
         self._total_steps, self._progress, self._saver, self._reporter = total_steps, progress, saver, reporter
         self._unlogged = Totals.from_state(progress.unlogged, run.world)
-        self._work_done, self._seconds_worked = 0, 0.0
+        self._work_done, self._seconds_worked, self._seconds_waited = 0, 0.0, 0.0
         self._status_written = 0.0
         self._diagnosis: str | None = None
         self._stopped_by = ""
@@ -64,7 +64,9 @@ class Loop:
         with closing(loader):
             while progress.step < self._total_steps and not self._stopped_by:
                 started = time.perf_counter()
-                result = self._step(next(loader))
+                micro_batches = next(loader)
+                self._seconds_waited += time.perf_counter() - started
+                result = self._step(micro_batches)
                 self._seconds_worked += time.perf_counter() - started
                 self._log(result)
                 self._stop_if_diverged()
@@ -131,6 +133,7 @@ class Loop:
         progress, world = self._progress, self._world
         if self._reporter:
             self._reporter.advance()
+            self._run.folder.status["seconds_left"] = self._reporter.seconds_left(progress.step)
         self._run.folder.status["step"] = progress.step
         if time.monotonic() - self._status_written > _STATUS_SECONDS:
             self._run.folder.update_status()
@@ -144,7 +147,8 @@ class Loop:
         record["learning_rate"] = learning_rate_at(progress.step, self._total_steps, self._options)
         work = world.sum({"work": self._work_done})["work"]
         record[f"{self._task.throughput_unit}_per_second"] = work / self._seconds_worked
-        record["peak_memory_mb"] = world.max([_peak_memory_mb(world.device)])[0]
+        worst = world.max([_peak_memory_mb(world.device), self._seconds_waited / self._seconds_worked])
+        record["peak_memory_mb"], record["data_wait"] = worst
         record["epoch"] = self._plan.examples(progress.step)[0] + 1
         if progress.skipped_steps:
             record["skipped_steps"] = progress.skipped_steps
@@ -152,7 +156,7 @@ class Loop:
             record.update(loss_scale=scaler["scale"], overflow_steps=progress.overflow_steps)
         if self._reporter:
             self._reporter.record(progress.step, record)
-        self._unlogged, self._work_done, self._seconds_worked = Totals(), 0, 0.0
+        self._unlogged, self._work_done, self._seconds_worked, self._seconds_waited = Totals(), 0, 0.0, 0.0
 
     def _check_requests(self) -> bool:
         """Agrees among the ranks whether to stop, and whether the clock asks for a save."""

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 
-from training.command_line import option
+from training.command_line import fields_of, option
 from trainyard.errors import UserError
 
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -100,6 +100,15 @@ class TrainingOptions:
     def defaults_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         """A script's defaults that depend on what the user gave."""
         return {}
+
+    @classmethod
+    def unused_with(cls, values: Mapping[str, Any]) -> set[str]:
+        """The options that do nothing beside these values, which the web launcher hides."""
+        return cls.options_in("a new model (without --model)") if values["model"] else set()
+
+    @classmethod
+    def options_in(cls, *groups: str) -> set[str]:
+        return {name for name, field in fields_of(cls).items() if field.metadata["group"] in groups}
 
     def __post_init__(self) -> None:
         if self.optim.startswith("adamw"):

@@ -85,8 +85,10 @@ class Reporter:
         )
 
     def _time_left(self, step: int) -> str:
-        seconds_per_step = (time.monotonic() - self._started) / (step - self._steps.start)
-        return f"  [{tqdm.format_interval(seconds_per_step * (self._steps.stop - step))} left]"
+        return f"  [{tqdm.format_interval(self.seconds_left(step))} left]"
+
+    def seconds_left(self, step: int) -> int:
+        return round((time.monotonic() - self._started) / (step - self._steps.start) * (self._steps.stop - step))
 
     def show(self, step: int, media: Mapping[str, Audio | torch.Tensor]) -> None:
         if self._tensorboard:
@@ -95,6 +97,7 @@ class Reporter:
                     self._tensorboard.add_audio(f"eval/{name}", item.samples, step, item.sample_rate)
                 else:
                     self._tensorboard.add_image(f"eval/{name}", item, step)
+            self._tensorboard.flush()  # or a viewer would wait two minutes for them
 
     def flush(self) -> None:
         """Before a checkpoint: it must never be ahead of the records."""

@@ -6,7 +6,7 @@ import os
 import platform
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
@@ -30,26 +30,30 @@ def resolve_options(
 ) -> tuple[Options, DeepSpeedConfig | None]:
     """Flags, then config files, then the DeepSpeed JSON, then the launcher's precision, then defaults."""
     given = command_line.read_given(options_class, arguments, description)
-    deepspeed = load_deepspeed_config(given.get("deepspeed"))
     if "precision" not in given and (launched := os.environ.get("ACCELERATE_MIXED_PRECISION", "no")) != "no":
         if launched not in ("bf16", "fp16"):
             raise UserError(f"Accelerate's mixed_precision {launched} is not supported: use bf16 or fp16")
         given["precision"] = launched
-    if deepspeed:
-        given = deepspeed.adopt_into(given, int(os.environ.get("WORLD_SIZE", "1")))
+    options, deepspeed = settle_options(options_class, given, script, int(os.environ.get("WORLD_SIZE", "1")))
     bf16_allowed = not deepspeed or deepspeed.get("bf16.enabled") is not False
-    defaults = {
-        "precision": "bf16" if uses_gpu() and supports("bf16") and bf16_allowed else "fp32",
-        "output_dir": str(Path("outputs", script)),
-        **options_class.defaults_for(given),
-    }
+    options.precision = options.precision or ("bf16" if uses_gpu() and supports("bf16") and bf16_allowed else "fp32")
+    if not supports(options.precision):
+        device, instead = ("GPU", "fp16 or fp32") if uses_gpu() else ("CPU", "bf16 or fp32")
+        raise UserError(f"this {device} does not support {options.precision}. Use --precision {instead}")
+    return options, deepspeed
+
+
+def settle_options(
+    options_class: type[Options], given: Mapping[str, Any], script: str, processes: int
+) -> tuple[Options, DeepSpeedConfig | None]:
+    """The part that does not depend on the device, which a launcher can check beforehand."""
+    if deepspeed := load_deepspeed_config(given.get("deepspeed")):
+        given = deepspeed.adopt_into(dict(given), processes)
+    defaults = {"output_dir": str(Path("outputs", script)), **options_class.defaults_for(given)}
     options = command_line.build(options_class, command_line.overlay(options_class, defaults, given))
     options.output_dir = str(Path(options.output_dir).expanduser().resolve())
     if options.resume_from_checkpoint:  # spelled the same after it has been pruned
         options.resume_from_checkpoint = str(Path(options.resume_from_checkpoint).expanduser().resolve())
-    if options.precision and not supports(options.precision):
-        device, instead = ("GPU", "fp16 or fp32") if uses_gpu() else ("CPU", "bf16 or fp32")
-        raise UserError(f"this {device} does not support {options.precision}. Use --precision {instead}")
     return options, deepspeed
 
 

@@ -6,9 +6,11 @@ from contextlib import closing, nullcontext
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
+import torch
 import yaml
 
-from training import hub
+from training import cpu_tuning, hub
 from training.batch_plan import BatchPlan
 from training.checkpoint import Checkpoint, load_checkpoint
 from training.engine import Engine, OwnOptimizerEngine, ReplicatedEngine
@@ -39,11 +41,26 @@ logger = logging.getLogger(__name__)
 def train(run: Run[Any], task: Task) -> None:
     if run.options.prepare_only:
         _describe_run(run, task, asdict(run.options))
+        _log_first_example(task)
         _end(run, f"the data is ready; see {run.path / run_folder.DATA_REPORT}")
     elif run.options.eval_only:
         _evaluate_only(run, task)
     else:
         _train(run, task)
+
+
+def _log_first_example(task: Task) -> None:
+    split = task.train or task.eval
+    assert split is not None
+    row = split.rows[0]
+    lines = [
+        f"\n  {name} {list(value.shape)}: {' '.join(f'{item:.6g}' for item in value.flatten()[:12].tolist())}"
+        + " ..." * (value.numel() > 12)
+        for name, value in task.collate([row], [np.random.default_rng(0)]).items()
+        if isinstance(value, torch.Tensor)
+    ]
+    if lines:
+        logger.info("%s, as the model gets it:%s", row.get("id", "The first example"), "".join(lines))
 
 
 def _train(run: Run[Any], task: Task) -> None:
@@ -175,6 +192,9 @@ def _build_engine(run: Run[Any], task: Task) -> Engine:
     seed_torch(options.seed)
     model = task.build_model().train()
     run.watchdog.beat()
+    if world.device.type == "cpu":
+        cpu_tuning.keep_freed_memory()
+        cpu_tuning.use_onednn_on_amd()
     engine: Engine
     if run.deepspeed is None:
         engine = (OwnOptimizerEngine if rule.optimizer else ReplicatedEngine)(model, options, world, rule)

@@ -72,16 +72,18 @@ def _labelme(fields: dict[str, Any]) -> Labels:
     others = set()
     for number, shape in enumerate(fields["shapes"], 1):
         shape = {key.lower(): value for key, value in shape.items()}
-        kind = str(shape.get("shape_type") or "polygon").lower()
-        if kind not in ("line", "linestrip", "polygon", "rectangle"):
+        kind = str(shape.get("shape_type") or "polygon").strip().lower()
+        if kind in ("circle", "point", "points", "mask"):
             others.add(kind)
             continue
+        if kind not in ("line", "linestrip", "polygon", "rectangle", "oriented_rectangle"):
+            raise BadRow(f"shape {number} has the unknown `shape_type` {kind[:30]}")
         if len(points := _points(shape.get("points"), f"the points of shape {number}").tolist()) < 2:
             raise BadRow(f"shape {number} has fewer than two points")
         if kind == "rectangle" and len(points) == 2:
             (left, top), (right, bottom) = points
             points = [[left, top], [right, top], [right, bottom], [left, bottom]]
-        closes = kind in ("polygon", "rectangle") and len(points) > 2 and points[0] != points[-1]
+        closes = not kind.startswith("line") and len(points) > 2 and points[0] != points[-1]
         segments += itertools.pairwise(points + points[:1] * closes)
     try:
         embedded = base64.b64decode(fields.get("imagedata") or b"") or None

@@ -28,10 +28,8 @@ _SCHEMA = pa.schema({"id": pa.string(), "image": pa.large_binary(), "segments": 
 def prepare(sources: Sources, input_size: tuple[int, int], cache_dir: str | None, workers: int | None) -> Path:
     """The folder of prepared data, from the cache if nothing has changed."""
     sources = with_own_splits(sources)
-    logger.info(
-        "Labels: %s; for evaluation: %s",
-        *(", ".join(paths) or "none" for paths in (sources.train_data, sources.eval_data)),
-    )
+    if sources.train_data and sources.eval_data:
+        logger.info("Training on %s, and evaluating on %s", ", ".join(sources.train_data), ", ".join(sources.eval_data))
 
     def build(folder: Path, watch: cache.Watch) -> None:
         logger.info("Preparing the data")

@@ -64,7 +64,7 @@ class GraphDoc(nn.Module):
         heads, sums, masked = self.heads, {}, batch["hidden_nodes"]
         if "mvm" in heads:
             with torch.no_grad():
-                seen = self.encoder.region_features(batch["uncovered_images"], batch)[batch["covered_nodes"]]
+                seen = self.encoder.region_features(batch["uncovered_images"], batch)[batch["covered_nodes"]].float()
         states, layout = self.encoder(batch)
         states = self.dropout(states)
         if "mlm" in heads:

@@ -4,13 +4,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from torchvision.ops import roi_align
 
 from modeling.batch_norm import recomputed
 from modeling.graphdoc.config import FRAME, GraphDocConfig
 from modeling.graphdoc.graph import Edges
 from modeling.graphdoc.layers import NORM_EPSILON, Block, BoxKeys, Graph, GraphLayer, LayoutEmbedding, PageAttention
-from modeling.image_backbone import ImageBackbone
+from modeling.image_backbone import STRIDE, ImageBackbone
 
 
 class Stream(nn.Module):
@@ -44,12 +43,10 @@ class Encoder(nn.Module):
         self.recompute = False
 
     def region_features(self, images: torch.Tensor, batch: dict[str, Any]) -> torch.Tensor:
-        """The mean of the feature map over each box, so the global node sees the whole page."""
+        """The mean of the feature map over the cells that each box touches, so the global node sees the whole page."""
         assert self.backbone
-        features = self.backbone(images).float()
-        corners = batch["boxes"] + torch.tensor([-0.5, -0.5, 0.5, 0.5], device=images.device)  # none is empty
-        regions = torch.cat([batch["page_of_node"][:, None], corners.clamp(0, FRAME)], dim=1)
-        return roi_align(features, regions, 1, features.shape[-1] / FRAME, aligned=True).flatten(1)
+        cells = (batch["boxes"] * images.shape[1] // (FRAME * STRIDE)).clamp_max((images.shape[1] - 1) // STRIDE)
+        return self.backbone(images, torch.cat([batch["page_of_node"][:, None], cells[:, :2], cells[:, 2:] + 1], 1))[0]
 
     def forward(self, batch: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
         """The nodes' states, and their layout embeddings."""

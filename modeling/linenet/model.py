@@ -61,7 +61,7 @@ class LineNet(nn.Module):
         self.boxes = BoxBranch(config) if config.box_branch else None
 
     def forward(self, images: torch.Tensor) -> Prediction:
-        levels = self.backbone.pyramid(images)
+        levels = self.backbone(images)
         junctions, lines, offsets = (
             head(levels[0]).float() for head in (self.junction_head, self.line_head, self.offset_head)
         )

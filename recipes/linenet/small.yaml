@@ -14,11 +14,11 @@ flips: both
 zoom: 0.3
 color_jitter: 0.3
 global_batch_size: 2
-learning_rate: 1e-3
+learning_rate: 2e-3
 lr_scheduler_type: cosine
 warmup_ratio: 0.05
 weight_decay: 0.05
-num_train_epochs: 30
+num_train_epochs: 80
 
 logging_steps: 50
 eval_steps: 500

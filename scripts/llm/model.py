@@ -55,6 +55,8 @@ class TunedModel:
         self._side_weights = {name: weight for name, weight in side_weights.items() if weight}
         if options.router_aux_loss_coef and own_weight is None:
             raise UserError("--router_aux_loss_coef: this model has no loss that balances experts")
+        if options.torch_compile and self.is_sharded:
+            raise UserError("--torch_compile cannot go with ZeRO-3, which swaps the weights of every layer. Use zero2")
         tuners.check_device_and_stage(options, run.world.device, self._stage)
         if not options.eval_only:
             self._check_tuner()
@@ -108,6 +110,10 @@ class TunedModel:
             from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
             _apply_liger_kernel_to_instance(base, cross_entropy=False, fused_linear_cross_entropy=False)
+        if options.torch_compile:  # not attention, whose lengths are plain numbers that change in every step
+            for name, module in base.named_modules():
+                if name.endswith(("mlp", "norm")):
+                    module.compile(dynamic=True)
         return model
 
     def _tune(self, model: Any) -> Any:

@@ -64,6 +64,7 @@ class LanguageModelOptions(TrainingOptions):
         Literal["flash_attn", "flash_attention_2", "flash_attention_3", "sdpa", "eager", "flex_attention"] | None
     ) = _model(None, "One of transformers' implementations instead of ours; only flash runs packed", sets_course=False)
     use_liger_kernel: bool = _model(False, "Use Liger's fused norms, MLP and rotation, on CUDA", sets_course=False)
+    torch_compile: bool = _model(False, "Compile the norms and MLPs; the first step is slow", sets_course=False)
     router_aux_loss_coef: float | None = _model(None, "Weight of the experts' balance loss (default: own)", at_least=0)
     export_dtype: Precision | None = _model(
         None, "Of a whole model in final/ (default: --precision)", sets_course=False
@@ -137,6 +138,11 @@ class LanguageModelOptions(TrainingOptions):
         if given.get("from_scratch"):
             return {"train_type": "full", "learning_rate": 3e-4}
         return {"learning_rate": 1e-5 if given.get("train_type") == "full" else 1e-4}
+
+    @classmethod
+    def unused_with(cls, values: Mapping[str, Any]) -> set[str]:
+        groups = (group for group, fitting in _TRAIN_TYPES_OF_GROUP.items() if values["train_type"] not in fitting)
+        return super().unused_with(values) | cls.options_in(*groups)
 
     def __post_init__(self) -> None:
         super().__post_init__()

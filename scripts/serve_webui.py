@@ -1,0 +1,108 @@
+"""Serves a page on which to configure, start, watch and stop any training.
+
+python scripts/serve_webui.py        # then open http://127.0.0.1:7860/
+"""
+
+import gc
+import importlib
+import importlib.util
+import os
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from training.command_line import option, parse
+from trainyard.errors import UserError, exit_on_explained_error
+from webui.forms import Form, Kind, TrainingForm
+
+_DATA = ("model", "train_data", "eval_data")
+_RUN = ("learning_rate", "num_train_epochs", "max_steps", "output_dir")
+
+
+@dataclass
+class Options:
+    port: int = option(7860, "0 takes a free one", at_least=0, at_most=65535)
+    host: str = option("127.0.0.1", "Any but loopback needs a password in TRAINYARD_WEBUI_PASSWORD")
+    runs_dir: str = option("outputs", "Where runs are listed from, and new ones go", is_path=True)
+    user: str = option("trainyard", "The name to log in with")
+    allowed_hosts: list[str] = option([], "Other names that the page is reached by, such as a proxy's")
+
+
+def training(script: str, title: str = "") -> TrainingForm:
+    return TrainingForm(script, importlib.import_module(f"scripts.{script}").Options, title)
+
+
+def using(script: str) -> Form:
+    return Form(script, importlib.import_module(f"scripts.{script}").Options)
+
+
+def kinds() -> list[Kind]:
+    return [
+        Kind(
+            name="llm",
+            title="Language models",
+            forms=[
+                training("train_llm", "Pre-training or SFT"),
+                training("train_preference", "Preferences or a reward model"),
+                training("train_grpo", "GRPO"),
+                training("train_ppo", "PPO"),
+            ],
+            main_options=(*_DATA, "stage", "method", "reward_funcs", "train_type", *_RUN),
+            trial=using("generate_text"),
+            trial_options=("prompt", "system", "max_new_tokens", "temperature"),
+            trial_output=None,
+        ),
+        Kind(
+            name="cosyvoice",
+            title="CosyVoice2",
+            forms=[training("train_cosyvoice")],
+            main_options=(*_DATA, "bistream_prob", *_RUN),
+            trial=using("synthesize_cosyvoice"),
+            trial_options=("text", "prompt_audio", "prompt_text", "seed"),
+            trial_output="speech.wav",
+        ),
+        Kind(
+            name="ernie_sat",
+            title="ERNIE-SAT",
+            forms=[training("train_ernie_sat")],
+            main_options=(*_DATA, "text_masking", *_RUN),
+            trial=using("edit_speech"),
+            trial_options=("input", "text", "new_text", "task", "textgrid", "lexicon"),
+            trial_output="edited.wav",
+        ),
+        Kind(
+            name="graphdoc",
+            title="GraphDoc",
+            forms=[training("train_graphdoc")],
+            main_options=(*_DATA, "task", *_RUN),
+            trial=using("label_documents"),
+            trial_options=("input", "ocr", "ocr_language"),
+            trial_output="labelled",
+        ),
+        Kind(
+            name="linenet",
+            title="LineNet",
+            forms=[training("train_linenet")],
+            main_options=(*_DATA, "box_branch", *_RUN),
+            trial=using("detect_lines"),
+            trial_options=("input", "threshold"),
+            trial_output="lines",
+        ),
+    ]
+
+
+def main(options: Options) -> None:
+    if importlib.util.find_spec("gradio") is None:
+        raise UserError("the page needs Gradio (the extra `webui`): pip install gradio")
+    os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+    gc.set_threshold(100_000)  # the imports make millions of objects, and no garbage
+    from webui.server import serve
+
+    with suppress(KeyboardInterrupt):
+        serve(kinds(), Path(options.runs_dir), options.host, options.port, options.user, options.allowed_hosts)
+
+
+if __name__ == "__main__":
+    with exit_on_explained_error():
+        main(parse(Options, sys.argv[1:], __doc__.partition("\n")[0]))

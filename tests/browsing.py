@@ -1,0 +1,51 @@
+"""The real server, and a headless Chromium on it."""
+
+import subprocess
+import sys
+
+from playwright.sync_api import expect
+
+from tests.launching import ROOT, free_port
+
+expect.set_options(timeout=90_000)
+
+
+class Server:
+    def __init__(self, folder):
+        self.folder, self.port = folder, free_port()
+        self.address = f"http://127.0.0.1:{self.port}"
+        self.start()
+
+    def start(self):
+        command = [sys.executable, ROOT / "scripts/serve_webui.py", "--port", str(self.port)]
+        self.process = subprocess.Popen(command, cwd=self.folder, stdout=subprocess.PIPE, text=True)
+        assert self.address in self.process.stdout.readline()
+
+    def kill(self):
+        self.process.kill()
+        self.process.communicate()
+
+
+class Page:
+    def __init__(self, page):
+        self.page = page
+
+    def __getitem__(self, name):
+        return self.page.locator(f"#{name}")
+
+    def field(self, name):
+        return self[name].locator("input, textarea").first
+
+    def tab(self, title):
+        self.page.get_by_role("tab", name=title, exact=True).click()
+
+    def section(self, title):
+        return self.page.locator("button.label-wrap:visible").filter(has=self.page.get_by_text(title, exact=True))
+
+    def choose(self, name, option):
+        self.field(name).click()
+        self.page.get_by_role("option", name=option, exact=True).click()
+
+    def fill(self, kind, **texts):
+        for name, text in texts.items():
+            self.field(f"{kind}-{name}").fill(text)

@@ -1,0 +1,262 @@
+"""The launcher without a browser: forms, commands, runs, what is drawn, and the guard."""
+
+import ast
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from dataclasses import asdict
+
+import numpy as np
+import pytest
+import torch
+from starlette.responses import PlainTextResponse
+from starlette.testclient import TestClient
+from torch.utils.tensorboard import SummaryWriter
+
+from scripts.serve_webui import kinds
+from tests.launching import ROOT, TOY, Launch, run, wait_until
+from trainyard.errors import UserError
+from trainyard.shipped import shipped_names
+from webui import launch, views
+from webui.controls import section_of
+from webui.forms import as_text
+from webui.guard import Guard
+from webui.keeper import LAUNCH
+from webui.progress import Progress
+from webui.runs import LIVE, Runs
+from webui.server import serve
+from webui.words import Words
+
+KINDS = {kind.name: kind for kind in kinds()}
+SFT, PREFERENCE = KINDS["llm"].forms[:2]
+PROMPT = ' It\'s "$(touch hacked)" `id` --x; 你好\nsecond line '
+
+
+def checked(form, **texts):
+    return form.check(form.read(form.flags(texts)))
+
+
+@pytest.mark.parametrize("system", [PROMPT, "007", "true", "null", "--help", "-h", "{a: 1}", "${HOME}"])
+def test_values_reach_the_script_as_typed(system):
+    zeros = dict.fromkeys(("lora_dropout", "eval_ratio", "seed", "max_grad_norm"), "0")
+    lists = {"train_data": "my data.jsonl\n\n other one.csv \r\n", "model_name": "007", "model_author": "A B"}
+    options = checked(
+        SFT,
+        model="a/b",
+        system=system,
+        learning_rate=" 3e-4",
+        quant_bits="4",
+        bnb_4bit_use_double_quant="false",
+        **zeros,
+        **lists,
+    )
+    assert (options.system, options.learning_rate, options.bnb_4bit_use_double_quant) == (system, 3e-4, False)
+    assert [getattr(options, name) for name in zeros] == [0] * 4
+    assert (options.train_data, options.model_name) == (["my data.jsonl", "other one.csv"], ["007"])
+
+
+def test_an_empty_form_sends_nothing_and_shows_the_scripts_defaults():
+    for form in (form for kind in KINDS.values() for form in kind.forms):
+        assert form.flags(dict.fromkeys(form.fields, " ")) == []
+        assert form.outlook({})[0]["learning_rate"] == form.check({}).learning_rate
+    assert SFT.outlook({"model": "a/b", "train_type": "full"})[0]["learning_rate"] == 1e-5
+    assert checked(SFT, model="a/b", train_type="full", learning_rate="0.5").learning_rate == 0.5
+
+
+def test_options_that_do_not_apply_are_not_sent():
+    typed = {"model": "a/b", "lora_rank": "2", "use_galore": "true", "hidden_size": "8", "simpo_gamma": "3"}
+    assert PREFERENCE.flags(typed) == ["--model", "a/b", "--lora_rank", "2"]
+    sent = PREFERENCE.flags({**typed, "train_type": "full", "method": "simpo"})
+    assert set(sent[::2]) == {"--model", "--train_type", "--method", "--use_galore", "--simpo_gamma"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--lora_rnak", "2"], "Did you mean --lora_rank"),
+        (['{"seed": 1}'], "nrecognized"),
+        (["--seed", "x"], "--seed"),
+        (["--help"], "starts no run"),
+        (["--deepspeed", "zero9"], "zero9"),
+        (["--train_type", "lora"], "give --model"),
+    ],
+)
+def test_mistakes_are_found_before_a_launch(flags, message):
+    with pytest.raises(UserError, match=message):
+        SFT.check(SFT.read(flags))
+
+
+@pytest.mark.parametrize("recipe", shipped_names("recipes", ".yaml"))
+def test_a_recipe_survives_the_form(recipe):
+    form, given = KINDS[recipe.partition("/")[0]].read_recipe(recipe)
+    given = {"model": "a/b", **given} if recipe.endswith("finetune") else given
+    assert checked(form, **{name: as_text(value) for name, value in given.items()}) == form.check(given)
+
+
+def test_an_earlier_run_fills_in_only_what_was_chosen():
+    chosen = {"model": "a/b", "seed": 0, "dataloader_pin_memory": False, "output_dir": "/runs/a"}
+    stored = {name: value for name, value in asdict(SFT.check(chosen)).items() if value is not None}
+    assert SFT.without_defaults(stored) == chosen | {"global_batch_size": 16}
+
+
+def test_everything_has_chinese_words_and_no_words_are_left_over():
+    words, forms = Words("zh"), [(form, form.fields) for kind in KINDS.values() for form in kind.forms]
+    options = [
+        (form.script, name)
+        for form, names in (*forms, *((kind.trial, kind.trial_options) for kind in KINDS.values()))
+        for name in names
+    ]
+    assert [name for script, name in options if not words.help(script, name, "")] == []
+    assert words.options.keys() - {key for script, name in options for key in (name, f"{script}.{name}")} == set()
+    sources = [
+        ast.parse(path.read_text()) for path in (*(ROOT / "webui").glob("*.py"), ROOT / "scripts/serve_webui.py")
+    ]
+    nodes = [node for source in sources for node in ast.walk(source)]
+    sections = {section_of(field) for _, fields in forms for field in fields.values()}
+    assert words.phrases.keys() - sections - {node.value for node in nodes if isinstance(node, ast.Constant)} == set()
+    calls = [node for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("words")]
+    asked = {call.args[0].value for call in calls if isinstance(call.args[0], ast.Constant)} | sections
+    assert [phrase for phrase in asked - words.phrases.keys() if not re.fullmatch(r"hardware|.+[A-Z].*", phrase)] == []
+
+
+def test_the_pasted_lines_give_the_same_arguments_and_variables(tmp_path, monkeypatch):
+    (folder := tmp_path / "it's here").mkdir()
+    show = "import json, os, sys; print(json.dumps([sys.argv[1:], os.getcwd(), dict(os.environ)]))"
+    (folder / "sbatch").write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-c", show])} "$@"\n')
+    (folder / "sbatch").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+    monkeypatch.setattr(sys, "executable", str(folder / "sbatch"))
+    planned = launch.Launch("train_llm", ["--system", PROMPT], ["2", "3"], 2, {"NOTE": "a $b 'c'"}, str(folder))
+    local, batch = (
+        json.loads(subprocess.check_output(["sh", "-c", line])) for line in (planned.line(), planned.sbatch_line())
+    )
+    assert local[:2] == [planned.command[1:], str(folder)] and local[2]["CUDA_VISIBLE_DEVICES"] == "2,3"
+    assert batch[0][2:] == ["--gpus-per-node", "2", str(ROOT / "slurm/train.sbatch"), "train_llm", "--system", PROMPT]
+    assert local[2]["NOTE"] == batch[2]["NOTE"] == "a $b 'c'" and not (folder / "hacked").exists()
+
+
+def test_devices_and_processes_must_agree():
+    assert [launch.count_processes(*pair) for pair in ((["cpu"], "3"), (["0", "1"], ""))] == [3, 2]
+    assert launch.Launch("train_llm", [], ["cpu"]).variables == {"CUDA_VISIBLE_DEVICES": ""}
+    for pair in (([], ""), (["cpu", "0"], ""), (["0", "1"], "3"), (["cpu"], "0"), (["cpu"], "two")):
+        with pytest.raises(UserError):
+            launch.count_processes(*pair)
+
+
+def test_a_variable_that_looks_secret_is_one():
+    shown, secrets = launch.read_variables("export A='b c'\nHF_TOKEN=x TOKENIZERS_PARALLELISM=0 P=http://u:p@h", "B=y")
+    assert shown == {"A": "b c", "TOKENIZERS_PARALLELISM": "0"} and [*secrets] == ["HF_TOKEN", "P", "B"]
+    with pytest.raises(UserError, match="item 1 is not NAME=value") as error:
+        launch.read_variables("", "hunter22")
+    assert "hunter22" not in str(error.value)
+
+
+def test_a_failed_launch_keeps_its_cause_but_not_its_secret(tmp_path):
+    """The command is made to print the secret, by way of a bad number of processes."""
+    runs = Runs(tmp_path / "runs")
+    name = runs.start(
+        launch.Launch("train_llm", [], ["cpu"], "open-sesame"), tmp_path / "else where", {"WORD": "open-sesame"}
+    )
+    wait_until(lambda: runs.named(name).state not in LIVE)
+    failed = Runs(tmp_path / "runs").named(name)
+    assert (failed.state, failed.secret_names) == ("failed", ["WORD"])
+    assert failed.message == "exit status 2: error: --num_processes needs a whole number, not '***'"
+    assert "open-sesame" not in (tmp_path / "else where/logs/console.log").read_text()
+
+
+def test_runs_from_a_terminal_are_listed_and_stop_touches_only_its_own(tmp_path):
+    runs, endless = Runs(tmp_path), {"max_steps": 10**6, "report_to": "none"}
+    first, second = (Launch(TOY, tmp_path / name, **endless) for name in ("a/run", "a/run 2"))
+    run(TOY, tmp_path / "done", max_steps=1)
+    wait_until(lambda: first.reached(10) and second.reached(10) and second.status["seconds_left"])
+    with pytest.raises(UserError, match="in use"):
+        runs.start(launch.Launch("train_llm", [], ["cpu"]), first.path, {})
+    runs.named("a/run").stop()
+    assert first.wait().checkpoints[-1] == first.status["step"]
+    assert {each.name: each.state for each in runs.all()} == {
+        "a/run": "stopped",
+        "a/run 2": "running",
+        "done": "finished",
+    }
+    assert "step 10/" in runs.named("a/run 2").log()
+
+    second.kill()
+    (second.path / LAUNCH).write_text(json.dumps({"id": "of a launch long gone", "pid": os.getpid()}))
+    os.utime(second.path / LAUNCH, (0, 0))
+    assert runs.named("a/run 2").state == "failed" and "died without a message" in runs.named("a/run 2").message
+    for name in ("a/run 2", "a", "..", "/etc", None):
+        with pytest.raises(UserError):
+            runs.named(name).stop()
+
+
+def test_only_the_end_of_a_log_in_the_run_folder_is_shown(tmp_path):
+    (log := tmp_path / "run/logs/rank-0.log").parent.mkdir(parents=True)
+    (tmp_path / "run/run.json").write_text("{}")
+    log.write_bytes(b"old\n" * 100_000 + b"10%\r\x1b[32m99%\x1b[0m\n\xff unfinished")
+    lines = Runs(tmp_path).named("run").log().split("\n")
+    assert len(lines) == 300 and lines[-2:] == ["99%", "\ufffd unfinished"]
+    log.rename(tmp_path / "private")
+    log.symlink_to(tmp_path / "private")
+    assert Runs(tmp_path).named("run").log() == ""
+
+
+def test_curves_follow_any_metric_through_a_cut_line_and_a_resume(tmp_path):
+    path, progress = tmp_path / "metrics.jsonl", Progress(tmp_path)
+    path.write_text('{"step": 1, "loss": null, "odd": 5}\nrubbish\n{"step": 2, "odd"')
+    assert progress.curves()["odd"].tolist() == [[1, 5]]
+    with path.open("a") as file:
+        file.write(": 6}\n")
+    assert progress.curves()["odd"].tolist() == [[1, 5], [2, 6]]
+    path.write_text("".join(json.dumps({"step": step, "loss": 2 * step}) + "\n" for step in range(1000)))
+    ((name, points),) = progress.curves().items()
+    assert name == "loss" and len(points) == 300 and points[-1, 0] == 999 and (points[:, 1] == 2 * points[:, 0]).all()
+
+
+def test_the_latest_picture_and_sound_are_found(tmp_path):
+    progress = Progress(tmp_path)
+    for step in (1, 2):
+        with SummaryWriter(tmp_path / "tensorboard", filename_suffix=str(step)) as writer:
+            writer.add_scalar("loss", 1, step)
+            writer.add_image(f"picture {step}", torch.rand(3, 9, 9), step)
+            writer.add_audio("sound", torch.zeros(800), step)
+        latest, media = progress.media()
+        assert latest == step and [content[:4] for _, content in media.values()] == [b"\x89PNG", b"RIFF"]
+
+
+def test_names_are_drawn_as_text():
+    name = '"><img src=x onerror=alert(1)>${alert(2)}{{x}}'
+    drawn = views.curves({name: {name: np.zeros((1, 2))}, "other": {}}) + views.notice(name) + views.console(name)
+    assert not re.search(r"<img|\$\{|\{\{", drawn) and "nan" not in drawn
+
+
+@pytest.mark.parametrize(
+    ("path", "headers", "status"),
+    [
+        ("/", {}, 200),
+        ("/zh/gradio_api/queue/join", {"host": "[::1]:9", "origin": "http://[::1]:9"}, 200),
+        ("/", {"host": "Proxy.example"}, 200),
+        ("/", {"host": "localhost.rebound.example"}, 403),
+        ("/", {"origin": "http://other.example"}, 403),
+        ("/", {"origin": "http://localhost:9999"}, 403),
+        ("/", {"origin": "null"}, 403),
+        ("/config", {"sec-fetch-site": "cross-site", "sec-fetch-mode": "no-cors"}, 403),
+        ("/config", {"authorization": "Basic bWU6bm8="}, 401),
+        ("/gradio_api/file=/etc/hostname", {}, 404),
+        ("/static/%2e%2e/routes.py", {}, 404),
+    ],
+)
+def test_the_guard(path, headers, status):
+    client = TestClient(Guard(PlainTextResponse("page"), {"proxy.example"}, "me:密码"), "http://localhost:7860")
+    login = {} if "authorization" in headers else {"auth": ("me", "密码")}
+    assert client.get(path, headers=headers, **login).status_code == status
+
+
+def test_another_address_needs_a_password_which_runs_do_not_get(tmp_path, monkeypatch):
+    monkeypatch.setenv(launch.PASSWORD, "short")
+    assert launch.PASSWORD not in launch.child_environment()
+    monkeypatch.delenv(launch.PASSWORD)
+    with pytest.raises(UserError, match="needs a login"):
+        serve([], tmp_path, "0.0.0.0", 0, "me", [])

@@ -1,0 +1,134 @@
+"""The launcher as a user drives it."""
+
+import os
+import shutil
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+from playwright.sync_api import expect, sync_playwright
+
+from tests.browsing import Page, Server
+from tests.launching import RunFolder, assert_layout, wait_until
+
+CHROMIUM = shutil.which("chromium")
+pytestmark = pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium")
+PROMPT = 'It\'s "$(touch hacked)" <b>你好</b>'
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    server = Server(tmp_path_factory.mktemp("home"))
+    yield server
+    server.kill()
+    for logs in server.folder.rglob("logs"):  # runs outlive the server, also those of a test that failed
+        logs.with_name("STOP").touch()
+
+
+@pytest.fixture
+def page(server):
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM)
+        page, requested = browser.new_page(viewport={"width": 1400, "height": 1000}), []
+        page.on("request", lambda request: requested.append(request.url))
+        page.goto(server.address)
+        yield Page(page)
+        browser.close()
+    assert [url for url in requested if not url.startswith((server.address, "data:", "blob:"))] == []
+
+
+def test_a_run_is_configured_started_stopped_and_resumed_across_a_restart(page, server):
+    page.choose("llm-recipe", "llm/dpo")
+    expect(page.field("llm-method")).to_have_value("dpo")
+    expect(page.section("LoRA")).to_be_visible()
+    page.choose("llm-train_type", "full")
+    expect(page.section("LoRA")).to_have_count(0)
+    page.page.reload()
+
+    name = "my <i>run ${1+1}"
+    page.fill("llm", output_dir=f"outputs/{name}", max_steps="many")
+    page["llm-start"].click()
+    expect(page["llm-answer"]).to_contain_text("--max_steps")
+    for title in ("Dataset", "Advanced", "Environment and extra flags"):
+        page.section(title).click()
+    small = "--hidden_size 16 --num_hidden_layers 1 --global_batch_size 2 --seed 0 --logging_steps 5 --eval_steps 0"
+    page.fill("llm", max_steps="300", system=PROMPT, extra=small, secrets="MY_WORD=open-sesame")
+    page.choose("llm-dataloader_pin_memory", "false")
+    page["llm-dry-run"].click()
+    expect(page["llm-answer"]).to_contain_text("MY_WORD")
+    assert (
+        "touch hacked" in page.field("llm-sbatch").input_value()
+        and "sesame" not in page.field("llm-command").input_value()
+    )
+    assert list(server.folder.iterdir()) == []
+
+    page["llm-start"].click()
+    folder = RunFolder(server.folder / "outputs" / name)
+    wait_until(lambda: folder.reached(10))
+    (trainer := psutil.Process(int((folder.path / ".lock").read_text().split()[1]))).suspend()  # or it would finish
+    try:
+        expect(page["curves"].locator("[data-metric=loss] polyline")).to_be_attached()
+        server.kill()
+        server.start()
+        page.page.reload()
+        page.tab("Runs")
+        page["run-list"].get_by_text(name, exact=True).click()
+        page["stop"].click()
+        expect(page["run-summary"]).to_contain_text("stopping")
+    finally:
+        trainer.resume()
+    expect(page["run-summary"]).to_contain_text("by the STOP file")
+    assert folder.checkpoints[-1] == (stopped_at := folder.status["step"]) < 300
+    page["resume"].click()
+    expect(page["run-answer"]).to_contain_text("MY_WORD")
+    page.field("secrets").fill("MY_WORD=open-sesame")
+    page["resume"].click()
+    expect(page["run-summary"]).to_contain_text("finished after 300 steps")
+    expect(page["log"]).to_contain_text("step 300/300")
+    assert f"Resuming from {folder.path}/checkpoint-{stopped_at}" in (folder.path / "logs/console.log").read_text()
+    assert_layout(folder, 1, None)
+    config = yaml.safe_load((folder.path / "config.yaml").read_text())
+    assert (config["system"], config["seed"], config["dataloader_pin_memory"]) == (PROMPT, 0, False)
+    assert not any(b"open-sesame" in path.read_bytes() for path in server.folder.rglob("*") if path.is_file())
+
+    page.tab("Language models")
+    page.choose("llm-earlier", name)
+    expect(page.field("llm-max_steps")).to_have_value("300")
+    expect(page.field("llm-output_dir")).to_have_value("")
+
+
+def test_bad_data_is_shown_on_the_form(page, server):
+    (server.folder / "bad.json").write_text('[{"filename": "gone.png", "lines": []}]')
+    page.tab("LineNet")
+    page.fill("linenet", train_data="bad.json")
+    page["linenet-check-data"].click()
+    expect(page["linenet-answer"].locator("table").last).to_contain_text("bad.json:1")
+
+
+def test_every_tab_starts_its_sample_and_a_model_is_tried(page, server):
+    page.page.goto(f"{server.address}/zh/")
+    tabs = {
+        "llm": "语言模型",
+        "cosyvoice": "CosyVoice2",
+        "ernie_sat": "ERNIE-SAT",
+        "graphdoc": "GraphDoc",
+        "linenet": "LineNet",
+    }
+    for kind, title in tabs.items():
+        page.tab(title)
+        page.fill(kind, max_steps="2", output_dir=kind)
+        page[f"{kind}-start"].click()
+        expect(page["run-summary"]).to_contain_text(str(server.folder / kind))
+    for kind in tabs:
+        wait_until(lambda kind=kind: RunFolder(server.folder / kind).status["state"] != "running")
+        assert RunFolder(server.folder / kind).status["state"] == "finished"
+    expect(page["media"].locator("img")).to_have_count(3)
+
+    page.section("试用模型").click()
+    with page.page.expect_file_chooser() as chooser:
+        page.page.get_by_role("button", name="上传输入文件").click()
+    chooser.value.set_files(next(Path(os.environ["TRAINYARD_CACHE"]).glob("scenes-*/scenes/images/00000.jpg")))
+    expect(page.field("try-linenet-input")).not_to_have_value("")
+    page["try-linenet"].click()
+    expect(page["try-linenet-result"].locator("img")).to_be_visible()

@@ -1,0 +1,76 @@
+"""The control for an option, and the section of the page that it goes in."""
+
+from typing import Any
+
+import gradio as gr
+
+from trainyard.shipped import shipped_names
+from webui.forms import Field, as_text
+from webui.words import Words
+
+MAIN, HARDWARE = "main", "hardware"
+_FIRST = ("Model", "New model", "Dataset", "Hyper-parameters", "RLHF", "LoRA", "Quantization")
+_LAST = ("Saving and logging", "Reporting", "Advanced")
+_SECTION_OF_GROUP = {
+    "": "Hyper-parameters",
+    "batch": "Hyper-parameters",
+    "optimisation": "Hyper-parameters",
+    "model and data": "Dataset",
+    "text": "Dataset",
+    "filters": "Dataset",
+    "the model": "Model",
+    "adapters": "LoRA",
+    "LoRA and AdaLoRA": "LoRA",
+    "rewards": "RLHF",
+    "sampling": "RLHF",
+    "the run": "Saving and logging",
+    "reporting and upload": "Reporting",
+    "layout and memory": "Advanced",
+}
+
+
+def section_of(field: Field) -> str:
+    """A group that is not listed here is a section of its own."""
+    if field.name in ("deepspeed", "precision"):
+        return HARDWARE
+    name = (
+        "New model"
+        if "without --model" in field.group
+        else _SECTION_OF_GROUP.get(field.group, field.group.partition(" (")[0])
+    )
+    return name[0].upper() + name[1:]
+
+
+def section_order(section: str) -> int:
+    order = (*_FIRST, None, *_LAST)
+    return order.index(section if section in order else None)
+
+
+def look(script: str, field: Field, default: Any, words: Words) -> dict[str, Any]:
+    """What may change about a control as the form is filled in. Its value never does."""
+    shown, info = as_text(default).replace("\n", ", "), words.help(script, field.name, field.help)
+    info = info.partition(" (default: ")[0] if shown else info  # the field shows the one that applies
+    if choices := field.choices or (shipped_names("ds_configs", ".json") if field.name == "deepspeed" else ()):
+        return {"info": info, "choices": [(words("default") + f" ({shown})" * bool(shown), ""), *choices]}
+    return {"info": info, "placeholder": shown or words("one a line") * field.is_list}
+
+
+def control(field: Field, prefix: str, appearance: dict[str, Any], visible: bool = True) -> gr.Textbox | gr.Dropdown:
+    """Numbers are typed as text, so that any value goes and the script's own parser reads it."""
+    shared = {
+        "label": f"--{field.name}",
+        "value": "",
+        "elem_id": f"{prefix}-{field.name}",
+        "min_width": 270,
+        **appearance,
+    }
+    if "choices" in appearance:
+        return gr.Dropdown(
+            allow_custom_value=not field.choices,
+            filterable=not field.choices,
+            visible=visible,
+            interactive=True,
+            **shared,
+        )
+    lines = 2 if field.is_list or field.name in ("system", "prompt") else 1
+    return gr.Textbox(lines=lines, max_lines=8 if lines > 1 else 1, visible=visible, interactive=True, **shared)

@@ -1,0 +1,39 @@
+"""Runs one launch apart from the server, writes its output without secrets, and records how it ended.
+
+Arguments: the run folder, an id by which the server knows this process, and the names of the secrets.
+"""
+
+import io
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from trainyard import durable, run_folder
+from trainyard.signals import STOP_SIGNALS
+from webui.launch import Launch, masked
+
+LAUNCH, CONSOLE, EXIT = (Path(run_folder.LOGS, name) for name in ("launch.json", "console.log", "exit.json"))
+
+
+def keep(folder: Path, launch_id: str, secret_names: list[str]) -> None:
+    sys.stdin.read()  # until the server has stored the launch, with this process's pid
+    record = json.loads((folder / LAUNCH).read_text(encoding="utf-8"))
+    if record["id"] != launch_id:
+        return
+    child = subprocess.Popen(Launch(**record["launch"]).command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    assert child.stdout
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda heard, _: child.send_signal(heard))
+    with (folder / CONSOLE).open("ab", buffering=0) as console:
+        for line in io.TextIOWrapper(child.stdout, "utf-8", "replace"):
+            with suppress(OSError):  # the run reports a full disk itself, and must not find its pipe closed
+                console.write(masked(line, os.environ, secret_names).encode())
+    durable.write_json(folder / EXIT, {"id": launch_id, "exit_status": child.wait()})
+
+
+if __name__ == "__main__":
+    keep(Path(sys.argv[1]), sys.argv[2], sys.argv[3:])

@@ -1,0 +1,229 @@
+"""The runs in a folder, whoever started them. Their state is read from disk each time, so the server may restart."""
+
+import errno
+import hashlib
+import itertools
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import asdict, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from trainyard import durable, run_folder
+from trainyard.errors import UserError, death_message
+from webui.keeper import CONSOLE, EXIT, LAUNCH
+from webui.launch import Launch, child_environment, masked
+
+LIVE = ("starting", "running", "stopping")
+_FORMAT_VERSION, _ELSEWHERE, _DEPTH = 1, ".elsewhere", 3
+_TAIL_BYTES, _TAIL_LINES = 2**16, 300
+_ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[^\n]*\r(?!\n)")
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError):
+        return content if isinstance(content := json.loads(path.read_bytes()), dict) else {}
+    return {}
+
+
+def _changed_at(path: Path) -> float:
+    with suppress(OSError):
+        return path.stat().st_mtime
+    return 0.0
+
+
+class Run:
+    """One look at a run folder."""
+
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name, self.folder = name, folder
+        self._launched = read_object(folder / LAUNCH)
+        # In this order, a run that ends in between is not taken for one that died.
+        self._is_kept, self._is_locked = self._has_keeper(), self._has_lock()
+        self.status = read_object(folder / run_folder.STATUS)
+        launched_at, self._claimed_at = _changed_at(folder / LAUNCH), _changed_at(folder / run_folder.RECORD)
+        self._never_claimed = launched_at > self._claimed_at
+        self.started_at = max(launched_at, _changed_at(folder / run_folder.LOCK)) or self._claimed_at
+
+    def _has_keeper(self) -> bool:
+        """Another process may have its pid by now, but not its id."""
+        with suppress(psutil.Error, KeyError, TypeError, ValueError):
+            return self._launched["id"] in psutil.Process(self._launched["pid"]).cmdline()
+        return False
+
+    def _has_lock(self) -> bool:
+        try:
+            with (self.folder / run_folder.LOCK).open("rb") as lock:
+                os.lockf(lock.fileno(), os.F_TEST, 0)
+        except OSError as error:
+            if error.errno in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):  # then the run's word is all there is
+                return read_object(self.folder / run_folder.STATUS).get("state") == "running"
+            return error.errno in (errno.EACCES, errno.EAGAIN) and not error.filename
+        return False
+
+    @cached_property
+    def launch(self) -> Launch | None:
+        with suppress(KeyError, TypeError):
+            return Launch(**self._launched["launch"])
+        return None
+
+    @property
+    def script(self) -> str:
+        return str(
+            read_object(self.folder / run_folder.RECORD).get("script") or (self.launch.script if self.launch else "")
+        )
+
+    @property
+    def secret_names(self) -> list[str]:
+        return self._launched.get("secret_names", [])
+
+    @cached_property
+    def state(self) -> str:
+        if self._is_kept or self._is_locked:
+            if (self.folder / run_folder.STOP).exists():
+                return "stopping"
+            return "starting" if self._never_claimed and not self._is_locked else "running"
+        said = self.status.get("state")
+        return said if said in ("finished", "stopped") and not self._never_claimed else "failed"
+
+    @property
+    def message(self) -> str:
+        if self.state in LIVE:
+            return ""
+        if self._never_claimed:
+            status = read_object(self.folder / EXIT).get("exit_status")
+            return (
+                f"exit status {status}: {self.log().strip().rpartition(chr(10))[2][-500:]}"
+                if status
+                else death_message("it")
+            )
+        return masked(
+            str(self.status.get("message") or death_message("the run") * (self.state == "failed")), os.environ
+        )
+
+    def log(self) -> str:
+        """Its end. The launcher's copy has all ranks, but is stale once the run is resumed from a terminal."""
+        is_ours = self._is_kept or _changed_at(self.folder / EXIT) >= self._claimed_at or self._never_claimed
+        path = self.folder / (CONSOLE if is_ours else Path(run_folder.LOGS, "rank-0.log"))
+        if self.folder.resolve() not in path.resolve().parents or not path.is_file():
+            return ""
+        with suppress(OSError), path.open("rb") as file:
+            start = file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
+            lines = file.read(_TAIL_BYTES).decode(errors="replace").split("\n")
+            whole = lines[1:] if start and len(lines) > 2 else lines
+            return masked("\n".join(_ESCAPES.sub("", line[-2000:]) for line in whole[-_TAIL_LINES:]), os.environ)
+        return ""
+
+    def stop(self) -> None:
+        """No signal is sent, so no other process can be hit."""
+        if self.state not in LIVE:
+            raise UserError(f"{self.name} is not running")
+        (self.folder / run_folder.STOP).touch()
+
+    def resuming(self, devices: list[str]) -> Launch:
+        """`devices` are for a run from a terminal, of which only the number of processes is known."""
+        processes = int(self.status.get("world_size") or 1)
+        launch = self.launch or Launch(
+            self.script, [], devices[:processes], processes if devices == ["cpu"] else len(devices[:processes])
+        )
+        if (config := self.folder / run_folder.CONFIG).is_file():  # written once a launch has passed all its checks
+            return replace(launch, flags=["--config", str(config), "--output_dir", str(self.folder)])
+        if not self.launch:
+            raise UserError(f"{self.name} ended before it stored its options. Start it anew")
+        return launch
+
+
+class Runs:
+    def __init__(self, root: Path) -> None:
+        self.root, self._starting = root.expanduser().resolve(), threading.Lock()
+
+    def folders(self) -> dict[str, Path]:
+        """By name: the path below the root, or the whole path of one that the page started elsewhere."""
+        elsewhere = (Path(read_object(note).get("folder", "")) for note in self.root.glob(f"{_ELSEWHERE}/*.json"))
+        return {
+            self.name_of(folder): folder for folder in (*_runs_below(self.root, _DEPTH), *filter(_is_run, elsewhere))
+        }
+
+    def name_of(self, folder: Path) -> str:
+        name = str(folder.relative_to(self.root) if self.root in folder.parents else folder)
+        return name.encode(errors="replace").decode()
+
+    def all(self) -> list[Run]:
+        runs = [Run(name, folder) for name, folder in self.folders().items()]
+        return sorted(runs, key=lambda run: (run.state not in LIVE, -run.started_at))
+
+    def named(self, name: str | None) -> Run:
+        """The only way from what a browser sends to a path."""
+        if (folder := self.folders().get(name or "")) is None:
+            raise UserError("choose one of the runs in the list")
+        return Run(name or "", folder)
+
+    def new_folder(self, script: str) -> Path:
+        stem = f"{script}-{time.strftime('%Y%m%d-%H%M%S')}"
+        return next(
+            path for count in itertools.count() if not (path := self.root / (stem + f"-{count}" * (count > 0))).exists()
+        )
+
+    def start(self, launch: Launch, folder: Path, secrets: Mapping[str, str]) -> str:
+        """Returns the run's name."""
+        with self._starting:
+            if Run("", folder).state in LIVE:
+                raise UserError(f"{folder} is in use by a run. Stop it, or choose another --output_dir")
+            try:
+                self._start(launch, folder, secrets)
+            except OSError as error:
+                raise UserError(f"the run could not be started: {error}") from None
+        return self.name_of(folder)
+
+    def _start(self, launch: Launch, folder: Path, secrets: Mapping[str, str]) -> None:
+        (folder / run_folder.LOGS).mkdir(parents=True, exist_ok=True)
+        (folder / run_folder.STOP).unlink(missing_ok=True)
+        launch_id = uuid.uuid4().hex
+        record = {
+            "format_version": _FORMAT_VERSION,
+            "id": launch_id,
+            "launch": asdict(launch),
+            "secret_names": [*secrets],
+        }
+        keeper = subprocess.Popen(
+            [sys.executable, "-P", "-m", "webui.keeper", str(folder), launch_id, *secrets],
+            cwd=launch.directory if Path(launch.directory).is_dir() else None,
+            env=child_environment(launch.variables, secrets),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        try:
+            durable.write_json(folder / LAUNCH, {**record, "pid": keeper.pid})
+        finally:  # closing its input lets it begin, and waiting for it leaves no zombie
+            threading.Thread(target=keeper.communicate, daemon=True).start()
+        if folder not in self.folders().values():
+            (self.root / _ELSEWHERE).mkdir(parents=True, exist_ok=True)
+            note = self.root / _ELSEWHERE / f"{hashlib.sha256(bytes(folder)).hexdigest()[:16]}.json"
+            durable.write_json(note, {"folder": str(folder)})
+
+
+def _is_run(folder: Path) -> bool:
+    return os.path.isfile(folder / run_folder.RECORD) or os.path.isfile(folder / LAUNCH)  # noqa: PTH113 (never raises)
+
+
+def _runs_below(folder: Path, depth: int) -> Iterator[Path]:
+    if _is_run(folder):
+        yield folder
+    elif depth:
+        with suppress(OSError), os.scandir(folder) as entries:
+            for entry in entries:
+                if not entry.name.startswith(".") and entry.is_dir():
+                    yield from _runs_below(Path(entry.path), depth - 1)

@@ -1,0 +1,257 @@
+"""The form of one kind of model, and what its buttons do."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+
+from trainyard import run_folder
+from trainyard.errors import UserError
+from trainyard.shipped import shipped_names
+from webui import views
+from webui.controls import HARDWARE, MAIN, control, look, section_of, section_order
+from webui.errands import new_errand
+from webui.forms import Field, Kind, TrainingForm, as_text
+from webui.launch import CPU, Launch, count_processes, gpu_names, read_variables, split_words
+from webui.runs import LIVE, Runs, read_object
+from webui.words import Words
+
+Values = dict[Any, Any]
+"""By component."""
+_WATCHED_SECONDS = 60
+
+
+class TrainingTab:
+    def __init__(self, kind: Kind, runs: Runs, words: Words) -> None:
+        self._kind, self._runs, self._words = kind, runs, words
+        self._fields: dict[str, dict[str, Field]] = defaultdict(dict)
+        for name, field in {name: field for form in kind.forms for name, field in form.fields.items()}.items():
+            is_of_a_later_script = name not in kind.forms[0].fields and not field.group
+            self._fields[MAIN if name in kind.main_options else "RLHF" if is_of_a_later_script else section_of(field)][
+                name
+            ] = field
+        self._fields[MAIN] = {name: self._fields[MAIN][name] for name in kind.main_options}
+        self._controls: dict[str, Any] = {}
+        self._sections: dict[str, gr.Accordion] = {}
+        with gr.Tab(words(kind.title), id=kind.name) as self._tab:
+            self._build()
+
+    def _build(self) -> None:
+        kind, words, looks = self._kind, self._words, self._looks(self._kind.forms[0], {})
+        self._shown = gr.State(looks)
+
+        def named(name: str, label: str, **more: Any) -> dict[str, Any]:
+            return {
+                "elem_id": f"{kind.name}-{name}",
+                "label": words(label),
+                "min_width": 270,
+                "interactive": True,
+                **more,
+            }
+
+        def add_controls(section: str) -> None:
+            for name, field in self._fields[section].items():
+                appearance = dict(looks[name])
+                self._controls[name] = control(field, kind.name, appearance, appearance.pop("visible"))
+
+        scripts, gpus = [(words(form.title), form.script) for form in kind.forms], gpu_names()
+        recipes = [name for name in shipped_names("recipes", ".yaml") if name.startswith(f"{kind.name}/")]
+        with gr.Row():
+            self._script = gr.Dropdown(
+                scripts, value=scripts[0][1], filterable=False, visible=len(scripts) > 1, **named("script", "Script")
+            )
+            self._recipe = gr.Dropdown(
+                recipes, value=None, allow_custom_value=True, **named("recipe", "Fill in from a recipe")
+            )
+            self._earlier = gr.Dropdown(
+                [], value=None, allow_custom_value=True, **named("earlier", "Fill in from an earlier run")
+            )
+        with gr.Row():
+            add_controls(MAIN)
+        with gr.Row():
+            self._devices = gr.CheckboxGroup(
+                [*gpus, CPU],
+                value=[*gpus, CPU][:1],
+                **named("devices", "Devices", info=words("GPUs by number, or the CPU")),
+            )
+            self._processes = gr.Textbox(
+                max_lines=1, **named("processes", "Processes", info=words("Default: one per device"))
+            )
+            add_controls(HARDWARE)
+        with gr.Row():
+            self._buttons = [
+                gr.Button(
+                    words(label), variant="primary" if name == "start" else "secondary", elem_id=f"{kind.name}-{name}"
+                )
+                for name, label in (("dry-run", "Dry run"), ("check-data", "Check data"), ("start", "Start"))
+            ]
+        self._answer = gr.HTML(elem_id=f"{kind.name}-answer", padding=False)
+        self._lines = [
+            gr.Textbox(visible=False, buttons=["copy"], elem_classes="code", **named(name, label, interactive=False))
+            for name, label in (("command", "Command"), ("sbatch", "The same with SLURM"))
+        ]
+        for section in sorted(self._fields.keys() - {MAIN, HARDWARE}, key=lambda name: (section_order(name), name)):
+            with (
+                gr.Accordion(words(section), open=False, visible=looks[section]["visible"]) as self._sections[section],
+                gr.Row(),
+            ):
+                add_controls(section)
+        with gr.Accordion(words("Environment and extra flags"), open=False), gr.Row():
+            self._environment = gr.Textbox(
+                lines=2, **named("environment", "Environment", info=words("NAME=value, with spaces or lines between"))
+            )
+            self._secrets = gr.Textbox(
+                type="password",
+                **named("secrets", "Secrets", info=words("Such as HF_TOKEN=value. Never shown or stored")),
+            )
+            self._extra = gr.Textbox(
+                lines=2, **named("extra", "Extra flags", info=words("As on the command line. They win over the form"))
+            )
+
+    def connect(self, page: gr.Blocks, tabs: gr.Tabs, chosen_run: gr.Dropdown) -> None:
+        self._tabs, self._chosen_run = tabs, chosen_run
+        layout = [self._devices, self._processes, self._environment]
+        form = {self._script, *self._controls.values(), *layout, self._secrets, self._extra}
+        answers, looks = [self._answer, *self._lines], [self._shown, *self._controls.values(), *self._sections.values()]
+        quiet: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "undocumented"}
+        deciding = [
+            self._script,
+            *(
+                self._controls[name]
+                for name in self._controls
+                if name in self._kind.main_options or name == "from_scratch"
+            ),
+        ]
+        gr.on(
+            [each.change for each in deciding],
+            self._refresh,
+            {self._shown, *deciding},
+            looks,
+            trigger_mode="always_last",
+            **quiet,
+        )
+        for source, fill in ((self._recipe, self._from_recipe), (self._earlier, self._from_run)):
+            source.change(
+                fill, source, [self._script, *self._controls.values(), *layout, self._extra, *answers], **quiet
+            )
+        gr.on([page.load, self._tab.select], self._earlier_runs, None, self._earlier, **quiet)
+        for button, action in zip(self._buttons, (self._dry_run, self._check_data, self._start), strict=True):
+            button.click(action, form, [*answers, tabs, chosen_run], **quiet)
+
+    def _looks(self, form: TrainingForm, texts: dict[str, str]) -> dict[str, dict[str, Any]]:
+        """For each control and section."""
+        (defaults, unused), looks = form.outlook(texts), {}
+        defaults["output_dir"] = self._runs.root / f"{form.script}-DATE-TIME"
+        for section, fields in self._fields.items():
+            for name, field in fields.items():
+                appearance = look(form.script, form.fields.get(name, field), defaults.get(name), self._words)
+                looks[name] = {**appearance, "visible": name in form.fields and name not in unused}
+            looks[section] = {"visible": any(looks[name]["visible"] for name in fields)}
+        return looks
+
+    def _texts(self, values: Values) -> dict[str, str]:
+        return {name: values.get(component) or "" for name, component in self._controls.items()}
+
+    def _refresh(self, values: Values) -> Values:
+        looks, components = (
+            self._looks(self._kind.form_of(values[self._script]), self._texts(values)),
+            self._controls | self._sections,
+        )
+        changed = (name for name in components if looks[name] != values[self._shown][name])
+        return {self._shown: looks, **{components[name]: gr.update(**looks[name]) for name in changed}}
+
+    def _earlier_runs(self) -> Any:
+        scripts = [form.script for form in self._kind.forms]
+        return gr.update(choices=[run.name for run in self._runs.all() if run.script in scripts])
+
+    def _saying(self, answer: str) -> Values:
+        return {self._answer: answer, **{line: gr.update(visible=False) for line in self._lines}}
+
+    def _filled(self, form: TrainingForm, given: dict[str, Any]) -> Values:
+        texts = {component: as_text(given.get(name)) for name, component in self._controls.items()}
+        return {self._script: form.script, self._extra: "", **texts, **self._saying("")}
+
+    def _from_recipe(self, recipe: str | None) -> Values:
+        try:
+            return self._filled(*self._kind.read_recipe(recipe)) if recipe else self._saying("")
+        except UserError as error:
+            return self._saying(views.notice(error, "failed"))
+
+    def _from_run(self, name: str | None) -> Values:
+        """For a new run like it, in a new folder."""
+        try:
+            run = self._runs.named(name)
+            form, launch = self._kind.form_of(run.script), run.resuming([*gpu_names()] or [CPU])
+            filled = self._filled(form, form.without_defaults(form.read(launch.flags)) | {"output_dir": None})
+        except UserError as error:
+            return self._saying(views.notice(error, "failed") * bool(name))
+        devices = [device for device in launch.devices if device in (*gpu_names(), CPU)]
+        return {
+            **filled,
+            self._devices: devices,
+            self._processes: str(launch.processes),
+            self._environment: launch.assignments,
+        }
+
+    def _launch(self, values: Values) -> tuple[Launch, Path, dict[str, str]]:
+        """Checked, with its run folder and its secrets. Nothing is written."""
+        form, devices = self._kind.form_of(values[self._script]), values[self._devices]
+        processes = count_processes(devices, values[self._processes] or "")
+        environment, secrets = read_variables(values[self._environment] or "", values[self._secrets] or "")
+        flags = [*form.flags(self._texts(values)), *split_words(values[self._extra] or "", "extra flags")]
+        if any("\0" in flag for flag in flags):
+            raise UserError("a value holds a NUL character, which no command can")
+        if "output_dir" not in (given := form.read(flags)):
+            given["output_dir"] = str(self._runs.new_folder(form.script))
+            flags += ["--output_dir", given["output_dir"]]
+        folder = Path(form.check(given, processes).output_dir)
+        return Launch(form.script, flags, devices, processes, environment), folder, secrets
+
+    def _dry_run(self, values: Values) -> Values:
+        try:
+            launch, _, secrets = self._launch(values)
+        except UserError as error:
+            return self._saying(views.notice(error, "failed"))
+        lines = zip(self._lines, (launch.line(), launch.sbatch_line()), strict=True)
+        advice = f"{self._words('Export these secrets first:')} {', '.join(secrets)}" if secrets else ""
+        return {self._answer: views.notice(advice), **{box: gr.update(value=line, visible=True) for box, line in lines}}
+
+    def _check_data(self, values: Values) -> Iterator[Values]:
+        try:
+            launch, _, secrets = self._launch(values)
+        except UserError as error:
+            yield self._saying(views.notice(error, "failed"))
+            return
+        with new_errand() as errand:
+            own = ["--prepare_only", "true", "--eval_only", "false", "--output_dir", str(errand.folder)]
+            for _ in errand.run(
+                launch.script, [*launch.flags, *own], replace(launch, devices=launch.devices[:1]).variables, secrets
+            ):
+                yield self._saying(views.notice(self._words("Checking the data…")) + views.console(errand.output))
+            verdict = (
+                ("The data cannot be used yet.", "failed") if errand.exit_status else ("The data is ready.", "finished")
+            )
+            report = views.data_report(read_object(errand.folder / run_folder.DATA_REPORT), self._words)
+        yield self._saying(views.notice(self._words(verdict[0]), verdict[1]) + report + views.console(errand.output))
+
+    def _start(self, values: Values) -> Iterator[Values]:
+        """Stays on the form until the run is past its checks, so that an error appears where it can be mended."""
+        try:
+            name = self._runs.start(*self._launch(values))
+        except UserError as error:
+            yield self._saying(views.notice(error, "failed"))
+            return
+        yield self._saying(views.notice(f"{self._words('Starting')} {name}…"))
+        for _ in range(2 * _WATCHED_SECONDS):
+            time.sleep(0.5)
+            run = self._runs.named(name)
+            if run.state not in LIVE or (run.state == "running" and run.status.get("max_steps")):
+                break
+        if run.state == "failed":
+            yield self._saying(views.notice(run.message, "failed") + views.console(run.log()))
+        else:
+            yield {**self._saying(""), self._tabs: gr.Tabs(selected="runs"), self._chosen_run: name}

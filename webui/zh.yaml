@@ -1,0 +1,337 @@
+# The page in Chinese. `page` is keyed by the English words, and `options` by an option's name or by `script.option`.
+page:
+  Language models: 语言模型
+  Runs: 训练任务
+  Pre-training or SFT: 预训练 / 监督微调
+  Preferences or a reward model: 偏好对齐 / 奖励模型
+  Script: 训练脚本
+  Fill in from a recipe: 用配方填写
+  Fill in from an earlier run: 用以往的任务填写
+  Devices: 设备
+  GPUs by number, or the CPU: 按编号选择 GPU，或选择 CPU
+  Processes: 进程数
+  "Default: one per device": 默认每个设备一个
+  Dry run: 预览命令
+  Check data: 检查数据
+  Start: 开始训练
+  Command: 命令
+  The same with SLURM: 对应的 SLURM 命令
+  default: 默认
+  one a line: 每行一项
+  Model: 模型
+  New model: 新模型
+  Dataset: 数据集
+  Hyper-parameters: 超参数
+  RLHF: 人类反馈对齐 (RLHF)
+  Quantization: 量化
+  Freezing: 冻结参数
+  Self-cognition: 自我认知
+  Pre-training: 预训练
+  Augmentation: 数据增强
+  Loss weights: 损失权重
+  Candidates: 候选线段
+  Saving and logging: 保存与日志
+  Reporting: 实验记录与上传
+  Advanced: 高级设置
+  Environment and extra flags: 环境变量与额外参数
+  Environment: 环境变量
+  NAME=value, with spaces or lines between: NAME=value，以空格或换行分隔
+  Secrets: 密钥
+  Such as HF_TOKEN=value. Never shown or stored: 例如 HF_TOKEN=value；不会显示，也不会保存
+  Extra flags: 额外参数
+  As on the command line. They win over the form: 写法同命令行，优先于表单
+  "Export these secrets first:": 请先在终端中导出这些密钥：
+  Checking the data…: 正在检查数据…
+  The data cannot be used yet.: 数据还不能使用。
+  The data is ready.: 数据已就绪。
+  Split: 划分
+  Rows read: 读取条数
+  Kept: 保留
+  Left out: 排除
+  Shortest: 最短
+  Median: 中位数
+  Longest: 最长
+  Place: 位置
+  Remark: 说明
+  Starting: 正在启动
+  Run: 任务
+  State: 状态
+  Steps: 步数
+  Time left: 剩余时间
+  Started: 开始时间
+  Cause: 失败原因
+  No runs yet. Start one in another tab.: 还没有任务，请在其他标签页开始训练。
+  starting: 启动中
+  running: 运行中
+  stopping: 正在停止
+  stopped: 已停止
+  finished: 已完成
+  failed: 失败
+  Compare with: 对比任务
+  Stop: 保存并停止
+  Resume: 继续训练
+  "Secrets for resuming: NAME=value": 继续训练所需的密钥：NAME=value
+  "Secrets are not stored. Type these again:": 密钥不会保存，请重新输入：
+  step: 步数
+  Try it: 试用模型
+  Upload an input: 上传输入文件
+  Working…: 正在运行…
+
+options:
+  model: 起始模型的 Hub ID 或文件夹，也可以是以往任务的 final/
+  train_data: 文件或文件夹；留空则使用内置样例
+  eval_data: 文件或文件夹；留空则从训练数据中留出一部分
+  eval_ratio: 没有 --eval_data 时留出的比例；0 表示不评估
+  on_bad_rows: 遇到格式错误的数据时报错还是跳过
+  prepare_only: 只检查并缓存数据，不加载权重
+  eval_only: 只在 --eval_data 上评估 --model
+  cache_dir: 数据缓存的位置；默认 $TRAINYARD_CACHE 或 ~/.cache/trainyard
+  preprocessing_num_workers: 准备数据的线程数；默认每核一个，最多 16 个
+  global_batch_size: 每步的样本数，所有进程合计（默认 16）
+  global_batch_tokens: 每步最多的 token 数或帧数，所有进程合计
+  per_device_train_batch_size: 会乘以进程数和梯度累积步数
+  gradient_accumulation_steps: 每个进程每步的微批次数
+  max_tokens_per_device: 自动增加微批次，使每个都不超过此大小
+  deepspeed: DeepSpeed 的 JSON 文件，或 zero2 等内置配置
+  precision: GPU 支持时默认 bf16，否则 fp32
+  gradient_checkpointing: 反向传播时重算激活值，以节省显存
+  deterministic: 只用确定性的 CUDA 算子，使结果逐位一致
+  per_device_eval_batch_size: 评估时每个进程一次处理的样本数
+  dataloader_num_workers: 每个进程用于预取数据的子进程数
+  dataloader_pin_memory: 使用锁页内存，加快向 GPU 的拷贝
+  ddp_timeout: 分布式任务多少秒没有进展即终止
+  optim: 优化器；后两项是 Hugging Face 对 adamw 的叫法
+  learning_rate: 峰值学习率
+  lr_scheduler_type: 预热之后的学习率变化方式
+  warmup_steps: 线性预热的步数
+  warmup_ratio: 预热占总步数的比例
+  lr_decay_steps: step 调度的衰减步；默认在 1/2 和 3/4 处
+  lr_decay_epochs: 同上，但以轮数计；步数优先
+  lr_decay_factor: step 调度每次衰减的系数
+  weight_decay: 只作用于矩阵，不作用于偏置和归一化参数
+  adam_beta1: Adam 的一阶衰减率
+  adam_beta2: Adam 的二阶衰减率
+  adam_epsilon: Adam 的 epsilon
+  amsgrad: 使用 AMSGrad
+  max_grad_norm: 梯度裁剪的范数；0 表示不裁剪
+  max_steps: 训练步数；优先于轮数
+  num_train_epochs: 训练轮数
+  seed: 随机种子；决定初始权重、数据划分、顺序和 dropout
+  output_dir: 任务文件夹
+  logging_steps: 记录指标的间隔步数；0 表示只记录最后一步
+  eval_steps: 评估的间隔步数；0 表示只在开始和结束时评估
+  save_steps: 保存检查点的间隔步数；0 表示只在停止和结束时保存
+  save_minutes: 距上次保存超过这么多分钟也会保存；0 表示关闭
+  save_total_limit: 除最佳检查点外保留的最新检查点数；0 表示全部保留
+  load_best_model_at_end: 用评估最好的一步而不是最后一步生成 final/
+  metric_for_best_model: 名称含 loss 时越低越好，否则越高越好
+  resume_from_checkpoint: 从指定的检查点继续，而不是最新的
+  stop_at_step: 到达这一步时保存并停止
+  max_minutes: 启动这么多分钟后保存并停止
+  max_nonfinite_steps: 连续多少步出现 NaN 或 Inf 即终止
+  report_to: tensorboard、none，或 wandb 等 Accelerate 支持的工具
+  push_to_hub: 上传 final/；令牌来自 HF_TOKEN 或 `hf auth login`
+  hub_model_id: 仓库名（默认为任务文件夹名）
+  hub_private_repo: 新建的仓库是否私有
+  hub_strategy: 结束时上传、每次保存都上传模型，或连同最新的、全部的检查点一起上传
+
+  hidden_size: 隐藏层宽度
+  num_hidden_layers: 层数
+  num_attention_heads: 注意力头数
+  intermediate_size: 前馈层宽度
+  dropout: 默认沿用模型自身的设置，新模型为 0
+
+  stage: pt 训练所有 token，sft 只训练助手的回答
+  train_type: 训练哪些参数；新模型只能全参数训练
+  max_length: 每条数据最多的 token 数（默认为上下文长度，最多 4096）
+  loss_scale: 用于 sft：训练每轮回答、最后一轮或全部 token
+  neftune_noise_alpha: NEFTune：加在词向量上的噪声，常用 5 到 15
+  model_name: 要教给模型的名字：一个，或中英文各一个
+  model_author: 模型的作者：一个，或中英文各一个
+  self_cognition_rows: 混入的条数（默认为其他数据的十分之一，45 到 500 条）
+  truncation_strategy: 过长的对话直接排除，或从这一侧截断
+  template: plain、chatml 或 Jinja 文件（默认用分词器自带的）
+  system: 系统提示词，或保存它的 .txt 文件；用于没有系统提示词的数据
+  columns: 列的改名，如 question=query；NAME=_ 表示忽略该列
+  txt_rows: .txt 文件中怎样算一篇文档
+  from_scratch: 只使用 --model 的结构和分词器
+  trust_remote_code: 允许运行 --model 自带的 Python 代码
+  attn_impl: 改用 transformers 的注意力实现；只有 flash 支持拼接
+  use_liger_kernel: 在 CUDA 上使用 Liger 的融合算子
+  torch_compile: 编译归一化层和 MLP；第一步会很慢
+  router_aux_loss_coef: 专家负载均衡损失的权重（默认沿用模型的）
+  export_dtype: final/ 中完整模型的精度（默认同 --precision）
+  target_modules: 层名的结尾；all-linear 不含输出层
+  target_regex: 改用匹配完整层名的正则表达式
+  modules_to_save: 在适配器之外完整训练的模块，如 lm_head
+  merge_lora: 合并为独立的模型，适配器另存于 adapter/
+  lora_rank: 秩
+  lora_alpha: 更新量会乘以 alpha / rank
+  lora_dropout: 适配器输入的 dropout
+  lora_bias: 同时训练模型的哪些偏置
+  use_rslora: 改为乘以 alpha / sqrt(rank)
+  use_dora: 为每个输出单元另外学习一个幅度
+  lorap_lr_ratio: LoRA+：B 的学习率是 A 的多少倍，常用 16
+  init_weights: true、false、gaussian、pissa 或 pissa_niter_N
+  quant_method: 通过 bitsandbytes 使用 QLoRA
+  quant_bits: 把冻结的权重量化为 4 位或 8 位
+  bnb_4bit_quant_type: 4 位量化的编码
+  bnb_4bit_use_double_quant: 对缩放系数也做量化
+  adalora_init_r: 初始的秩
+  adalora_target_r: 最终的平均秩
+  adalora_tinit: 开始剪枝前的步数
+  adalora_tfinal: 结束剪枝时剩余的步数
+  adalora_deltaT: 剪枝的间隔步数
+  adalora_beta1: 重要性均值的衰减率
+  adalora_beta2: 不确定性均值的衰减率
+  adalora_orth_reg_weight: 正交损失的权重
+  vera_rank: 共享随机矩阵的秩
+  vera_d_initial: 内层缩放向量的初值
+  vera_dropout: 适配器输入的 dropout
+  vera_projection_prng_key: 随机矩阵的种子
+  boft_block_size: 旋转块的大小；使用 --boft_block_num 时填 0
+  boft_block_num: 每层的块数，代替块的大小
+  boft_n_butterfly_factor: 蝶形因子数
+  boft_dropout: 不做旋转的块所占比例
+  fourier_n_frequency: 每层训练的频率数
+  fourier_scaling: 更新量的缩放系数
+  miss_rank: 共享分片的大小
+  llamapro_num_new_blocks: 插入的层数
+  llamapro_num_groups: 插入位置的个数（默认每层一处）
+  freeze_parameters: 参数名的片段，如 embed_tokens 或 layers.0
+  freeze_parameters_ratio: 从输入端起冻结的比例
+  trainable_parameters: 仍要训练的参数名片段
+  lisa_activated_layers: 同时训练的层数；0 表示全部
+  lisa_step_interval: 重新抽取层的间隔步数
+  use_galore: 以低秩形式保存矩阵的 Adam 状态
+  galore_rank: 该低秩形式的秩
+  galore_update_proj_gap: 更新投影的间隔步数
+  galore_scale: 投影后更新量的系数
+  galore_proj_type: 投影哪一侧；std 表示较小的一侧
+  galore_target_modules: 层名的结尾（默认为输出层以外的所有线性层）
+  galore_with_embedding: 词向量和输出层也做投影
+
+  method: 对齐方法；rm 表示训练奖励模型
+  beta: 默认 0.1，simpo 为 2；在 orpo 中是论文里的 lambda
+  train_grpo.beta: 与参考模型之间 KL 的权重；0 表示不需要参考模型
+  loss_type: 用于 dpo 和 cpo
+  label_smoothing: 偏好被标反的概率
+  ref_model: 参考模型（默认为训练开始时的 --model）
+  rpo_alpha: 用于 dpo：较优回答的交叉熵权重
+  cpo_alpha: 同上，用于 cpo（默认 1）和 simpo（默认 0）
+  simpo_gamma: simpo 的间隔
+  desirable_weight: 用于 kto：好回答的权重
+  undesirable_weight: 用于 kto：坏回答的权重
+  center_rewards_coefficient: 用于 rm：使奖励保持在 0 附近，常用 0.01
+  reward_funcs: accuracy、format、length、repetition，或你的 file.py:function
+  reward_model: 奖励模型，例如 --method rm 训练出的 final/
+  reward_weights: 每个函数一个，最后是奖励模型的（默认都是 1）
+  max_completion_length: 回答最多的 token 数；--max_length 限制的是提示词
+  temperature: 策略的温度，用于采样和损失
+  top_p: 采样时保留的累计概率
+  top_k: 采样时最多考虑的 token 数；0 表示全部
+  num_generations: 每个提示词生成的回答数；批大小按提示词计
+  epsilon: 与采样策略的概率比最多可下降多少
+  epsilon_high: 最多可上升多少（默认同 --epsilon）
+  num_iterations: 每步的回答用于更新的次数
+  scale_rewards: 用组内标准差缩放优势
+  num_ppo_epochs: 每步的回答遍历的次数
+  num_mini_batches: 每次遍历中的更新次数
+  kl_coef: 每个 token 的 KL 惩罚系数；0 表示不需要参考模型
+  cliprange: 与采样策略的概率比最多可变化多少
+  cliprange_value: 价值估计最多可变化多少
+  vf_coef: 价值损失的权重
+  gamma: 折扣因子
+  lam: GAE 的 lambda
+  missing_eos_penalty: 回答被截断时扣除的奖励
+
+  bistream_prob: 数据允许时使用流式排列的概率
+  lsm_weight: 标签平滑，定义同上游
+  attention_dropout: 默认沿用模型自身的设置
+  speech_token_source: 语音 token 取自数据还是由音频生成；auto 表示数据中有就用
+  codec_size: 内置编解码器的码本大小
+  speech_token_size: 数据自带 token 时的码本大小
+  min_seconds: 排除更短的音频
+  max_seconds: 排除更长的音频
+  max_text_tokens: 排除更长的文本
+  min_text_tokens_per_second: 排除语速更慢的数据
+  max_text_tokens_per_second: 排除语速更快的数据
+  min_sample_rate: 排除采样率更低的音频
+
+  text_masking: 同时遮盖并预测音素（默认沿用模型的，新模型为 false）
+  mlm_prob: 帧被遮盖的音素所占比例
+  mean_phn_span: 遮盖片段的平均音素数；0 表示按帧遮盖
+  alignments: 放在别处的 TextGrid 文件夹或 durations.txt
+  lexicon: 补充的发音词典，每行为“词 音素 音素 …”
+  cut_sil: 去掉每句话两端的静音
+  postnet_channels: postnet 的宽度
+  phones_on_frames: 把音素加到它的各帧上；上游没有这样做
+  sample_rate: 音频重采样到此采样率
+  n_fft: 傅里叶变换的长度
+  hop_length: 帧移的采样点数
+  win_length: 汉宁窗的采样点数
+  n_mels: 梅尔频带数
+  fmin: 最低频率
+  fmax: 最高频率
+
+  task: 预训练、区域标注或整页分类；默认沿用微调过的 --model，否则为 label
+  layout_jitter: 版面随机拉伸和平移的最大比例
+  sentence_dropout: 微调时隐藏区域文本的概率
+  ocr_language: Tesseract 的语言，用于没有 OCR 文件的页面
+  mlm_probability: 隐藏区域的文本和像素的概率
+  mvm_probability: 只隐藏像素的概率，配合 --mvm_weight
+  mlm_weight: 回归被隐藏的句向量
+  mvm_weight: 回归被隐藏的图像特征
+  lcl_weight: 在本页的句子中选出被隐藏的那一句
+  dtc_weight: 预测页面所在的类别文件夹
+  bdp_weight: 由版面向量预测方框位于 4x4 网格的哪一格
+  neighbours: 每个区域关注的节点数
+  sentence_encoder: Hub ID、文件夹或 ngrams，可并用多个
+  backbone: 处理图像的骨干网络
+  backbone_weights: 骨干网络的 timm 权重：Hub ID 或 safetensors 文件
+  fpn_channels: 特征图的通道数
+  image_size: 页面会被拉伸到此边长
+
+  box_branch: 加上 Faster R-CNN 的检测头和损失；默认沿用 --model，否则为 false
+  image_width: 默认沿用模型的，否则为 512
+  image_height: 图像会被拉伸到此尺寸
+  flips: 随机翻转图像
+  zoom: 每条边最多裁去的比例
+  color_jitter: 伽马、对比度和色调的变化幅度
+  jmap_weight: 哪些格子里有端点
+  lmap_weight: 线段经过哪些格子；剪枝依赖于它
+  joff_weight: 端点在格子中的位置
+  lpos_weight: 验证器在正样本上的损失
+  lneg_weight: 验证器在负样本上的损失
+  n_stc_posl: 取自标注的真实线段数（300）
+  n_stc_negl: 取自标注的难负样本数（40）
+  n_dyn_posl: 检出端点中的正样本对数（300）
+  n_dyn_negl: 其中的难负样本对数（80）
+  n_dyn_othr: 其他端点对数（600）
+  n_dyn_junc: 每张图最多的端点数（300）
+  eval_junc_thres: 检测时端点的最低得分（0.008）
+  verified_pairs: 检测时交给验证器的端点对数；0 表示全部（3000）
+  n_out_line: 结果中最多的线段数（2500）
+  backbone_stages: 使用骨干网络四个阶段中的几个
+  dim_loi: 沿线段池化的通道数
+  dim_fc: 验证器和检测头的宽度
+  n_pts0: 每条线段上的采样点数
+  n_pts1: 采样点池化成的段数
+  use_cood: 填 1 则把端点坐标提供给验证器
+  use_slop: 填 1 则把线段方向提供给验证器
+
+  prompt: 对模型说的话
+  generate_text.system: 系统提示词（默认沿用训练时的）
+  max_new_tokens: 回答最多的 token 数
+  generate_text.temperature: 0 表示每次都取最可能的 token
+  synthesize_cosyvoice.text: 要朗读的文本
+  prompt_audio: 用来延续音色的录音
+  prompt_text: --prompt_audio 中说的话
+  synthesize_cosyvoice.seed: 换一个种子会得到另一种读法
+  input: 输入文件在服务器上的路径，也可以上传
+  edit_speech.text: 录音中说的话（英语）
+  new_text: 编辑后的完整文本；--task continue 时只写后续部分
+  edit_speech.task: continue 表示只用原来的音色说出新的内容
+  textgrid: 录音的对齐文件，语言不限，可代替 --text
+  ocr: 图像的 OCR 文件（文件名不同时填写）
+  threshold: 线段的最低得分
