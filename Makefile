@@ -10,7 +10,7 @@ demo: install
 install: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
-	"$(VENV)/bin/pytest" --numprocesses 2 --dist loadfile $(ARGS)
+	"$(VENV)/bin/pytest" --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-cuda: $(VENV)/.installed-dev
 	TRAINYARD_TEST_CUDA=1 "$(VENV)/bin/pytest" -m cuda $(ARGS)

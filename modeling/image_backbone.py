@@ -13,11 +13,13 @@ import torch
 from torch import nn
 from torchvision.models import swin_t
 from torchvision.models.resnet import BasicBlock, Bottleneck
+from torchvision.models.swin_transformer import SwinTransformerBlock
 from torchvision.ops import FrozenBatchNorm2d, StochasticDepth
 
 from modeling import exported
 from modeling.batch_norm import recomputed
 from modeling.model_source import find_model
+from modeling.window_attention import WindowAttention
 from trainyard.errors import UserError
 
 STRIDE = 4
@@ -75,7 +77,9 @@ class ResNet(nn.Module):
 class Swin(nn.Module):
     def __init__(self, config: BackboneConfig, drop_path: float) -> None:
         super().__init__()
-        self.features = swin_t().features[: 2 * config.stages]
+        self.features = swin_t(block=partial(SwinTransformerBlock, attn_layer=WindowAttention)).features[
+            : 2 * config.stages
+        ]
         for module in self.modules():
             if isinstance(module, StochasticDepth):
                 module.p *= drop_path / 0.2  # torchvision's rates rise to 0.2

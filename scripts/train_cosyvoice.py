@@ -16,6 +16,7 @@ import torch
 from data_prep.cosyvoice.collator import Collator
 from data_prep.cosyvoice.prepare import SAMPLE, DataSettings, PreparedSpeech, prepare
 from data_prep.cosyvoice.screening import Filters
+from data_prep.examples import Sources
 from data_prep.speech.audio import write_wav
 from modeling.cosyvoice.config import BUILT_IN_CODEC, FROM_DATA, OFFICIAL_CODES, OFFICIAL_TOKENIZER
 from modeling.cosyvoice.decoding import generate
@@ -81,13 +82,8 @@ class Options(TrainingOptions):
 
 
 def data_settings(options: Options) -> DataSettings:
-    evaluates_given_data = options.eval_only and options.eval_data
     return DataSettings(
-        train_data=[] if evaluates_given_data else options.train_data or [str(SAMPLE)],
-        eval_data=options.eval_data,
-        eval_ratio=options.eval_ratio,
-        seed=options.seed,
-        skip_bad_rows=options.on_bad_rows == "skip",
+        **vars(Sources.from_options(options, lambda: SAMPLE)),
         filters=Filters(**{field.name: getattr(options, field.name) for field in fields(Filters)}),
         speech_token_source=options.speech_token_source,
         codec_size=options.codec_size or 0,
@@ -128,13 +124,8 @@ def say(weights: Weights, source: ModelFolder, row: dict[str, Any]) -> Audio:
 
 def main(run: Run[Options]) -> None:
     options = run.options
-    start = None
-    if model_name := options.model:
-        run.prepare(lambda: locate(model_name))  # rank 0 downloads first, for however long that takes
-        start = ModelFolder.open(locate(model_name))
+    start = run.fetch(lambda: ModelFolder.open(locate(options.model)) if options.model else None)
     settings = data_settings(options)
-    if settings.train_data and not options.train_data:
-        logger.info("There is no --train_data, so this run uses the built-in sample")
     data = PreparedSpeech.open(
         run.prepare(lambda: prepare(settings, start, options.cache_dir, options.preprocessing_num_workers))
     )
@@ -149,8 +140,8 @@ def main(run: Run[Options]) -> None:
             write_wav(folder / "sample.wav", sample.samples, sample.sample_rate)
 
     task = Task(
-        train=Split(**vars(data.train)) if data.train else None,
-        eval=Split(**vars(data.eval)) if data.eval else None,
+        train=Split.of(data.train),
+        eval=Split.of(data.eval),
         data_report=data.report,
         collate=Collator(source.config, options.bistream_prob),
         build_model=partial(build_model, source, options),

@@ -133,8 +133,7 @@ def preview(source: ModelFolder, collator: Collator, row: dict[str, Any], weight
 def main(run: Run[Options]) -> None:
     options = run.options
     if model_name := options.model:
-        run.prepare(lambda: locate(model_name))  # rank 0 downloads first, for however long that takes
-        source = ModelFolder.open(locate(model_name))
+        source = run.fetch(lambda: ModelFolder.open(locate(model_name)))
     else:
         source = ModelFolder(new_config(options), phones=[])
     config = source.config
@@ -163,8 +162,8 @@ def main(run: Run[Options]) -> None:
     shown = data.eval.rows[int(np.argsort(data.eval.lengths)[len(data.eval.lengths) * 3 // 4])] if data.eval else {}
 
     task = Task(
-        train=Split(**vars(data.train)) if data.train else None,
-        eval=Split(**vars(data.eval)) if data.eval else None,
+        train=Split.of(data.train),
+        eval=Split.of(data.eval),
         data_report=data.report,
         collate=collator,
         build_model=partial(build_model, source, options),

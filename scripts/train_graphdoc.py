@@ -153,8 +153,7 @@ def assess_labels(classes: list[str], model: GraphDoc, batch: Batch) -> tuple[Su
 
 def main(run: Run[Options]) -> None:
     options = run.options
-    run.prepare(lambda: open_source(options))  # rank 0 downloads first, for however long that takes
-    source = open_source(options)
+    source = run.fetch(lambda: open_source(options))
     config, task_name = source.config, choose_task(options, source.config)
     workers = options.preprocessing_num_workers
     data = PreparedData.open(
@@ -173,8 +172,8 @@ def main(run: Run[Options]) -> None:
     pretraining_weights = {f"{term}_loss": weight for term, weight in options.term_weights.items()}
 
     task = Task(
-        train=Split(**vars(data.train)) if data.train else None,
-        eval=Split(**vars(data.eval)) if data.eval else None,
+        train=Split.of(data.train),
+        eval=Split.of(data.eval),
         data_report=data.report,
         augment=Augmentation(options.layout_jitter, options.sentence_dropout),
         collate=Collator(config, options.mlm_probability, options.mvm_probability),

@@ -183,8 +183,7 @@ def preview(config: LineNetConfig, rows: Any, weights: Weights) -> dict[str, tor
 
 def main(run: Run[Options]) -> None:
     options = run.options
-    run.prepare(lambda: open_source(options))  # rank 0 downloads first, for however long that takes
-    source = open_source(options)
+    source = run.fetch(lambda: open_source(options))
     config = source.config
 
     def prepare_data() -> Any:
@@ -194,8 +193,8 @@ def main(run: Run[Options]) -> None:
     data = PreparedData.open(run.prepare(prepare_data))
     loss_weights = options.loss_weights | dict.fromkeys(BOX_TERMS if config.box_branch else (), 1.0)
     task = Task(
-        train=Split(**vars(data.train)) if data.train else None,
-        eval=Split(**vars(data.eval)) if data.eval else None,
+        train=Split.of(data.train),
+        eval=Split.of(data.eval),
         data_report=data.report,
         augment=Augmentation(config, options.flips, options.zoom, options.color_jitter),
         collate=Collator(config, [*loss_weights]),

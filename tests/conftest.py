@@ -41,6 +41,12 @@ def prepared(tmp_path):
     return lambda *rows, **options: Prepared(write_rows(tmp_path / "rows.jsonl", rows), **options)
 
 
+def pytest_collection_modifyitems(items):
+    """Files of a few long tests go first, or one worker would be left alone with them at the end."""
+    first = ("test_webui_browser", "test_slurm", "test_packaging", "test_launchers")
+    items.sort(key=lambda item: item.path.stem not in first)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU; run `make test-cuda`")

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from torchvision.models import resnet18
+from torchvision.models.swin_transformer import ShiftedWindowAttention
 from torchvision.ops import roi_align
 
 from data_prep import images
@@ -18,6 +19,7 @@ from modeling.graphdoc.layers import BoxKeys, Graph, GraphAttention
 from modeling.graphdoc.metrics import entity_scores
 from modeling.graphdoc.sentences import NGRAMS, SentenceEncoder
 from modeling.image_backbone import BackboneConfig, ImageBackbone
+from modeling.window_attention import WindowAttention
 from tests.tiny_llms import save_model
 from trainyard.errors import UserError
 
@@ -90,6 +92,16 @@ def test_region_features_equal_roi_align_and_the_global_node_sees_the_whole_imag
         encoder.backbone(batch["images"])[0], list(touched.float().split(batch["sizes"])), 1, aligned=True
     )
     torch.testing.assert_close(encoder.region_features(batch["images"], batch), plain.flatten(1), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("shift", [0, 3])
+@pytest.mark.parametrize("size", [(16, 9), (14, 5), (2, 2)])
+def test_window_attention_equals_torchvisions(size, shift):
+    ours, states = WindowAttention(12, [7, 7], [shift, shift], 3), torch.randn(2, *size, 12)
+    torch.nn.init.normal_(ours.relative_position_bias_table)
+    results = [forward(ours, states) for forward in (WindowAttention.forward, ShiftedWindowAttention.forward)]
+    gradients = [torch.autograd.grad(result.square().sum(), [*ours.parameters()]) for result in results]
+    torch.testing.assert_close(*zip(results, gradients, strict=True), atol=1e-4, rtol=1e-4)
 
 
 def test_the_worked_loss_and_f1():

@@ -185,7 +185,6 @@ def test_runs_from_a_terminal_are_listed_and_stop_touches_only_its_own(tmp_path)
 
     second.kill()
     (second.path / LAUNCH).write_text(json.dumps({"id": "of a launch long gone", "pid": os.getpid()}))
-    os.utime(second.path / LAUNCH, (0, 0))
     assert runs.named("a/run 2").state == "failed" and "died without a message" in runs.named("a/run 2").message
     for name in ("a/run 2", "a", "..", "/etc", None):
         with pytest.raises(UserError):

@@ -104,6 +104,12 @@ class Run(Generic[Options]):
         finally:
             self.watchdog.also_check = None
 
+    def fetch(self, work: Callable[[], T]) -> T:
+        """Does `work` on every rank, but first on rank 0 alone, so that what it downloads is downloaded once."""
+        own: list[T] = []
+        self.prepare(lambda: own.append(work()))
+        return own[0] if own else work()
+
     def leave(self, ending: Ending) -> NoReturn:
         """Ends this rank at once, from any thread. An orderly exit could wait for ever on ranks that are gone."""
         self._leaving.acquire()

@@ -22,6 +22,11 @@ class Split:
     fingerprint: str
     """Changes when the content does."""
 
+    @classmethod
+    def of(cls, prepared: Any) -> "Split | None":
+        """From any object with these three fields, or from None."""
+        return None if prepared is None else cls(prepared.rows, prepared.lengths, prepared.fingerprint)
+
 
 @dataclass
 class Audio:

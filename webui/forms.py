@@ -77,9 +77,6 @@ class TrainingForm(Form):
         typed = {name: text.strip() for name, text in texts.items() if name in self.fields and text and text.strip()}
         given = {name: text == "true" if "true" in self.fields[name].choices else text for name, text in typed.items()}
         defaults = self.defaults(given)
-        for rival in (command_line.fields_of(self.options)[name].metadata["one_of"] for name in given):
-            for name, field in command_line.fields_of(self.options).items():
-                defaults[name] = None if rival and field.metadata["one_of"] == rival else defaults[name]
         return defaults, self.options.unused_with(defaults | given)
 
     def flags(self, texts: Texts) -> list[str]:

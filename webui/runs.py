@@ -52,9 +52,9 @@ class Run:
         # In this order, a run that ends in between is not taken for one that died.
         self._is_kept, self._is_locked = self._has_keeper(), self._has_lock()
         self.status = read_object(folder / run_folder.STATUS)
-        launched_at, self._claimed_at = _changed_at(folder / LAUNCH), _changed_at(folder / run_folder.RECORD)
-        self._never_claimed = launched_at > self._claimed_at
-        self.started_at = max(launched_at, _changed_at(folder / run_folder.LOCK)) or self._claimed_at
+        self._record = read_object(folder / run_folder.RECORD)
+        self._never_claimed = self._launched.get("claim_before", "") == self._record.get("launch_id")
+        self.started_at = max(_changed_at(folder / name) for name in (LAUNCH, run_folder.LOCK))
 
     def _has_keeper(self) -> bool:
         """Another process may have its pid by now, but not its id."""
@@ -80,9 +80,7 @@ class Run:
 
     @property
     def script(self) -> str:
-        return str(
-            read_object(self.folder / run_folder.RECORD).get("script") or (self.launch.script if self.launch else "")
-        )
+        return str(self._record.get("script") or (self.launch.script if self.launch else ""))
 
     @property
     def secret_names(self) -> list[str]:
@@ -102,19 +100,16 @@ class Run:
         if self.state in LIVE:
             return ""
         if self._never_claimed:
-            status = read_object(self.folder / EXIT).get("exit_status")
-            return (
-                f"exit status {status}: {self.log().strip().rpartition(chr(10))[2][-500:]}"
-                if status
-                else death_message("it")
-            )
+            lines, status = self.log().splitlines() or [""], read_object(self.folder / EXIT).get("exit_status")
+            cause = next((line for line in reversed(lines) if line.startswith("error: ")), lines[-1])
+            return f"exit status {status}: {cause[:500]}" if status else death_message("the launch")
         return masked(
             str(self.status.get("message") or death_message("the run") * (self.state == "failed")), os.environ
         )
 
     def log(self) -> str:
         """Its end. The launcher's copy has all ranks, but is stale once the run is resumed from a terminal."""
-        is_ours = self._is_kept or _changed_at(self.folder / EXIT) >= self._claimed_at or self._never_claimed
+        is_ours = self._is_kept or self._never_claimed or _changed_at(self.folder / EXIT) > self.started_at
         path = self.folder / (CONSOLE if is_ours else Path(run_folder.LOGS, "rank-0.log"))
         if self.folder.resolve() not in path.resolve().parents or not path.is_file():
             return ""
@@ -138,7 +133,9 @@ class Run:
             self.script, [], devices[:processes], processes if devices == ["cpu"] else len(devices[:processes])
         )
         if (config := self.folder / run_folder.CONFIG).is_file():  # written once a launch has passed all its checks
-            return replace(launch, flags=["--config", str(config), "--output_dir", str(self.folder)])
+            return replace(
+                launch, script=self.script, flags=["--config", str(config), "--output_dir", str(self.folder)]
+            )
         if not self.launch:
             raise UserError(f"{self.name} ended before it stored its options. Start it anew")
         return launch
@@ -189,7 +186,7 @@ class Runs:
     def _start(self, launch: Launch, folder: Path, secrets: Mapping[str, str]) -> None:
         (folder / run_folder.LOGS).mkdir(parents=True, exist_ok=True)
         (folder / run_folder.STOP).unlink(missing_ok=True)
-        launch_id = uuid.uuid4().hex
+        launch_id, claim = uuid.uuid4().hex, read_object(folder / run_folder.RECORD).get("launch_id")
         record = {
             "format_version": _FORMAT_VERSION,
             "id": launch_id,
@@ -206,7 +203,7 @@ class Runs:
             start_new_session=True,
         )
         try:
-            durable.write_json(folder / LAUNCH, {**record, "pid": keeper.pid})
+            durable.write_json(folder / LAUNCH, {**record, "pid": keeper.pid, "claim_before": claim})
         finally:  # closing its input lets it begin, and waiting for it leaves no zombie
             threading.Thread(target=keeper.communicate, daemon=True).start()
         if folder not in self.folders().values():

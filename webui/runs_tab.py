@@ -60,7 +60,15 @@ class RunsTab:
             )
 
         self._shown = gr.State({})
-        outputs = [self._list, self.chosen, self._compared, self._summary, self._stop, self._resume, self._secrets]
+        outputs: list[Any] = [
+            self._list,
+            self.chosen,
+            self._compared,
+            self._summary,
+            self._stop,
+            self._resume,
+            self._secrets,
+        ]
         outputs += [self._curves, self._media, self._log, *self._trials, self._shown]
         triggers = [gr.Timer(_SECONDS_BETWEEN_LOOKS).tick, tab.select, self.chosen.change, self._compared.change]
         gr.on(
@@ -99,7 +107,7 @@ class RunsTab:
     def _refresh(self, name: str | None, compared: list[str] | None, shown: dict[int, int]) -> dict[Any, Any]:
         """Sends only what has changed, which also leaves a selection or a playing sound alone."""
         runs = {run.name: run for run in self._runs.all()}
-        updates = {
+        updates: dict[Any, dict[str, Any]] = {
             self._list: {"value": views.run_list([*runs.values()], self._words)},
             self.chosen: {"choices": [*runs]},
             self._compared: {"choices": [*runs]},

@@ -69,7 +69,7 @@ def load_data(
         if report["has_conversations"]:
             logger.info("Chat template: %s. Answers end with %s", template.name, template.end_token)
         log_data(report, next(split.rows[0] for split in splits if split), source.tokenizer)
-    train, evaluation = (Split(**vars(split)) if split else None for split in splits)
+    train, evaluation = (Split.of(split) for split in splits)
     return TextData(train, evaluation, report, template if report["has_conversations"] else None)
 
 

@@ -40,9 +40,7 @@ def open_source(run: Run[Any], gives_rewards: bool = False) -> ModelSource:
 def open_named(run: Run[Any], option: str, may_give_rewards: bool = False) -> ModelSource:
     name, trusted = getattr(run.options, option), run.options.trust_remote_code
     try:
-        if run.world.size > 1:
-            run.prepare(lambda: bool(ModelSource.open(name, trusted)))  # one download for all
-        source = ModelSource.open(name, trusted)
+        source = run.fetch(lambda: ModelSource.open(name, trusted))
     except UserError as error:
         raise UserError(str(error).replace("--model", f"--{option}", 1)) from None
     if source.holds_reward_head and not may_give_rewards:

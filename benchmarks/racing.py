@@ -1,0 +1,104 @@
+"""Times one side of a comparison from outside, by the lines that it prints."""
+
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from training.options import DTYPES
+
+_BEGINNING = re.compile(r"Asking the reference model|\d+ steps of up to")
+_STEP = re.compile(r"step (\d+)/(\d+)  (loss .*)")
+_QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "USE_HF": "1"}
+
+
+@dataclass
+class Side:
+    name: str
+    command: Sequence[object]
+    """It gets an `--output_dir`, and prints its steps as our scripts do."""
+    rivalry: str = ""
+    same_first_batch: bool = True
+    threads: int | None = None
+
+
+@dataclass
+class Work:
+    title: str
+    sides: list[Side]
+    """Ours first."""
+    amount: float
+    unit: str
+    operations: float = 0
+    """The floating-point operations that the result needs: none for padding, unused logits or a repeated opening."""
+    resident_bytes: int = 0
+    loss_tolerance: float = 1e-3
+    remark: str = ""
+
+
+@dataclass
+class Lap:
+    startup_seconds: float
+    seconds: float
+    first_loss: float
+    peak_mb: float
+    data_wait: float
+
+
+def run_side(side: Side, threads: int) -> Lap | None:
+    """None if it is one of several rival settings, and does not run here. It is ended before it saves anything."""
+    environment = {**os.environ, **_QUIET, "OMP_NUM_THREADS": str(side.threads or threads), "PYTHONUNBUFFERED": "1"}
+    records, last_lines, began = [], deque[str](maxlen=30), 0.0
+    with tempfile.TemporaryDirectory() as folder:
+        command, launched = [*map(str, side.command), "--output_dir", folder], time.perf_counter()
+        child = subprocess.Popen(command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        try:
+            for line in child.stdout or ():
+                now = time.perf_counter()
+                last_lines.append(line)
+                began = began or (now if _BEGINNING.search(line) else 0.0)
+                if step := _STEP.search(line):
+                    records.append(
+                        {name: float(value) for name, value in re.findall(r"(\w+) (-?\d[\d.e+-]*)", step[3])}
+                    )
+                    if step[1] == step[2]:
+                        waited = statistics.mean(record.get("data_wait", 0) for record in records)
+                        return Lap(
+                            began - launched, now - began, records[0]["loss"], records[-1]["peak_memory_mb"], waited
+                        )
+        finally:
+            _end(child)
+    if not side.rivalry:
+        sys.exit(f"{side.name} failed:\n{''.join(last_lines)}")
+    print(f"{side.name} does not run here: {last_lines[-1].strip()[:200]}", flush=True)
+    return None
+
+
+def _end(child: subprocess.Popen[str]) -> None:
+    with suppress(psutil.NoSuchProcess):
+        for process in [*psutil.Process(child.pid).children(recursive=True), psutil.Process(child.pid)]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+    child.communicate()
+
+
+def matmul_rate(precision: str) -> float:
+    """In operations a second: the best of several large products."""
+    device, size = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 2048)
+    left, right = torch.randn(2, size, size, device=device, dtype=DTYPES[precision])
+    seconds = []
+    for _ in range(10):
+        started = time.perf_counter()
+        torch.nn.functional.linear(left, right)[0, 0].item()
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)

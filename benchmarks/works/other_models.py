@@ -1,0 +1,150 @@
+"""The four other models at their published size, with random weights and made-up data of a realistic shape."""
+
+import json
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import soundfile
+import torch
+import yaml
+from PIL import Image
+
+from benchmarks.racing import Side, Work
+from benchmarks.works.settings import SEED, Settings, decoder_operations, in_plan_order
+from modeling.cosyvoice.config import CODES_PER_SECOND, OFFICIAL_CODES
+from modeling.cosyvoice.folder import ModelFolder
+from trainyard.shipped import ROOT
+
+_QWEN2 = {
+    "vocab_size": 151936, "hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24,
+    "num_attention_heads": 14, "num_key_value_heads": 2, "rms_norm_eps": 1e-6, "rope_theta": 1e6,
+    "tie_word_embeddings": True,
+}  # fmt: skip
+_TEXT_TOKENS_PER_SECOND, _PHONES_PER_SECOND = 3.3, 11
+
+
+def _like_ljspeech(count: int, chance: np.random.Generator) -> np.ndarray:
+    """Seconds. Its clips last from 1.1 to 10.1, and 6.6 on average."""
+    return 1.1 + 9 * chance.beta(2.4, 1.5, count)
+
+
+def cosyvoice(settings: Settings, folder: Path) -> Work:
+    """Each step has clips of like length, as upstream's sorting gives, so that the peer hardly pads."""
+    chance, size = np.random.default_rng(SEED), 4 * settings.scale
+    sorted_seconds = np.sort(_like_ljspeech(max(500, size * settings.steps), chance))
+    parts = np.array_split(sorted_seconds, settings.steps)
+    rows: list[dict[str, Any]] = [
+        {
+            "text": "".join(chance.choice(list("abcdefgh"), math.ceil(seconds * _TEXT_TOKENS_PER_SECOND))),
+            "speech_tokens": chance.integers(OFFICIAL_CODES, size=round(seconds * CODES_PER_SECOND)).tolist(),
+        }
+        for part in parts
+        for seconds in part[(len(part) - size) // 2 :][:size]
+    ]
+    source = ModelFolder.new(8, 1, 1, OFFICIAL_CODES)
+    source.config = replace(source.config, backbone=_QWEN2)
+    model = source.build_model()
+    (folder / "model").mkdir()
+    source.export(model.state_dict(), folder / "model")
+    encoded = [{**row, "text_tokens": source.text_tokenizer.encode(row["text"]).ids} for row in rows]
+    for name, content in (("ours", in_plan_order(rows)), ("peer", encoded)):
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in content))
+
+    shared = {"model": folder / "model", "global_batch_size": size}
+    sides = [
+        Side(
+            "Trainyard",
+            settings.ours("train_cosyvoice", folder, train_data=folder / "ours.jsonl", bistream_prob=0, **shared),
+        ),
+        Side("Trainer, upstream's way", settings.peer(None, "cosyvoice_trainer", data=folder / "peer.jsonl", **shared)),
+    ]
+    lengths = [len(row["text_tokens"]) + len(row["speech_tokens"]) + 2 for row in encoded]
+    matrices = sum(weight.numel() for weight in model.backbone.layers.parameters() if weight.ndim == 2)
+    operations = decoder_operations(
+        matrices, len(model.backbone.layers), model.llm_decoder.in_features, lengths, sum(lengths), 3
+    )
+    operations += 6 * model.llm_decoder.weight.numel() * sum(len(row["speech_tokens"]) + 1 for row in rows)
+    resident = 12 * sum(map(torch.numel, model.parameters()))
+    return Work(
+        f"CosyVoice2 at full size: {sum(lengths):,} tokens",
+        sides,
+        sum(lengths),
+        "Tokens",
+        operations,
+        resident,
+        settings.loss_tolerance(),
+    )
+
+
+def _beside_the_plain_form(settings: Settings, folder: Path, name: str, size: int, **flags: Any) -> list[Side]:
+    """The published recipe without its downloads, and without dropout, so that the first losses can be compared."""
+    recipe = yaml.safe_load((ROOT / f"recipes/{name}/published.yaml").read_text())
+    left_out = ("backbone_weights", "lr_decay_epochs")
+    (folder / "recipe.yaml").write_text(yaml.safe_dump({key: recipe[key] for key in recipe if key not in left_out}))
+    layout = {
+        "global_batch_size": size,
+        "gradient_accumulation_steps": 1,
+        "dataloader_num_workers": 4 * torch.cuda.is_available(),
+    }
+    python, script, *rest = settings.ours(
+        f"train_{name}", folder, config=folder / "recipe.yaml", train_data=folder / "data", **layout, **flags
+    )
+    plain = [python, ROOT / "benchmarks/peers/plain_forms.py", script, *rest]
+    return [Side("Trainyard", [python, script, *rest]), Side("the plain form", plain)]
+
+
+def ernie_sat(settings: Settings, folder: Path) -> Work:
+    chance, size, lines, frames = np.random.default_rng(SEED), 8 * settings.scale, [], 0
+    (folder / "data").mkdir()
+    for index, seconds in enumerate(_like_ljspeech(size * settings.steps, chance) * 2.5 / 6.6):  # upstream's mean
+        durations = 1 + chance.poisson(80 / _PHONES_PER_SECOND - 1, math.ceil(seconds * _PHONES_PER_SECOND))
+        soundfile.write(folder / f"data/{index}.wav", chance.normal(0, 0.1, 300 * durations.sum()), 24000)
+        lines.append(f"{index}|voice|" + " ".join(f"P{chance.integers(40)} {count}" for count in durations))
+        frames += durations.sum()
+    (folder / "data/durations.txt").write_text("\n".join(lines))
+    sides = _beside_the_plain_form(settings, folder, "ernie_sat", size, dropout=0)
+    remark = "Padding changes upstream's result, so the first losses only agree roughly."
+    return Work(
+        f"ERNIE-SAT at the published size: {frames:,} frames",
+        sides,
+        frames,
+        "Frames",
+        loss_tolerance=0.05,
+        remark=remark,
+    )
+
+
+def _noise(path: Path, chance: np.random.Generator) -> None:
+    path.parent.mkdir(exist_ok=True)
+    Image.fromarray(chance.integers(0, 256, (64, 64, 3), np.uint8)).resize((512, 512)).save(path)
+
+
+def graphdoc(settings: Settings, folder: Path) -> Work:
+    chance, size = np.random.default_rng(SEED), 3 * settings.scale
+    for index in range(size * settings.steps):
+        _noise(folder / f"data/{index}.png", chance)
+        corners = chance.uniform(0, (420, 490), (round(chance.lognormal(3.75, 0.55)), 2))  # about 50, as in FUNSD
+        regions = [{"text": str(corner), "box": [*corner, *corner + chance.uniform(8, (90, 20))]} for corner in corners]
+        (folder / f"data/{index}.json").write_text(json.dumps(regions))
+    sides = _beside_the_plain_form(settings, folder, "graphdoc", size, dropout=0, sentence_encoder="ngrams")
+    return Work(
+        "GraphDoc at the published size, pre-training",
+        sides,
+        size * settings.steps,
+        "Pages",
+        loss_tolerance=settings.loss_tolerance(),
+    )
+
+
+def linenet(settings: Settings, folder: Path) -> Work:
+    chance, size, records = np.random.default_rng(SEED), 2 * settings.scale, []
+    for index in range(size * settings.steps):
+        _noise(folder / f"data/{index}.png", chance)
+        ends = chance.uniform(0, 512, (90, 2))[chance.permutation(np.arange(148) % 90)]  # 74 segments, as in Wireframe
+        records.append({"filename": f"{index}.png", "lines": ends.reshape(-1, 4).tolist()})
+    (folder / "data/lines.json").write_text(json.dumps(records))
+    sides = _beside_the_plain_form(settings, folder, "linenet", size)
+    return Work("LineNet at the published size", sides, size * settings.steps, "Images", loss_tolerance=0.01)

@@ -1,0 +1,87 @@
+"""What the works share: their options, and the commands of our side and of the peers'."""
+
+import subprocess
+import sys
+import sysconfig
+import venv
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+
+from training.batch_plan import BatchPlan
+from training.command_line import option
+from trainyard.shipped import ROOT
+
+Row = TypeVar("Row")
+SEED, RATE = 42, 1e-5
+PEERS = {"trl": "trl==1.20.0", "swift": "ms-swift==4.6.0"}
+
+
+@dataclass
+class Settings:
+    instructions: str = option("", "JSONL of instructions in Alpaca's columns", is_path=True)
+    preferences: str = option("", "A JSON array with instruction, input, chosen and rejected", is_path=True)
+    model: str = option("HuggingFaceTB/SmolLM2-135M-Instruct", "Hub id or folder", is_path=True)
+    precision: Literal["fp32", "bf16"] = option("fp32", "On all sides")
+    threads: int | None = option(None, "Default: one per core", at_least=1)
+    steps: int = option(2, "Optimizer steps in a run. A GPU needs many more to leave its warm-up behind", at_least=1)
+    scale: int = option(1, "Multiplies every batch size, to fill a GPU", at_least=1)
+    environments: str = option("outputs/peers", "Where the peers are installed", is_path=True)
+
+    def loss_tolerance(self) -> float:
+        return 1e-3 if self.precision == "fp32" else 2e-2
+
+    def ours(self, script: str, folder: Path, **flags: Any) -> list[object]:
+        """The command, with its data prepared already."""
+        shared = {
+            "precision": self.precision,
+            "max_steps": self.steps,
+            "seed": SEED,
+            "eval_ratio": 0,
+            "report_to": "none",
+        }
+        schedule = {"learning_rate": RATE, "lr_scheduler_type": "constant", "warmup_steps": 0, "logging_steps": 1}
+        given = {**shared, **schedule, "cache_dir": folder / "cache", **flags}
+        command = [
+            sys.executable,
+            str(ROOT / f"scripts/{script}.py"),
+            *(f"--{name}={value}" for name, value in given.items()),
+        ]
+        subprocess.run(
+            [*command, "--prepare_only=true", f"--output_dir={folder / 'prepared'}"],
+            check=True,
+            stdout=subprocess.DEVNULL,
+        )
+        return [*command]
+
+    def peer(self, package: str | None, script: str, **flags: Any) -> list[object]:
+        python = self._python_with(package) if package else sys.executable
+        given = {"precision": self.precision, "learning_rate": RATE, **flags}
+        return [python, ROOT / f"benchmarks/peers/{script}.py", *(f"--{name}={value}" for name, value in given.items())]
+
+    def _python_with(self, package: str) -> Path:
+        """An environment of its own. It borrows ours where the versions suit it, so that torch is the same."""
+        folder = Path(self.environments, package).absolute()
+        if not (folder / "installed").exists():
+            venv.create(folder, symlinks=True, with_pip=True)
+            (next(folder.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+            subprocess.run([folder / "bin/python", "-m", "pip", "install", "--quiet", PEERS[package]], check=True)
+            (folder / "installed").touch()
+        return folder / "bin/python"
+
+
+def in_plan_order(rows: Sequence[Row]) -> list[Row]:
+    """Arranged so that our shuffle gives them back in this order, in which the peers read them."""
+    _, order = BatchPlan(np.ones(len(rows)), SEED, len(rows)).examples(1)
+    return [rows[index] for index in order.argsort()]
+
+
+def decoder_operations(
+    layer_weights: int, layers: int, width: int, lengths: Sequence[int], tokens: int, passes: int
+) -> float:
+    """`passes` counts the products with each matrix: 3 if it trains, 2 if it is frozen, 1 without gradients."""
+    attention = 2 * layers * width * sum(length**2 for length in lengths)
+    return 2 * passes * layer_weights * tokens + (3 if passes > 1 else 1) * attention
