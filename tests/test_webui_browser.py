@@ -14,6 +14,9 @@ from tests.launching import RunFolder, assert_layout, wait_until
 
 CHROMIUM = shutil.which("chromium")
 pytestmark = pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium")
+STILL = """const sheet = new CSSStyleSheet();
+sheet.replaceSync('* { animation: none !important; transition: none !important }');
+document.adoptedStyleSheets = [sheet];"""
 PROMPT = 'It\'s "$(touch hacked)" <b>你好</b>'
 
 
@@ -29,9 +32,11 @@ def server(tmp_path_factory):
 @pytest.fixture
 def page(server):
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM)
+        # An emulated GPU and Gradio's animations would take a core from the runs.
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu"])
         page, requested = browser.new_page(viewport={"width": 1400, "height": 1000}), []
         page.on("request", lambda request: requested.append(request.url))
+        page.add_init_script(STILL)
         page.goto(server.address)
         yield Page(page)
         browser.close()
