@@ -24,14 +24,14 @@ from modeling.cosyvoice.folder import ModelFolder, locate
 from modeling.cosyvoice.model import CosyVoiceLM
 from modeling.model_source import check_new_shape
 from training.command_line import option
-from training.options import TrainingOptions
+from training.options import NEW_MODEL_GROUP, TrainingOptions
 from training.run import Run, run_script
 from training.task import Audio, Batch, Split, Sums, Task, Weights
 from training.train import train
 from trainyard.run_folder import FINAL
 
 logger = logging.getLogger(__name__)
-_new_model = partial(option, group="a new model (without --model)", at_least=1)
+_new_model = partial(option, group=NEW_MODEL_GROUP, at_least=1)
 _filter = partial(option, group="filters", at_least=0)
 NEW_MODEL = {
     "hidden_size": 128,

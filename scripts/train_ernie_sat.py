@@ -23,15 +23,15 @@ from modeling.ernie_sat.phones import new_phone_list
 from modeling.ernie_sat.pictures import draw_mels
 from modeling.model_source import check_new_shape
 from training.command_line import option
-from training.options import TrainingOptions
+from training.options import NEW_MODEL_GROUP, TrainingOptions
 from training.run import Run, run_script
 from training.task import Split, Task, Weights
 from training.train import train
 from trainyard.errors import UserError
 
 logger = logging.getLogger(__name__)
-_new_model = partial(option, group="a new model (without --model)", at_least=1)
-_features = partial(option, group="a new model (without --model)", at_least=1)
+_new_model = partial(option, group=NEW_MODEL_GROUP, at_least=1)
+_features = partial(option, group=NEW_MODEL_GROUP, at_least=1)
 _data = partial(option, group="model and data")
 FEATURES = asdict(Features())
 NEW_MODEL = {

@@ -23,14 +23,14 @@ from modeling.graphdoc.sentences import NGRAMS, locate_encoder
 from modeling.image_backbone import BackboneConfig, locate_weights
 from modeling.model_source import check_new_shape
 from training.command_line import option
-from training.options import TrainingOptions
+from training.options import NEW_MODEL_GROUP, TrainingOptions
 from training.run import Run, run_script
 from training.task import Batch, Split, Sums, Task
 from training.train import train
 from trainyard.errors import UserError
 
 logger = logging.getLogger(__name__)
-_new_model = partial(option, group="a new model (without --model)")
+_new_model = partial(option, group=NEW_MODEL_GROUP)
 _pretraining = partial(option, group="pre-training", at_least=0)
 NEW_MODEL = {
     "hidden_size": 96,

@@ -26,7 +26,7 @@ from modeling.linenet.metrics import match_junctions, match_segments, wireframe_
 from modeling.linenet.model import LineNet
 from modeling.linenet.pictures import draw_segments, without_overlaps
 from training.command_line import option
-from training.options import TrainingOptions
+from training.options import NEW_MODEL_GROUP, TrainingOptions
 from training.run import Run, run_script
 from training.task import Batch, Split, Sums, Task, Weights
 from training.train import train
@@ -35,7 +35,7 @@ from trainyard.errors import UserError
 _augmentation = partial(option, group="augmentation")
 _weight = partial(option, group="loss weights", at_least=0)
 _sampling = partial(option, None, group="candidates (default: the model's own)", at_least=0)
-_new_model = partial(option, None, group="a new model (without --model)")
+_new_model = partial(option, None, group=NEW_MODEL_GROUP)
 NEW_MODEL = {
     "backbone": "resnet_tiny",
     "backbone_stages": 4,

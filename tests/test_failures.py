@@ -8,6 +8,7 @@ import pytest
 from tests import faults
 from tests.launching import TOY, Launch, assert_layout, assert_same_run, run, wait_until
 from training import startup
+from trainyard import durable
 
 ENDLESS = {"max_steps": 10**7, "logging_steps": 5}
 
@@ -124,11 +125,9 @@ def older_torch(rank):
 
 
 def unshared_folder(rank):
-    from training import folder
-
     startup.VISIBILITY_SECONDS = 0.2
     if rank == 1:
-        folder._read_json = lambda path: {}
+        durable.read_object = lambda path: {}
 
 
 @pytest.mark.parametrize(("fault", "cause"), [(older_torch, "has torch 1.0"), (unshared_folder, "shared file system")])

@@ -70,8 +70,9 @@ def compute_loss(model, batch):
     }
 
 
-def predict(model, batch):
-    return [float(part[:, 0].mean()) for part in model(batch["points"]).split(batch["lengths"])]
+def assess(model, batch):
+    sums = compute_loss(model, batch)
+    return sums, [float(part[:, 0].mean()) for part in model(batch["points"]).split(batch["lengths"])]
 
 
 def score(records):
@@ -91,7 +92,7 @@ def main(run):
         loss_weights=LOSS_WEIGHTS,
         throughput_unit="samples",
         before_step=add_targets,
-        predict=predict,
+        assess=assess,
         score=score,
     )
     train(run, task)

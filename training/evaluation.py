@@ -43,8 +43,7 @@ def evaluate(engine: Engine, task: Task, split: Split, interrupted: Callable[[],
                 if task.assess:
                     sums, predictions = engine.call(task.assess, batch)
                 else:
-                    sums = engine.call(task.compute_loss, batch)
-                    predictions = engine.call(task.predict, batch) if task.predict else []
+                    sums, predictions = engine.call(task.compute_loss, batch), []
                 totals.add_sums(sums if micro_batch.examples else {name: 0 * sums[name] for name in sums})
                 totals.add_counts(micro_batch.counts)
                 records.extend(zip(micro_batch.examples, predictions, strict=False))

@@ -33,7 +33,7 @@ class Ending:
 
 def claim(path: Path, script: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """Locks the folder until this process ends, however it ends. Returns its record and its last status."""
-    record = _read_json(path / run_folder.RECORD)
+    record = durable.read_object(path / run_folder.RECORD)
     if "run_id" not in record:
         taken = [name for name in _OVERWRITTEN if (path / name).exists()]
         if taken or run_folder.holds_training(path):
@@ -47,7 +47,7 @@ def claim(path: Path, script: str) -> tuple[dict[str, Any], dict[str, Any]]:
     except OSError as error:
         raise UserError(f"--output_dir {path} cannot be written: {error.strerror}") from None
 
-    record = _read_json(path / run_folder.RECORD)  # the last holder of the lock may have changed it
+    record = durable.read_object(path / run_folder.RECORD)  # the last holder of the lock may have changed it
     if record.get("format_version", 0) > RECORD_VERSION:
         raise UserError(f"{path} was made by a newer Trainyard: upgrade")
     if record.get("script", script) != script and run_folder.holds_training(path):
@@ -58,7 +58,7 @@ def claim(path: Path, script: str) -> tuple[dict[str, Any], dict[str, Any]]:
     for stale in (path / run_folder.LOGS).glob(".ending-*"):
         stale.unlink()
     durable.write_json(path / run_folder.RECORD, record)
-    return record, _read_json(path / run_folder.STATUS)
+    return record, durable.read_object(path / run_folder.STATUS)
 
 
 def _lock(path: Path) -> None:
@@ -75,13 +75,6 @@ def _lock(path: Path) -> None:
         logger.warning("%s has no file locks (%s): make sure that no other run uses it", path, error.strerror)
     os.ftruncate(descriptor, 0)
     os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError):
-        content = json.loads(path.read_text(encoding="utf-8"))
-        return content if isinstance(content, dict) else {}
-    return {}
 
 
 class Folder:
@@ -106,7 +99,7 @@ class Folder:
 
     def is_visible(self) -> bool:
         """Whether this process sees the record that rank 0 wrote for this launch."""
-        return _read_json(self.path / run_folder.RECORD).get("launch_id") == self.record["launch_id"]
+        return durable.read_object(self.path / run_folder.RECORD).get("launch_id") == self.record["launch_id"]
 
     def update_record(self, **changes: Any) -> None:
         self.record.update(changes)
@@ -121,7 +114,7 @@ class Folder:
                     durable.write_json(self.path / run_folder.STATUS, self.status)
 
     def read_ending(self) -> Ending | None:
-        content = _read_json(self._ending_path)
+        content = durable.read_object(self._ending_path)
         return Ending(**content) if content else None
 
     def end(self, ending: Ending) -> Ending:

@@ -12,6 +12,7 @@ from trainyard.errors import UserError
 
 Precision = Literal["fp32", "bf16", "fp16"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+NEW_MODEL_GROUP = "a new model (without --model)"
 
 _data = partial(option, group="model and data")
 _batch = partial(option, group="batch", at_least=1, one_of="batch size", sets_course=False)  # compared once resolved
@@ -104,7 +105,7 @@ class TrainingOptions:
     @classmethod
     def unused_with(cls, values: Mapping[str, Any]) -> set[str]:
         """The options that do nothing beside these values, which the web launcher hides."""
-        return cls.options_in("a new model (without --model)") if values["model"] else set()
+        return cls.options_in(NEW_MODEL_GROUP) if values["model"] else set()
 
     @classmethod
     def options_in(cls, *groups: str) -> set[str]:

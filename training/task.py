@@ -98,13 +98,11 @@ class Task:
     updates_per_pass: int = 1
     """Above 1, these make a step several optimizer updates on the same examples."""
     reference: Reference | None = None
-    predict: Callable[[Any, Batch], list[Any]] | None = None
-    """A record per example, in evaluation."""
+    assess: Callable[[Any, Batch], tuple[Sums, list[Any]]] | None = None
+    """Takes the place of `compute_loss` in evaluation, and also gives a record per example."""
     score: Callable[[Sequence[Any]], dict[str, float]] | None = None
     """Metrics from the records of the whole evaluation set, in its order."""
     preview: Callable[[Weights], Mapping[str, Audio | torch.Tensor]] | None = None
     """Audio, or pictures as [3, height, width], for TensorBoard at each evaluation. Runs on rank 0."""
     augment: Callable[[dict[str, Any], np.random.Generator], dict[str, Any]] | None = None
     """Varies a row before it is collated, in training only."""
-    assess: Callable[[Any, Batch], tuple[Sums, list[Any]]] | None = None
-    """`compute_loss` and `predict` in one forward pass, which evaluation then makes instead of those two."""

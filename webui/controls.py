@@ -4,11 +4,13 @@ from typing import Any
 
 import gradio as gr
 
+from training.options import NEW_MODEL_GROUP
 from trainyard.shipped import shipped_names
 from webui.forms import Field, as_text
 from webui.words import Words
 
 MAIN, HARDWARE = "main", "hardware"
+QUIET: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "undocumented"}
 _FIRST = ("Model", "New model", "Dataset", "Hyper-parameters", "RLHF", "LoRA", "Quantization")
 _LAST = ("Saving and logging", "Reporting", "Advanced")
 _SECTION_OF_GROUP = {
@@ -19,6 +21,7 @@ _SECTION_OF_GROUP = {
     "text": "Dataset",
     "filters": "Dataset",
     "the model": "Model",
+    NEW_MODEL_GROUP: "New model",
     "adapters": "LoRA",
     "LoRA and AdaLoRA": "LoRA",
     "rewards": "RLHF",
@@ -33,11 +36,7 @@ def section_of(field: Field) -> str:
     """A group that is not listed here is a section of its own."""
     if field.name in ("deepspeed", "precision"):
         return HARDWARE
-    name = (
-        "New model"
-        if "without --model" in field.group
-        else _SECTION_OF_GROUP.get(field.group, field.group.partition(" (")[0])
-    )
+    name = _SECTION_OF_GROUP.get(field.group, field.group.partition(" (")[0])
     return name[0].upper() + name[1:]
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainyard.shipped import ROOT
-from webui.launch import child_environment, masked
+from webui.launch import child_environment, masked, secret_values
 
 _SHOWN_CHARACTERS = 20_000
 
@@ -27,6 +27,7 @@ class Errand:
     ) -> Iterator[None]:
         """Yields twice a second. A browser that stops listening ends the job."""
         environment = child_environment(variables, secrets)
+        hidden = secret_values(environment, [*secrets])
         with tempfile.TemporaryFile() as console:
             command = [sys.executable, str(ROOT / "scripts" / f"{script}.py"), *flags]
             child = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=console, stderr=console)
@@ -35,9 +36,7 @@ class Errand:
                     time.sleep(0.5)
                     self.exit_status = child.poll()
                     text = os.pread(console.fileno(), 2**22, 0).decode(errors="replace")
-                    self.output = masked(text.replace(f"{self.folder}/", ""), environment, [*secrets])[
-                        -_SHOWN_CHARACTERS:
-                    ]
+                    self.output = masked(text.replace(f"{self.folder}/", ""), hidden)[-_SHOWN_CHARACTERS:]
                     yield
             finally:
                 child.terminate()

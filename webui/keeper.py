@@ -14,7 +14,7 @@ from pathlib import Path
 
 from trainyard import durable, run_folder
 from trainyard.signals import STOP_SIGNALS
-from webui.launch import Launch, masked
+from webui.launch import Launch, masked, secret_values
 
 LAUNCH, CONSOLE, EXIT = (Path(run_folder.LOGS, name) for name in ("launch.json", "console.log", "exit.json"))
 
@@ -28,10 +28,11 @@ def keep(folder: Path, launch_id: str, secret_names: list[str]) -> None:
     assert child.stdout
     for number in STOP_SIGNALS:
         signal.signal(number, lambda heard, _: child.send_signal(heard))
+    secrets = secret_values(os.environ, secret_names)
     with (folder / CONSOLE).open("ab", buffering=0) as console:
         for line in io.TextIOWrapper(child.stdout, "utf-8", "replace"):
             with suppress(OSError):  # the run reports a full disk itself, and must not find its pipe closed
-                console.write(masked(line, os.environ, secret_names).encode())
+                console.write(masked(line, secrets).encode())
     durable.write_json(folder / EXIT, {"id": launch_id, "exit_status": child.wait()})
 
 

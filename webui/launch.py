@@ -131,9 +131,16 @@ def child_environment(*additions: Mapping[str, str]) -> dict[str, str]:
     return environment | {"PYTHONUNBUFFERED": "1"}
 
 
-def masked(text: str, environment: Mapping[str, str], secret_names: Sequence[str] = ()) -> str:
-    for name, value in environment.items():
-        # Short values, such as the 1 of a switch with TOKEN in its name, would blot out the whole log.
-        if (name in secret_names or is_secret(name, value)) and len(value) >= 6:
-            text = text.replace(value, "***")
+def secret_values(environment: Mapping[str, str], secret_names: Sequence[str] = ()) -> list[str]:
+    """Without short ones: the 1 of a switch with TOKEN in its name would blot out the whole log."""
+    return [
+        value
+        for name, value in environment.items()
+        if (name in secret_names or is_secret(name, value)) and len(value) >= 6
+    ]
+
+
+def masked(text: str, secrets: Sequence[str]) -> str:
+    for secret in secrets:
+        text = text.replace(secret, "***")
     return text

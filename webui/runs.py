@@ -3,7 +3,6 @@
 import errno
 import hashlib
 import itertools
-import json
 import os
 import re
 import subprocess
@@ -16,25 +15,18 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from trainyard import durable, run_folder
 from trainyard.errors import UserError, death_message
 from webui.keeper import CONSOLE, EXIT, LAUNCH
-from webui.launch import Launch, child_environment, masked
+from webui.launch import CPU, Launch, child_environment, masked, secret_values
 
 LIVE = ("starting", "running", "stopping")
 _FORMAT_VERSION, _ELSEWHERE, _DEPTH = 1, ".elsewhere", 3
 _TAIL_BYTES, _TAIL_LINES = 2**16, 300
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[^\n]*\r(?!\n)")
-
-
-def read_object(path: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError):
-        return content if isinstance(content := json.loads(path.read_bytes()), dict) else {}
-    return {}
 
 
 def _changed_at(path: Path) -> float:
@@ -48,11 +40,11 @@ class Run:
 
     def __init__(self, name: str, folder: Path) -> None:
         self.name, self.folder = name, folder
-        self._launched = read_object(folder / LAUNCH)
+        self._launched = durable.read_object(folder / LAUNCH)
         # In this order, a run that ends in between is not taken for one that died.
         self._is_kept, self._is_locked = self._has_keeper(), self._has_lock()
-        self.status = read_object(folder / run_folder.STATUS)
-        self._record = read_object(folder / run_folder.RECORD)
+        self.status = durable.read_object(folder / run_folder.STATUS)
+        self._record = durable.read_object(folder / run_folder.RECORD)
         self._never_claimed = self._launched.get("claim_before", "") == self._record.get("launch_id")
         self.started_at = max(_changed_at(folder / name) for name in (LAUNCH, run_folder.LOCK))
 
@@ -68,7 +60,7 @@ class Run:
                 os.lockf(lock.fileno(), os.F_TEST, 0)
         except OSError as error:
             if error.errno in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):  # then the run's word is all there is
-                return read_object(self.folder / run_folder.STATUS).get("state") == "running"
+                return durable.read_object(self.folder / run_folder.STATUS).get("state") == "running"
             return error.errno in (errno.EACCES, errno.EAGAIN) and not error.filename
         return False
 
@@ -100,11 +92,12 @@ class Run:
         if self.state in LIVE:
             return ""
         if self._never_claimed:
-            lines, status = self.log().splitlines() or [""], read_object(self.folder / EXIT).get("exit_status")
+            lines, status = self.log().splitlines() or [""], durable.read_object(self.folder / EXIT).get("exit_status")
             cause = next((line for line in reversed(lines) if line.startswith("error: ")), lines[-1])
             return f"exit status {status}: {cause[:500]}" if status else death_message("the launch")
         return masked(
-            str(self.status.get("message") or death_message("the run") * (self.state == "failed")), os.environ
+            str(self.status.get("message") or death_message("the run") * (self.state == "failed")),
+            secret_values(os.environ),
         )
 
     def log(self) -> str:
@@ -117,7 +110,9 @@ class Run:
             start = file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
             lines = file.read(_TAIL_BYTES).decode(errors="replace").split("\n")
             whole = lines[1:] if start and len(lines) > 2 else lines
-            return masked("\n".join(_ESCAPES.sub("", line[-2000:]) for line in whole[-_TAIL_LINES:]), os.environ)
+            return masked(
+                "\n".join(_ESCAPES.sub("", line[-2000:]) for line in whole[-_TAIL_LINES:]), secret_values(os.environ)
+            )
         return ""
 
     def stop(self) -> None:
@@ -130,7 +125,7 @@ class Run:
         """`devices` are for a run from a terminal, of which only the number of processes is known."""
         processes = int(self.status.get("world_size") or 1)
         launch = self.launch or Launch(
-            self.script, [], devices[:processes], processes if devices == ["cpu"] else len(devices[:processes])
+            self.script, [], devices[:processes], processes if devices == [CPU] else len(devices[:processes])
         )
         if (config := self.folder / run_folder.CONFIG).is_file():  # written once a launch has passed all its checks
             return replace(
@@ -147,7 +142,9 @@ class Runs:
 
     def folders(self) -> dict[str, Path]:
         """By name: the path below the root, or the whole path of one that the page started elsewhere."""
-        elsewhere = (Path(read_object(note).get("folder", "")) for note in self.root.glob(f"{_ELSEWHERE}/*.json"))
+        elsewhere = (
+            Path(durable.read_object(note).get("folder", "")) for note in self.root.glob(f"{_ELSEWHERE}/*.json")
+        )
         return {
             self.name_of(folder): folder for folder in (*_runs_below(self.root, _DEPTH), *filter(_is_run, elsewhere))
         }
@@ -186,7 +183,7 @@ class Runs:
     def _start(self, launch: Launch, folder: Path, secrets: Mapping[str, str]) -> None:
         (folder / run_folder.LOGS).mkdir(parents=True, exist_ok=True)
         (folder / run_folder.STOP).unlink(missing_ok=True)
-        launch_id, claim = uuid.uuid4().hex, read_object(folder / run_folder.RECORD).get("launch_id")
+        launch_id, claim = uuid.uuid4().hex, durable.read_object(folder / run_folder.RECORD).get("launch_id")
         record = {
             "format_version": _FORMAT_VERSION,
             "id": launch_id,

@@ -10,7 +10,7 @@ import gradio as gr
 from trainyard import run_folder
 from trainyard.errors import UserError
 from webui import views
-from webui.controls import control, look
+from webui.controls import QUIET, control, look
 from webui.errands import new_errand
 from webui.forms import Kind
 from webui.launch import CPU, gpu_names, read_variables
@@ -24,7 +24,6 @@ _CLICK_ON_A_ROW = """element.addEventListener('click', (event) => {
     event.preventDefault();
     if (row) trigger('click', {run: row.dataset.run});
 });"""
-_QUIET: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "undocumented"}
 
 
 class RunsTab:
@@ -77,12 +76,12 @@ class RunsTab:
             [self.chosen, self._compared, self._shown],
             outputs,
             trigger_mode="always_last",
-            **_QUIET,
+            **QUIET,
         )
-        self._list.click(_clicked_run, None, self.chosen, **_QUIET)
-        self.chosen.change(lambda: "", None, self._answer, **_QUIET)
-        self._stop.click(self._stop_run, self.chosen, self._answer, **_QUIET)
-        self._resume.click(self._resume_run, [self.chosen, self._secrets], self._answer, **_QUIET)
+        self._list.click(_clicked_run, None, self.chosen, **QUIET)
+        self.chosen.change(lambda: "", None, self._answer, **QUIET)
+        self._stop.click(self._stop_run, self.chosen, self._answer, **QUIET)
+        self._resume.click(self._resume_run, [self.chosen, self._secrets], self._answer, **QUIET)
 
     def _build_trial(self, kind: Kind) -> gr.Accordion:
         words, form, prefix = self._words, kind.trial, f"try-{kind.name}"
@@ -97,11 +96,11 @@ class RunsTab:
             with gr.Row():
                 if "input" in controls:
                     upload = gr.UploadButton(words("Upload an input"), elem_id=f"{prefix}-upload")
-                    upload.upload(str, upload, controls["input"], **_QUIET)
+                    upload.upload(str, upload, controls["input"], **QUIET)
                 button = gr.Button(words("Try it"), variant="primary", elem_id=prefix)
             result = gr.HTML(elem_id=f"{prefix}-result", padding=False)
-        button.click(partial(self._try, kind), [self.chosen, *controls.values()], result, concurrency_limit=1, **_QUIET)
-        self.chosen.change(lambda: "", None, result, **_QUIET)
+        button.click(partial(self._try, kind), [self.chosen, *controls.values()], result, concurrency_limit=1, **QUIET)
+        self.chosen.change(lambda: "", None, result, **QUIET)
         return section
 
     def _refresh(self, name: str | None, compared: list[str] | None, shown: dict[int, int]) -> dict[Any, Any]:

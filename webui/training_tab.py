@@ -9,15 +9,15 @@ from typing import Any
 
 import gradio as gr
 
-from trainyard import run_folder
+from trainyard import durable, run_folder
 from trainyard.errors import UserError
 from trainyard.shipped import shipped_names
 from webui import views
-from webui.controls import HARDWARE, MAIN, control, look, section_of, section_order
+from webui.controls import HARDWARE, MAIN, QUIET, control, look, section_of, section_order
 from webui.errands import new_errand
 from webui.forms import Field, Kind, TrainingForm, as_text
 from webui.launch import CPU, Launch, count_processes, gpu_names, read_variables, split_words
-from webui.runs import LIVE, Runs, read_object
+from webui.runs import LIVE, Runs
 from webui.words import Words
 
 Values = dict[Any, Any]
@@ -117,7 +117,6 @@ class TrainingTab:
         layout = [self._devices, self._processes, self._environment]
         form = {self._script, *self._controls.values(), *layout, self._secrets, self._extra}
         answers, looks = [self._answer, *self._lines], [self._shown, *self._controls.values(), *self._sections.values()]
-        quiet: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "undocumented"}
         deciding = [
             self._script,
             *(
@@ -132,15 +131,15 @@ class TrainingTab:
             {self._shown, *deciding},
             looks,
             trigger_mode="always_last",
-            **quiet,
+            **QUIET,
         )
         for source, fill in ((self._recipe, self._from_recipe), (self._earlier, self._from_run)):
             source.change(
-                fill, source, [self._script, *self._controls.values(), *layout, self._extra, *answers], **quiet
+                fill, source, [self._script, *self._controls.values(), *layout, self._extra, *answers], **QUIET
             )
-        gr.on([page.load, self._tab.select], self._earlier_runs, None, self._earlier, **quiet)
+        gr.on([page.load, self._tab.select], self._earlier_runs, None, self._earlier, **QUIET)
         for button, action in zip(self._buttons, (self._dry_run, self._check_data, self._start), strict=True):
-            button.click(action, form, [*answers, tabs, chosen_run], **quiet)
+            button.click(action, form, [*answers, tabs, chosen_run], **QUIET)
 
     def _looks(self, form: TrainingForm, texts: dict[str, str]) -> dict[str, dict[str, Any]]:
         """For each control and section."""
@@ -185,7 +184,7 @@ class TrainingTab:
         """For a new run like it, in a new folder."""
         try:
             run = self._runs.named(name)
-            form, launch = self._kind.form_of(run.script), run.resuming([*gpu_names()] or [CPU])
+            form, launch = self._kind.form_of(run.script), run.resuming(gpu_names() or [CPU])
             filled = self._filled(form, form.without_defaults(form.read(launch.flags)) | {"output_dir": None})
         except UserError as error:
             return self._saying(views.notice(error, "failed") * bool(name))
@@ -235,7 +234,7 @@ class TrainingTab:
             verdict = (
                 ("The data cannot be used yet.", "failed") if errand.exit_status else ("The data is ready.", "finished")
             )
-            report = views.data_report(read_object(errand.folder / run_folder.DATA_REPORT), self._words)
+            report = views.data_report(durable.read_object(errand.folder / run_folder.DATA_REPORT), self._words)
         yield self._saying(views.notice(self._words(verdict[0]), verdict[1]) + report + views.console(errand.output))
 
     def _start(self, values: Values) -> Iterator[Values]:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from benchmarks.racing import Side, Work
-from benchmarks.works.settings import SEED, Settings, decoder_operations, in_plan_order
+from benchmarks.works.settings import SEED, Settings, decoder_operations, in_plan_order, write_rows
 from data_prep.llm.collator import collate, trained_mask
 from data_prep.prepared import PreparedSplit, open_split
 from modeling.llm.source import ModelSource
@@ -23,11 +23,6 @@ def _prepared(folder: Path) -> PreparedSplit:
     split = open_split(next(folder.glob("cache/llm-*")), "train")
     assert split is not None
     return split
-
-
-def _write(path: Path, rows: list[Any]) -> Path:
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
 
 
 def _needed(path: str, flag: str) -> Path:
@@ -86,13 +81,12 @@ def sft(train_type: str, settings: Settings, folder: Path) -> Work:
     ]
 
     shared = {"model": model, "train_type": train_type, "global_batch_size": size}
-    data = _write(folder / "ours.jsonl", in_plan_order([records[index] for index in chosen]))
+    data = write_rows(folder / "ours.jsonl", in_plan_order([records[index] for index in chosen]))
     sides = [Side("Trainyard", settings.ours("train_llm", folder, train_data=data, **shared))]
+    tokenized = write_rows(folder / "peers.jsonl", encoded)
     for name, package in (("TRL", "trl"), ("ms-swift", "swift")):
         for batching in ("padded", "padding-free", "length groups", "row by row"):
-            command = settings.peer(
-                package, f"{package}_sft", data=_write(folder / "peers.jsonl", encoded), batching=batching, **shared
-            )
+            command = settings.peer(package, f"{package}_sft", data=tokenized, batching=batching, **shared)
             sides.append(
                 Side(f"{name}, {batching}", command, name * (batching != "padded"), batching != "length groups")
             )
@@ -121,10 +115,10 @@ def dpo(settings: Settings, folder: Path) -> Work:
         Side(
             "Trainyard",
             settings.ours(
-                "train_preference", folder, train_data=_write(folder / "ours.jsonl", in_plan_order(pairs)), **shared
+                "train_preference", folder, train_data=write_rows(folder / "ours.jsonl", in_plan_order(pairs)), **shared
             ),
         ),
-        Side("TRL", settings.peer("trl", "trl_dpo", data=_write(folder / "peers.jsonl", pairs), **shared)),
+        Side("TRL", settings.peer("trl", "trl_dpo", data=write_rows(folder / "peers.jsonl", pairs), **shared)),
     ]
     split = _prepared(folder)
     plan = BatchPlan(split.lengths, SEED, size)

@@ -13,7 +13,7 @@ import yaml
 from PIL import Image
 
 from benchmarks.racing import Side, Work
-from benchmarks.works.settings import SEED, Settings, decoder_operations, in_plan_order
+from benchmarks.works.settings import SEED, Settings, decoder_operations, in_plan_order, write_rows
 from modeling.cosyvoice.config import CODES_PER_SECOND, OFFICIAL_CODES
 from modeling.cosyvoice.folder import ModelFolder
 from trainyard.shipped import ROOT
@@ -51,7 +51,7 @@ def cosyvoice(settings: Settings, folder: Path) -> Work:
     source.export(model.state_dict(), folder / "model")
     encoded = [{**row, "text_tokens": source.text_tokenizer.encode(row["text"]).ids} for row in rows]
     for name, content in (("ours", in_plan_order(rows)), ("peer", encoded)):
-        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in content))
+        write_rows(folder / f"{name}.jsonl", content)
 
     shared = {"model": folder / "model", "global_batch_size": size}
     sides = [

@@ -1,5 +1,6 @@
 """What the works share: their options, and the commands of our side and of the peers'."""
 
+import json
 import subprocess
 import sys
 import sysconfig
@@ -71,6 +72,11 @@ class Settings:
             subprocess.run([folder / "bin/python", "-m", "pip", "install", "--quiet", PEERS[package]], check=True)
             (folder / "installed").touch()
         return folder / "bin/python"
+
+
+def write_rows(path: Path, rows: list[Any]) -> Path:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
 
 
 def in_plan_order(rows: Sequence[Row]) -> list[Row]:

@@ -13,7 +13,7 @@ from data_prep import cache, images
 from data_prep.examples import Example, Sources, log_report, write_splits
 from data_prep.linenet.collator import with_room_to_zoom
 from data_prep.linenet.sources import Labelled, find_labelled, with_own_splits
-from data_prep.linenet.targets import clipped
+from data_prep.linenet.targets import parts_inside
 from data_prep.parallel import start_workers
 from data_prep.prepared import REPORT
 from data_prep.rows import BadRow, LeftOut
@@ -65,7 +65,7 @@ def _example(input_size: tuple[int, int], found: Labelled | LeftOut) -> Example 
 
 
 def _usable(segments: np.ndarray) -> tuple[np.ndarray, list[str]]:
-    usable = np.array([len(clipped(segment[None])) for segment in segments], dtype=bool)
+    _, usable = parts_inside(segments)
     dropped, cut = int((~usable).sum()), int((np.abs(segments[usable] - 0.5) > 0.5).any((1, 2)).sum())
     if len(segments) >= 4 and dropped > len(segments) / 2:
         raise BadRow("most of its segments are off the image. Were they drawn on one of another size?")

@@ -20,6 +20,12 @@ class Targets:
 
 def clipped(segments: np.ndarray) -> np.ndarray:
     """The parts inside the image. Cutting keeps a segment's direction, which moving its end would not."""
+    parts, has_length = parts_inside(segments)
+    return parts[has_length]
+
+
+def parts_inside(segments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """One for each segment, and whether it has any length."""
     starts, ways = segments[:, 0], segments[:, 1] - segments[:, 0]
     with np.errstate(divide="ignore", invalid="ignore"):
         crossings = np.sort(np.stack([-starts / ways, (1 - starts) / ways]), axis=0)
@@ -28,7 +34,7 @@ def clipped(segments: np.ndarray) -> np.ndarray:
     shares = np.stack([enter, leave], axis=1)[..., None]
     # In this form an end that is not cut stays the same number, so segments still share it.
     cut = segments[:, :1] * (1 - shares) + segments[:, 1:] * shares
-    return cut[(enter < leave) & ways.any(1)].clip(0, 1)
+    return cut.clip(0, 1), (enter < leave) & ways.any(1)
 
 
 def make_targets(segments: np.ndarray, extent: tuple[float, float], grid: tuple[int, int]) -> Targets:

@@ -12,7 +12,7 @@ from data_prep.llm.sources import with_absolute_path
 from modeling.llm.galore import Projection
 from modeling.model_source import check_new_shape
 from training.command_line import default_of, fields_of, option
-from training.options import Precision, TrainingOptions
+from training.options import NEW_MODEL_GROUP, Precision, TrainingOptions
 from trainyard.errors import UserError
 
 TrainType = Literal["full", "lora", "adalora", "vera", "boft", "fourierft", "ia3", "miss", "llamapro"]
@@ -36,7 +36,7 @@ _TRAIN_TYPES_OF_GROUP = {
 
 _text = partial(option, group="text")
 _model = partial(option, group="the model")
-_new_model = partial(option, group="a new model (without --model)", at_least=1)
+_new_model = partial(option, group=NEW_MODEL_GROUP, at_least=1)
 _adapters = partial(option, group="adapters")
 _loras = partial(option, group="LoRA and AdaLoRA")
 _lora = partial(option, group="LoRA")
