@@ -47,7 +47,7 @@ def race(work: Work, sides: Sequence[Side], options: Options) -> dict[str, list[
     laps: dict[str, list[Lap]] = defaultdict(list)
     for _ in range(options.repeats):
         for side in sides:
-            if lap := run_side(side, options.threads or usable_cores()):
+            if lap := run_side(side, options.threads or usable_cores(), work.warm_up):
                 laps[side.name].append(lap)
                 ours = laps[work.sides[0].name][0].first_loss
                 if side.same_first_batch and not math.isclose(lap.first_loss, ours, rel_tol=work.loss_tolerance):
@@ -71,7 +71,7 @@ def report(work: Work, laps: dict[str, list[Lap]], rate: float) -> None:
         cells = (
             name,
             len(laps[name]),
-            f"{work.amount / seconds:.3g}",
+            f"{float(f'{work.amount / seconds:.3g}'):,g}",
             f"{seconds / median(ours, 'seconds'):.2f}",
             f"{peak:.0f}",
             f"{peak - work.resident_bytes / 2**20:.0f}" if work.resident_bytes else "",

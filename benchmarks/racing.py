@@ -37,6 +37,8 @@ class Work:
     title: str
     sides: list[Side]
     """Ours first."""
+    warm_up: int
+    """The steps that are not timed, and that `amount` and `operations` leave out."""
     amount: float
     unit: str
     operations: float = 0
@@ -55,10 +57,11 @@ class Lap:
     data_wait: float
 
 
-def run_side(side: Side, threads: int) -> Lap | None:
+def run_side(side: Side, threads: int, warm_up: int) -> Lap | None:
     """None if it is one of several rival settings, and does not run here. It is ended before it saves anything."""
     environment = {**os.environ, **_QUIET, "OMP_NUM_THREADS": str(side.threads or threads), "PYTHONUNBUFFERED": "1"}
     records, last_lines, began = [], deque[str](maxlen=30), 0.0
+    ends: list[float] = []
     with tempfile.TemporaryDirectory() as folder:
         command, launched = [*map(str, side.command), "--output_dir", folder], time.perf_counter()
         child = subprocess.Popen(command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
@@ -71,11 +74,11 @@ def run_side(side: Side, threads: int) -> Lap | None:
                     records.append(
                         {name: float(value) for name, value in re.findall(r"(\w+) (-?\d[\d.e+-]*)", step[3])}
                     )
+                    ends.append(now)
                     if step[1] == step[2]:
-                        waited = statistics.mean(record.get("data_wait", 0) for record in records)
-                        return Lap(
-                            began - launched, now - began, records[0]["loss"], records[-1]["peak_memory_mb"], waited
-                        )
+                        seconds = now - [began, *ends][warm_up]
+                        waited = statistics.mean(record.get("data_wait", 0) for record in records[warm_up:])
+                        return Lap(began - launched, seconds, records[0]["loss"], records[-1]["peak_memory_mb"], waited)
         finally:
             _end(child)
     if not side.rivalry:

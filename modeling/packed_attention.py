@@ -1,7 +1,8 @@
 """Causal attention over sequences laid end to end, for any transformers decoder with `attn_implementation=PACKED`."""
 
+import inspect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,9 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
 PACKED = "trainyard_packed"
+# The kernel shares key heads among queries in any case. Newer versions of torch want to be told so.
+_SHARED_HEADS: Any = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
 @dataclass
@@ -19,6 +23,8 @@ class Packing:
     """Passed to the decoder as `packing=`. The lengths are kept on the host too, so that no layer waits for a GPU."""
 
     lengths: list[int]
+    longest: int
+    """Apart from the list, since compiled code that reads a list only fits lists of that length."""
     boundaries: torch.Tensor
     shared: tuple[torch.Tensor, torch.Tensor] | None = None
     """From `share_prefixes`, if the decoder gets a common opening only once. Attention still sees whole sequences."""
@@ -26,7 +32,7 @@ class Packing:
     @classmethod
     def of(cls, lengths: Sequence[int], device: torch.device) -> "Packing":
         boundaries = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
-        return cls(list(lengths), boundaries.to(device, non_blocking=True))
+        return cls(list(lengths), max(lengths), boundaries.to(device, non_blocking=True))
 
 
 def common_length(first: np.ndarray, second: np.ndarray) -> int:
@@ -81,9 +87,16 @@ def packed_attention(
     if not softcap and value.shape[-1] == query.shape[-1] and _has_flash_kernel(query, dropout):
         attended = _attend_with_flash(query, key, value, scaling, packing, sliding_window)
     else:
-        sequences = zip(*(tensor.split(packing.lengths, dim=2) for tensor in (query, key, value)), strict=True)
-        attended = torch.cat([attend(q, k, v) for q, k, v in sequences], dim=1)
+        attended = _attend_to_each(attend, query, key, value, packing)
     return attended[0].index_select(0, shared[0])[None] if shared else attended, None
+
+
+@torch.compiler.disable
+def _attend_to_each(
+    attend: Callable[..., torch.Tensor], query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, packing: Packing
+) -> torch.Tensor:
+    sequences = zip(*(tensor.split(packing.lengths, dim=2) for tensor in (query, key, value)), strict=True)
+    return torch.cat([attend(q, k, v) for q, k, v in sequences], dim=1)
 
 
 def _attend(
@@ -140,12 +153,12 @@ def _attend_with_flash(
     packing: Packing,
     window: int | None,
 ) -> torch.Tensor:
-    from torch.nn.attention.varlen import varlen_attn
-
-    q, k, v = (_with_all_heads(tensor, query)[0].transpose(0, 1) for tensor in (query, key, value))
-    boundaries, longest = packing.boundaries, max(packing.lengths)
+    q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    boundaries, longest = packing.boundaries, packing.longest
     reach = (window - 1 if window and window < longest else -1, 0)
-    attended: Any = varlen_attn(q, k, v, boundaries, boundaries, longest, longest, scale=scaling, window_size=reach)
+    attended: Any = varlen_attn(
+        q, k, v, boundaries, boundaries, longest, longest, scale=scaling, window_size=reach, **_SHARED_HEADS
+    )
     return attended[None]
 
 

@@ -24,7 +24,8 @@ from modeling.cosyvoice.folder import ModelFolder, locate
 from modeling.cosyvoice.model import CosyVoiceLM
 from modeling.model_source import check_new_shape
 from training.command_line import option
-from training.options import NEW_MODEL_GROUP, TrainingOptions
+from training.compiling import CompilingOptions, compile_blocks
+from training.options import NEW_MODEL_GROUP
 from training.run import Run, run_script
 from training.task import Audio, Batch, Split, Sums, Task, Weights
 from training.train import train
@@ -49,7 +50,7 @@ DESCRIPTIONS = {
 
 
 @dataclass
-class Options(TrainingOptions):
+class Options(CompilingOptions):
     bistream_prob: float = option(0.5, "Chance of the streaming layout, where a row allows it", at_least=0, at_most=1)
     lsm_weight: float = option(0.0, "Label smoothing, as upstream defines it", at_least=0, at_most=0.99)
     attention_dropout: float | None = option(None, "Default: the model's own", at_least=0, at_most=0.99)
@@ -105,6 +106,8 @@ def build_model(source: ModelFolder, options: Options) -> CosyVoiceLM:
     model = source.build_model()
     if options.gradient_checkpointing:
         model.backbone.gradient_checkpointing_enable({"use_reentrant": False})
+    if options.torch_compile:
+        compile_blocks(model.backbone.layers)
     return model
 
 

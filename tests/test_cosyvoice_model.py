@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import Qwen2Config, Qwen2Model
 
-from modeling import chunked_loss, packed_attention
+from modeling import chunked_head, chunked_loss, packed_attention
 from modeling.cosyvoice import decoding, official
 from modeling.cosyvoice.config import CosyVoiceConfig, Sampling
 from modeling.cosyvoice.folder import ModelFolder
@@ -83,7 +83,8 @@ def test_a_leaky_mask_fails_that_comparison(source, model, monkeypatch):
 
 
 def test_the_flash_call_is_laid_out_as_its_kernel_expects(source, model, monkeypatch):
-    def plain_varlen(query, key, value, query_bounds, key_bounds, longest, _, *, scale, window_size):
+    def plain_varlen(query, key, value, query_bounds, key_bounds, longest, _, *, scale, window_size, **_gqa):
+        key, value = (shared.repeat_interleave(query.shape[1] // shared.shape[1], 1) for shared in (key, value))
         assert window_size == (-1, 0) and query_bounds.dtype == torch.int32 and longest == query_bounds.diff().max()
         sequence = torch.bucketize(torch.arange(len(query)), key_bounds, right=True)
         allowed = (sequence[:, None] == sequence).tril()
@@ -91,7 +92,7 @@ def test_the_flash_call_is_laid_out_as_its_kernel_expects(source, model, monkeyp
         return torch.einsum("hqk,khd->qhd", scores.softmax(-1), value)
 
     batch = pack([laid_out(source, row, False) for row in UTTERANCES])
-    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", plain_varlen)
+    monkeypatch.setattr(packed_attention, "varlen_attn", plain_varlen)
     monkeypatch.setattr(packed_attention, "_has_flash_kernel", lambda *_: True)
     assert model(batch)[0].item() == pytest.approx(EXPECTED["corpus"]["unistream"]["loss_sum"], rel=1e-5)
 
@@ -99,11 +100,11 @@ def test_the_flash_call_is_laid_out_as_its_kernel_expects(source, model, monkeyp
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 @pytest.mark.parametrize("rows_per_chunk", [1, 4, 100])
 def test_the_chunked_loss_is_the_plain_formula(smoothing, rows_per_chunk, monkeypatch):
-    monkeypatch.setattr(chunked_loss, "LOGITS_PER_CHUNK", 11 * rows_per_chunk)
+    monkeypatch.setattr(chunked_head, "LOGITS_PER_CHUNK", 11 * rows_per_chunk)
     torch.manual_seed(0)
     inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((9, 5), (11, 5), (11,))]
     targets = torch.randint(11, (9,))
-    loss, hits = chunked_loss.linear_cross_entropy(*inputs, targets, smoothing)
+    loss, hits = chunked_loss.linear_cross_entropy(*inputs, targets, chunked_head.Softmax(smoothing=smoothing))
 
     logits = torch.nn.functional.linear(*inputs)
     wanted = torch.full_like(logits, smoothing / 10).scatter(1, targets[:, None], 1 - smoothing)

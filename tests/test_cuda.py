@@ -7,7 +7,8 @@ import sys
 import pytest
 import torch
 
-from modeling import packed_attention
+from modeling import chunked_head, packed_attention
+from modeling.chunked_loss import linear_cross_entropy
 from tests.launching import (
     COSYVOICE,
     ERNIE_SAT,
@@ -30,15 +31,25 @@ pytestmark = pytest.mark.cuda
 SETTINGS = {"model": GOLDEN / "model", "train_data": ROWS, "eval_data": ROWS, "global_batch_size": 5, "max_steps": 10}
 
 
-def train(folder, **options):
+def run(script, folder, **options):
     """In a new interpreter, since a forked one cannot use CUDA."""
-    command = [sys.executable, COSYVOICE, *flags(output_dir=folder, learning_rate=1e-3, **SETTINGS, **options)]
+    command = [sys.executable, script, *flags(output_dir=folder, **options)]
     subprocess.run(command, check=True, env={**os.environ, "DS_ACCELERATOR": "cuda"})
     return RunFolder(folder)
 
 
+def train(folder, **options):
+    return run(COSYVOICE, folder, learning_rate=1e-3, **SETTINGS, **options)
+
+
+def language_settings(folder):
+    rows = write_rows(folder / "rows.jsonl", [{**row, "rejected_response": "no"} for row in uneven_chats()])
+    return {"model": save_model(folder / "model", "mistral", hidden_size=64), "train_data": rows, "max_steps": 3}
+
+
+@pytest.mark.parametrize("window", [None, 16])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_flash_attention_equals_attention_per_sequence(dtype):
+def test_flash_attention_equals_attention_per_sequence(dtype, window):
     torch.manual_seed(0)
     packing = packed_attention.Packing.of([1, 200, 37], torch.device("cuda"))
     exact = [torch.randn(1, heads, 238, 64, device="cuda", requires_grad=True) for heads in (14, 2, 2)]
@@ -46,10 +57,24 @@ def test_flash_attention_equals_attention_per_sequence(dtype):
         pytest.skip("this GPU has no flash kernel")
     results = []
     for inputs in (exact, [tensor.to(dtype) for tensor in exact]):
-        attended, _ = packed_attention.packed_attention(None, *inputs, None, packing=packing)
+        attended, _ = packed_attention.packed_attention(None, *inputs, None, packing=packing, sliding_window=window)
         results.append([attended.float(), *torch.autograd.grad(attended.float().square().sum(), exact)])
     for ours, plain in zip(*results, strict=True):
         assert torch.dist(ours, plain) < 0.02 * plain.norm()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_chunked_loss_in_bf16_follows_the_plain_formula(compiled, monkeypatch):
+    monkeypatch.setattr(chunked_head, "_logits_per_chunk", lambda _: 40 * 1003)
+    torch.manual_seed(0)
+    hidden, head = torch.randn(100, 64, device="cuda", requires_grad=True), torch.nn.Linear(64, 1003, device="cuda")
+    targets, softmax = torch.randint(1003, (100,), device="cuda"), chunked_head.Softmax(compiled=compiled)
+    with torch.autocast("cuda", torch.bfloat16):
+        loss, _ = linear_cross_entropy(hidden, head.weight, head.bias, targets, softmax)
+    expected = torch.nn.functional.cross_entropy(head(hidden), targets, reduction="sum")
+    results = ([value, *torch.autograd.grad(value, [hidden, *head.parameters()])] for value in (loss, expected))
+    for ours, plain in zip(*results, strict=True):
+        assert torch.dist(ours, plain) < 0.01 * plain.norm()
 
 
 @pytest.mark.parametrize(("deepspeed", "stage"), [(None, None), ("zero2", 2), ("zero3_offload", 3)])
@@ -75,13 +100,27 @@ def test_half_precision_trains_and_resumes_exactly(precision, deepspeed, stage, 
     ],
 )
 def test_language_models_in_bf16_follow_fp32(script, options, tmp_path):
-    rows = write_rows(tmp_path / "rows.jsonl", [{**row, "rejected_response": "no"} for row in uneven_chats()])
-    model, losses = save_model(tmp_path / "model", "mistral", hidden_size=64), []
-    for precision in ("fp32", "bf16"):
-        settings = {"model": model, "train_data": rows, "max_steps": 3, "precision": precision, **options}
-        subprocess.run([sys.executable, script, *flags(output_dir=tmp_path / precision, **settings)], check=True)
-        losses.append(RunFolder(tmp_path / precision).series("loss")[3])
-    assert losses[1] == pytest.approx(losses[0], rel=0.05, abs=0.05)
+    settings = {**language_settings(tmp_path), **options}
+    exact, half = (run(script, tmp_path / precision, precision=precision, **settings) for precision in ("fp32", "bf16"))
+    assert half.series("loss") == pytest.approx(exact.series("loss"), rel=0.05, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("script", "options", "faster"),
+    [
+        (COSYVOICE, SETTINGS, {"torch_compile": True}),
+        (LLM, {"train_type": "full"}, {"torch_compile": True, "deepspeed": "zero2"}),
+        (PREFERENCE, {"method": "dpo"}, {"torch_compile": True, "gradient_checkpointing": True}),
+        (LLM, {"train_type": "full"}, {"use_liger_kernel": True}),
+    ],
+)
+def test_faster_kernels_follow_the_plain_ones(script, options, faster, tmp_path):
+    if "use_liger_kernel" in faster:
+        pytest.importorskip("liger_kernel")
+    settings = {**language_settings(tmp_path), "precision": "bf16", "logging_steps": 1, **options}
+    plain, fast = run(script, tmp_path / "plain", **settings), run(script, tmp_path / "fast", **settings, **faster)
+    for name in ("loss", "grad_norm"):
+        assert fast.series(name) == pytest.approx(plain.series(name), rel=0.05)
 
 
 @pytest.mark.parametrize(
@@ -94,7 +133,6 @@ def test_language_models_in_bf16_follow_fp32(script, options, tmp_path):
 )
 @pytest.mark.parametrize(("precision", "deepspeed"), [("bf16", None), ("bf16", "zero3"), ("fp16", "zero2")])
 def test_the_other_models_learn_their_samples_in_half_precision(script, options, precision, deepspeed, tmp_path):
-    settings = flags(output_dir=tmp_path, max_steps=30, precision=precision, deepspeed=deepspeed, **options)
-    subprocess.run([sys.executable, script, *settings], check=True, env={**os.environ, "DS_ACCELERATOR": "cuda"})
-    assert_layout(result := RunFolder(tmp_path), 1, deepspeed and int(deepspeed[-1]), precision)
+    result = run(script, tmp_path, max_steps=30, precision=precision, deepspeed=deepspeed, **options)
+    assert_layout(result, 1, deepspeed and int(deepspeed[-1]), precision)
     assert result.series("eval_loss")[30] < result.series("eval_loss")[0]

@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from modeling import chunked_loss, packed_attention
+from modeling import chunked_head, packed_attention
 from modeling.llm.forward import Forward, pack
 from modeling.llm.probe import choose_forward
 from tests.tiny_llms import WINDOW, make_model, make_tokenizer, padded_batch, uneven_chats
@@ -55,7 +55,7 @@ def assert_same_loss_and_gradients(reference, model, forward, padded, router_wei
 
 @pytest.mark.parametrize("architecture", PACKABLE)
 def test_packed_equals_transformers(architecture, padded, monkeypatch):
-    monkeypatch.setattr(chunked_loss, "LOGITS_PER_CHUNK", 290 * 17)
+    monkeypatch.setattr(chunked_head, "LOGITS_PER_CHUNK", 290 * 17)
     reference = make_model(architecture)
     model, forward = fast_form(reference)
     assert forward.attention == "packed" and forward.logit_shape
@@ -99,7 +99,7 @@ def test_logits_of_an_unknown_shape_are_left_to_the_model(padded):
 
 
 def test_the_flash_kernel_gets_the_window(monkeypatch):
-    def plain_varlen(query, key, value, bounds, _bounds, _longest, _also_longest, *, scale, window_size):
+    def plain_varlen(query, key, value, bounds, _bounds, _longest, _also_longest, *, scale, window_size, **_gqa):
         row = torch.bucketize(torch.arange(len(query)), bounds[1:], right=True)
         distance = torch.arange(len(query))[:, None] - torch.arange(len(query))
         visible = (row[:, None] == row) & (distance >= -window_size[1]) & (distance <= window_size[0])
@@ -108,7 +108,7 @@ def test_the_flash_kernel_gets_the_window(monkeypatch):
 
     tensors, packing = torch.randn(3, 1, 2, 25, 8), packed_attention.Packing.of([4, 21], torch.device("cpu"))
     expected, _ = packed_attention.packed_attention(None, *tensors, None, packing=packing, sliding_window=WINDOW)
-    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", plain_varlen)
+    monkeypatch.setattr(packed_attention, "varlen_attn", plain_varlen)
     monkeypatch.setattr(packed_attention, "_has_flash_kernel", lambda *_: True)
     actual, _ = packed_attention.packed_attention(None, *tensors, None, packing=packing, sliding_window=WINDOW)
     torch.testing.assert_close(actual, expected)
@@ -125,7 +125,7 @@ class LargestTensor(TorchDispatchMode):
 
 def test_no_tensor_grows_with_tokens_times_vocabulary(monkeypatch):
     vocabulary = 5000
-    monkeypatch.setattr(chunked_loss, "LOGITS_PER_CHUNK", 64 * vocabulary)
+    monkeypatch.setattr(chunked_head, "LOGITS_PER_CHUNK", 64 * vocabulary)
     model, forward = fast_form(make_model(vocab_size=vocabulary))
 
     def largest(forward, rows):

@@ -13,10 +13,11 @@ from trainyard.errors import UserError
 Precision = Literal["fp32", "bf16", "fp16"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 NEW_MODEL_GROUP = "a new model (without --model)"
+LAYOUT_GROUP = "layout and memory"
 
 _data = partial(option, group="model and data")
 _batch = partial(option, group="batch", at_least=1, one_of="batch size", sets_course=False)  # compared once resolved
-_layout = partial(option, group="layout and memory", sets_course=False)
+_layout = partial(option, group=LAYOUT_GROUP, sets_course=False)
 _optimisation = partial(option, group="optimisation")
 _run = partial(option, group="the run", sets_course=False)
 _reporting = partial(option, group="reporting and upload", sets_course=False)

@@ -136,7 +136,7 @@ class Update:
         scaler = self._engine.loss_scaler_state()
         findings = []
         for index, micro_batch in enumerate(self._micro_batches):
-            with NonFiniteDetector(self._engine.wrapped) as detector:
+            with NonFiniteDetector(self._engine.wrapped) as detector, torch.compiler.set_stance("force_eager"):
                 sums = self._accumulate(index, last=False)
             bad_terms = [name for name in self._task.loss_weights if not sums[name].isfinite()]
             finding = detector.forward_finding or (f"the sum `{bad_terms[0]}`" if bad_terms else None)

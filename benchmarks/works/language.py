@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,20 +10,21 @@ import numpy as np
 import torch
 
 from benchmarks.racing import Side, Work
-from benchmarks.works.settings import SEED, Settings, decoder_operations, in_plan_order, write_rows
+from benchmarks.works.settings import (
+    SEED,
+    Settings,
+    decoder_operations,
+    in_plan_order,
+    our_sides,
+    prepared_split,
+    write_rows,
+)
 from data_prep.llm.collator import collate, trained_mask
-from data_prep.prepared import PreparedSplit, open_split
 from modeling.llm.source import ModelSource
 from training.batch_plan import BatchPlan, Layout
 from trainyard.errors import UserError
 
 _LORA_RANK = 8
-
-
-def _prepared(folder: Path) -> PreparedSplit:
-    split = open_split(next(folder.glob("cache/llm-*")), "train")
-    assert split is not None
-    return split
 
 
 def _needed(path: str, flag: str) -> Path:
@@ -69,12 +71,16 @@ def _typical_batches(lengths: np.ndarray, size: int, count: int) -> tuple[list[n
 def sft(train_type: str, settings: Settings, folder: Path) -> Work:
     source, size = _needed(settings.instructions, "--instructions"), 8 * settings.scale
     settings.ours("train_llm", folder, model=(model := _local_model(settings)), train_data=source)
-    whole, records = _prepared(folder), [json.loads(line) for line in source.read_text().splitlines() if line.strip()]
+    whole, records = (
+        prepared_split(folder),
+        [json.loads(line) for line in source.read_text().splitlines() if line.strip()],
+    )
     if len(records) != len(whole.lengths):
         raise UserError("--instructions has rows that are left out")
-    batches, padding = _typical_batches(whole.lengths, size, settings.steps)
+    batches, padding = _typical_batches(whole.lengths, size, settings.all_steps)
     chosen = np.concatenate(batches).tolist()
-    rows, real = [whole.rows[index] for index in chosen], int(whole.lengths[chosen].sum())
+    rows, timed = [whole.rows[index] for index in chosen], batches[settings.warm_up :]
+    real = int(whole.lengths[np.concatenate(timed)].sum())
     encoded = [
         {"input_ids": row["tokens"], "labels": np.where(trained_mask(row), row["tokens"], -100).tolist()}
         for row in rows
@@ -82,7 +88,7 @@ def sft(train_type: str, settings: Settings, folder: Path) -> Work:
 
     shared = {"model": model, "train_type": train_type, "global_batch_size": size}
     data = write_rows(folder / "ours.jsonl", in_plan_order([records[index] for index in chosen]))
-    sides = [Side("Trainyard", settings.ours("train_llm", folder, train_data=data, **shared))]
+    sides = our_sides(settings.ours("train_llm", folder, train_data=data, **shared))
     tokenized = write_rows(folder / "peers.jsonl", encoded)
     for name, package in (("TRL", "trl"), ("ms-swift", "swift")):
         for batching in ("padded", "padding-free", "length groups", "row by row"):
@@ -92,15 +98,25 @@ def sft(train_type: str, settings: Settings, folder: Path) -> Work:
             )
     costs = _costs(
         settings,
-        [rows[start : start + size] for start in range(0, len(rows), size)],
+        [rows[start : start + size] for start in range(settings.warm_up * size, len(rows), size)],
         [3 if train_type == "full" else 2],
     )
-    padded = sum(int(whole.lengths[batch].max()) * size for batch in batches)
+    padded = sum(int(whole.lengths[batch].max()) * size for batch in timed)
     remark = f"Padded, these batches are {1 - real / padded:.0%} padding, and those of the whole set {padding:.0%}."
-    return Work(f"SFT, {train_type}: {real:,} tokens", sides, real, "Tokens", *costs, settings.loss_tolerance(), remark)
+    return Work(
+        f"SFT, {train_type}: {real:,} tokens",
+        sides,
+        settings.warm_up,
+        real,
+        "Tokens",
+        *costs,
+        settings.loss_tolerance(),
+        remark,
+    )
 
 
 def dpo(settings: Settings, folder: Path) -> Work:
+    """Timed without a warm-up, since our reference pass comes before the first step."""
     size, stored = 8 * settings.scale, json.loads(_needed(settings.preferences, "--preferences").read_text())
     pairs = [
         {
@@ -109,7 +125,7 @@ def dpo(settings: Settings, folder: Path) -> Work:
         }
         for row in stored
         if row["chosen"] != row["rejected"]
-    ][: size * settings.steps]
+    ][: size * settings.all_steps]
     shared = {"model": _local_model(settings), "train_type": "lora", "global_batch_size": size}
     sides = [
         Side(
@@ -120,21 +136,20 @@ def dpo(settings: Settings, folder: Path) -> Work:
         ),
         Side("TRL", settings.peer("trl", "trl_dpo", data=write_rows(folder / "peers.jsonl", pairs), **shared)),
     ]
-    split = _prepared(folder)
+    split = prepared_split(folder)
     plan = BatchPlan(split.lengths, SEED, size)
     batches = [[split.rows[int(index)] for index in plan.examples(step + 1)[1]] for step in range(plan.steps_in(1))]
     title = f"DPO with LoRA: {len(pairs)} pairs, with the reference's pass"
-    return Work(title, sides, len(pairs), "Pairs", *_costs(settings, batches, [2, 1]), settings.loss_tolerance())
+    return Work(title, sides, 0, len(pairs), "Pairs", *_costs(settings, batches, [2, 1]), settings.loss_tolerance())
 
 
 def two_ranks(settings: Settings, folder: Path) -> Work:
-    size, steps = 32 * settings.scale, 3 * settings.steps
+    size, settings = 32 * settings.scale, replace(settings, steps=3 * settings.steps)
     shape = {
         "hidden_size": 256,
         "num_hidden_layers": 4,
         "max_length": 2048,
         "global_batch_size": size,
-        "max_steps": steps,
     }
     _, _, *flags = settings.ours(
         "train_llm", folder, train_data=_needed(settings.instructions, "--instructions"), **shape
@@ -143,9 +158,11 @@ def two_ranks(settings: Settings, folder: Path) -> Work:
         Side(name, [sys.executable, "-m", "trainyard", "--num_processes", count, "train_llm", *flags], threads=1)
         for name, count in (("two ranks", 2), ("one rank", 1))
     ]
-    lengths = _prepared(folder).lengths
-    batches = [BatchPlan(lengths, SEED, size).examples(step + 1)[1] for step in range(steps)]
+    lengths = prepared_split(folder).lengths
+    batches = settings.timed_batches(lengths, size)
     shares = np.array([[lengths[own].sum() for (own,) in Layout(2).deal(batch, lengths)] for batch in batches])
     remark = f"The ranks' tokens in a step differ by at most {(shares.max(1) / shares.min(1)).max() - 1:.1%}."
     title = f"A small new model on rows of {lengths.min()} to {lengths.max()} tokens, one thread a rank"
-    return Work(title, sides, shares.sum(), "Tokens", loss_tolerance=settings.loss_tolerance(), remark=remark)
+    return Work(
+        title, sides, settings.warm_up, shares.sum(), "Tokens", loss_tolerance=settings.loss_tolerance(), remark=remark
+    )

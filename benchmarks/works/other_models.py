@@ -13,7 +13,15 @@ import yaml
 from PIL import Image
 
 from benchmarks.racing import Side, Work
-from benchmarks.works.settings import SEED, Settings, decoder_operations, in_plan_order, write_rows
+from benchmarks.works.settings import (
+    SEED,
+    Settings,
+    decoder_operations,
+    in_plan_order,
+    our_sides,
+    prepared_split,
+    write_rows,
+)
 from modeling.cosyvoice.config import CODES_PER_SECOND, OFFICIAL_CODES
 from modeling.cosyvoice.folder import ModelFolder
 from trainyard.shipped import ROOT
@@ -36,6 +44,7 @@ def cosyvoice(settings: Settings, folder: Path) -> Work:
     chance, size = np.random.default_rng(SEED), 4 * settings.scale
     sorted_seconds = np.sort(_like_ljspeech(max(500, size * settings.steps), chance))
     parts = np.array_split(sorted_seconds, settings.steps)
+    parts = [parts[-1]] * settings.warm_up + parts
     rows: list[dict[str, Any]] = [
         {
             "text": "".join(chance.choice(list("abcdefgh"), math.ceil(seconds * _TEXT_TOKENS_PER_SECOND))),
@@ -55,22 +64,23 @@ def cosyvoice(settings: Settings, folder: Path) -> Work:
 
     shared = {"model": folder / "model", "global_batch_size": size}
     sides = [
-        Side(
-            "Trainyard",
-            settings.ours("train_cosyvoice", folder, train_data=folder / "ours.jsonl", bistream_prob=0, **shared),
+        *our_sides(
+            settings.ours("train_cosyvoice", folder, train_data=folder / "ours.jsonl", bistream_prob=0, **shared)
         ),
         Side("Trainer, upstream's way", settings.peer(None, "cosyvoice_trainer", data=folder / "peer.jsonl", **shared)),
     ]
-    lengths = [len(row["text_tokens"]) + len(row["speech_tokens"]) + 2 for row in encoded]
+    timed = encoded[settings.warm_up * size :]
+    lengths = [len(row["text_tokens"]) + len(row["speech_tokens"]) + 2 for row in timed]
     matrices = sum(weight.numel() for weight in model.backbone.layers.parameters() if weight.ndim == 2)
     operations = decoder_operations(
         matrices, len(model.backbone.layers), model.llm_decoder.in_features, lengths, sum(lengths), 3
     )
-    operations += 6 * model.llm_decoder.weight.numel() * sum(len(row["speech_tokens"]) + 1 for row in rows)
+    operations += 6 * model.llm_decoder.weight.numel() * sum(len(row["speech_tokens"]) + 1 for row in timed)
     resident = 12 * sum(map(torch.numel, model.parameters()))
     return Work(
         f"CosyVoice2 at full size: {sum(lengths):,} tokens",
         sides,
+        settings.warm_up,
         sum(lengths),
         "Tokens",
         operations,
@@ -84,11 +94,7 @@ def _beside_the_plain_form(settings: Settings, folder: Path, name: str, size: in
     recipe = yaml.safe_load((ROOT / f"recipes/{name}/published.yaml").read_text())
     left_out = ("backbone_weights", "lr_decay_epochs")
     (folder / "recipe.yaml").write_text(yaml.safe_dump({key: recipe[key] for key in recipe if key not in left_out}))
-    layout = {
-        "global_batch_size": size,
-        "gradient_accumulation_steps": 1,
-        "dataloader_num_workers": 4 * torch.cuda.is_available(),
-    }
+    layout = {"global_batch_size": size, "gradient_accumulation_steps": 1}
     python, script, *rest = settings.ours(
         f"train_{name}", folder, config=folder / "recipe.yaml", train_data=folder / "data", **layout, **flags
     )
@@ -97,19 +103,21 @@ def _beside_the_plain_form(settings: Settings, folder: Path, name: str, size: in
 
 
 def ernie_sat(settings: Settings, folder: Path) -> Work:
-    chance, size, lines, frames = np.random.default_rng(SEED), 8 * settings.scale, [], 0
+    chance, size, lines = np.random.default_rng(SEED), 8 * settings.scale, []
     (folder / "data").mkdir()
-    for index, seconds in enumerate(_like_ljspeech(size * settings.steps, chance) * 2.5 / 6.6):  # upstream's mean
+    for index, seconds in enumerate(_like_ljspeech(size * settings.all_steps, chance) * 2.5 / 6.6):  # upstream's mean
         durations = 1 + chance.poisson(80 / _PHONES_PER_SECOND - 1, math.ceil(seconds * _PHONES_PER_SECOND))
         soundfile.write(folder / f"data/{index}.wav", chance.normal(0, 0.1, 300 * durations.sum()), 24000)
         lines.append(f"{index}|voice|" + " ".join(f"P{chance.integers(40)} {count}" for count in durations))
-        frames += durations.sum()
     (folder / "data/durations.txt").write_text("\n".join(lines))
     sides = _beside_the_plain_form(settings, folder, "ernie_sat", size, dropout=0)
+    lengths = prepared_split(folder).lengths
+    frames = sum(lengths[batch].sum() for batch in settings.timed_batches(lengths, size))
     remark = "Padding changes upstream's result, so the first losses only agree roughly."
     return Work(
         f"ERNIE-SAT at the published size: {frames:,} frames",
         sides,
+        settings.warm_up,
         frames,
         "Frames",
         loss_tolerance=0.05,
@@ -124,7 +132,7 @@ def _noise(path: Path, chance: np.random.Generator) -> None:
 
 def graphdoc(settings: Settings, folder: Path) -> Work:
     chance, size = np.random.default_rng(SEED), 3 * settings.scale
-    for index in range(size * settings.steps):
+    for index in range(size * settings.all_steps):
         _noise(folder / f"data/{index}.png", chance)
         corners = chance.uniform(0, (420, 490), (round(chance.lognormal(3.75, 0.55)), 2))  # about 50, as in FUNSD
         regions = [{"text": str(corner), "box": [*corner, *corner + chance.uniform(8, (90, 20))]} for corner in corners]
@@ -133,6 +141,7 @@ def graphdoc(settings: Settings, folder: Path) -> Work:
     return Work(
         "GraphDoc at the published size, pre-training",
         sides,
+        settings.warm_up,
         size * settings.steps,
         "Pages",
         loss_tolerance=settings.loss_tolerance(),
@@ -141,10 +150,12 @@ def graphdoc(settings: Settings, folder: Path) -> Work:
 
 def linenet(settings: Settings, folder: Path) -> Work:
     chance, size, records = np.random.default_rng(SEED), 2 * settings.scale, []
-    for index in range(size * settings.steps):
+    for index in range(size * settings.all_steps):
         _noise(folder / f"data/{index}.png", chance)
         ends = chance.uniform(0, 512, (90, 2))[chance.permutation(np.arange(148) % 90)]  # 74 segments, as in Wireframe
         records.append({"filename": f"{index}.png", "lines": ends.reshape(-1, 4).tolist()})
     (folder / "data/lines.json").write_text(json.dumps(records))
     sides = _beside_the_plain_form(settings, folder, "linenet", size)
-    return Work("LineNet at the published size", sides, size * settings.steps, "Images", loss_tolerance=0.01)
+    return Work(
+        "LineNet at the published size", sides, settings.warm_up, size * settings.steps, "Images", loss_tolerance=0.01
+    )

@@ -11,7 +11,10 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import numpy as np
+import torch
 
+from benchmarks.racing import Side
+from data_prep.prepared import PreparedSplit, open_split
 from training.batch_plan import BatchPlan
 from training.command_line import option
 from trainyard.shipped import ROOT
@@ -28,9 +31,18 @@ class Settings:
     model: str = option("HuggingFaceTB/SmolLM2-135M-Instruct", "Hub id or folder", is_path=True)
     precision: Literal["fp32", "bf16"] = option("fp32", "On all sides")
     threads: int | None = option(None, "Default: one per core", at_least=1)
-    steps: int = option(2, "Optimizer steps in a run. A GPU needs many more to leave its warm-up behind", at_least=1)
+    warm_up: int = option(1, "Optimizer steps before the clock starts", at_least=0)
+    steps: int = option(2, "Optimizer steps that are timed", at_least=1)
     scale: int = option(1, "Multiplies every batch size, to fill a GPU", at_least=1)
     environments: str = option("outputs/peers", "Where the peers are installed", is_path=True)
+
+    @property
+    def all_steps(self) -> int:
+        return self.warm_up + self.steps
+
+    def timed_batches(self, lengths: np.ndarray, size: int) -> list[np.ndarray]:
+        plan = BatchPlan(lengths, SEED, size)
+        return [plan.examples(step + 1)[1] for step in range(self.warm_up, self.all_steps)]
 
     def loss_tolerance(self) -> float:
         return 1e-3 if self.precision == "fp32" else 2e-2
@@ -39,7 +51,8 @@ class Settings:
         """The command, with its data prepared already."""
         shared = {
             "precision": self.precision,
-            "max_steps": self.steps,
+            "max_steps": self.all_steps,
+            "dataloader_num_workers": 4 * torch.cuda.is_available(),
             "seed": SEED,
             "eval_ratio": 0,
             "report_to": "none",
@@ -72,6 +85,19 @@ class Settings:
             subprocess.run([folder / "bin/python", "-m", "pip", "install", "--quiet", PEERS[package]], check=True)
             (folder / "installed").touch()
         return folder / "bin/python"
+
+
+def our_sides(command: list[object]) -> list[Side]:
+    """For a script that takes `--torch_compile`, which is meant for GPUs."""
+    compiled = [Side("Trainyard, compiled", [*command, "--torch_compile=true"])] if torch.cuda.is_available() else []
+    return [Side("Trainyard", command), *compiled]
+
+
+def prepared_split(folder: Path) -> PreparedSplit:
+    """After one call of `Settings.ours`."""
+    split = open_split(next(folder.glob("cache/*/train*")).parent, "train")
+    assert split is not None
+    return split
 
 
 def write_rows(path: Path, rows: list[Any]) -> Path:

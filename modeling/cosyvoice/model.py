@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from transformers import Qwen2Config, Qwen2Model
 
+from modeling.chunked_head import Softmax
 from modeling.chunked_loss import linear_cross_entropy
 from modeling.cosyvoice.config import CosyVoiceConfig
 from modeling.packed_attention import PACKED, Packing
@@ -60,4 +61,4 @@ class CosyVoiceLM(nn.Module):
             use_cache=False,
         ).last_hidden_state[0]
         scored, head = hidden.index_select(0, batch["scored"]), self.llm_decoder
-        return linear_cross_entropy(scored, head.weight, head.bias, batch["targets"], smoothing)
+        return linear_cross_entropy(scored, head.weight, head.bias, batch["targets"], Softmax(smoothing=smoothing))

@@ -9,13 +9,13 @@ from torch import nn
 from trainyard.errors import UserError
 
 
-def find_blocks(model: Any) -> tuple[str, nn.ModuleList]:
+def find_blocks(model: Any, needed_by: str = "this tuner") -> tuple[str, nn.ModuleList]:
     """The list of decoder blocks, with its name."""
     count, inside = model.config.get_text_config().num_hidden_layers, set(model.get_decoder().modules())
     for name, module in model.named_modules():
         if module in inside and isinstance(module, nn.ModuleList) and len(module) == count:
             return name, module
-    raise UserError(f"this tuner needs a list of {count} decoder blocks, and {type(model).__name__} has none")
+    raise UserError(f"{needed_by} needs a list of {count} decoder blocks, and {type(model).__name__} has none")
 
 
 def switch_off_dropout(model: nn.Module, spare_adapter: bool = False) -> None:

@@ -10,8 +10,9 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
+from modeling.chunked_head import LogitShape, Softmax
 from modeling.chunked_log_probs import linear_log_probs
-from modeling.chunked_loss import LogitShape, linear_cross_entropy
+from modeling.chunked_loss import linear_cross_entropy
 from modeling.packed_attention import Packing, share_prefixes
 
 _WORTH_SHARING = 0.03  # the least saving that pays for the copies in attention
@@ -63,13 +64,16 @@ class Forward:
     """Padded rows run in groups of like length, with at most this share of a row padded. 1 makes one group."""
     neftune_alpha: float = 0.0
     with_router_loss: bool = False
+    compiled: bool = False
+    """Whether to compile the softmax."""
 
     def loss(self, model: Any, batch: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Sums of the cross-entropy and the hits over the targets, and of the experts' balance loss over all tokens."""
         states, router_loss = self.states(model, batch)
         targets = batch["targets"]
         if self.logit_shape and (head := plain_head(model)):
-            loss, hits = linear_cross_entropy(states, head.weight, head.bias, targets, shape=self.logit_shape)
+            softmax = Softmax(self.logit_shape, compiled=self.compiled)
+            loss, hits = linear_cross_entropy(states, head.weight, head.bias, targets, softmax)
         else:
             loss = nn.functional.cross_entropy(states.float(), targets, reduction="sum")
             hits = (states.argmax(-1) == targets).sum()
@@ -79,9 +83,8 @@ class Forward:
         self, model: Any, states: torch.Tensor, targets: torch.Tensor, temperature: float = 1.0
     ) -> torch.Tensor:
         if self.logit_shape and (head := plain_head(model)):
-            return linear_log_probs(
-                states, head.weight, head.bias, targets, self.logit_shape.at_temperature(temperature)
-            )
+            softmax = Softmax(self.logit_shape.at_temperature(temperature), compiled=self.compiled)
+            return linear_log_probs(states, head.weight, head.bias, targets, softmax)
         return -nn.functional.cross_entropy(states.float() / temperature, targets, reduction="none")
 
     def rewards(self, model: Any, batch: Mapping[str, Any]) -> torch.Tensor:
@@ -98,7 +101,7 @@ class Forward:
         inputs: dict[str, Any] = {"packing": packing}
         if self.attention == "flash":
             inputs = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), packing.boundaries)
-            inputs.update(max_length_q=max(lengths), max_length_k=max(lengths))
+            inputs.update(max_length_q=packing.longest, max_length_k=packing.longest)
         elif batch["shared"] and not (self.neftune_alpha or self.with_router_loss):  # both count each row's tokens
             packing.shared = distinct, stand_ins = batch["shared"]
             tokens, positions, scored = tokens[distinct], positions[distinct], stand_ins[scored]

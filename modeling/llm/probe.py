@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from modeling.chunked_loss import LogitShape
+from modeling.chunked_head import LogitShape
 from modeling.llm.forward import Forward, on_device, pack, plain_head
 from modeling.packed_attention import PACKED
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from modeling.llm import export
 from modeling.llm.adalora import Pruner, orthogonality_loss
-from modeling.llm.blocks import switch_off_dropout
+from modeling.llm.blocks import find_blocks, switch_off_dropout
 from modeling.llm.forward import Forward, plain_head, without_peft
 from modeling.llm.source import ModelSource
 from modeling.llm.template import ChatTemplate
@@ -19,6 +19,7 @@ from scripts.llm import tuners
 from scripts.llm.data import TextData
 from scripts.llm.loading import load, quiet_peft, with_adapter_merged
 from scripts.llm.options import ADAPTERS, LanguageModelOptions
+from training.compiling import compile_blocks
 from training.options import DTYPES
 from training.run import Run
 from training.task import Batch, Sums, Task, Weights
@@ -55,8 +56,6 @@ class TunedModel:
         self._side_weights = {name: weight for name, weight in side_weights.items() if weight}
         if options.router_aux_loss_coef and own_weight is None:
             raise UserError("--router_aux_loss_coef: this model has no loss that balances experts")
-        if options.torch_compile and self.is_sharded:
-            raise UserError("--torch_compile cannot go with ZeRO-3, which swaps the weights of every layer. Use zero2")
         tuners.check_device_and_stage(options, run.world.device, self._stage)
         if not options.eval_only:
             self._check_tuner()
@@ -110,10 +109,9 @@ class TunedModel:
             from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
             _apply_liger_kernel_to_instance(base, cross_entropy=False, fused_linear_cross_entropy=False)
-        if options.torch_compile:  # not attention, whose lengths are plain numbers that change in every step
-            for name, module in base.named_modules():
-                if name.endswith(("mlp", "norm")):
-                    module.compile(dynamic=True)
+        if options.torch_compile:
+            compile_blocks(find_blocks(base, "--torch_compile")[1])
+            self.forward.compiled = True
         return model
 
     def _tune(self, model: Any) -> Any:

@@ -12,7 +12,8 @@ from data_prep.llm.sources import with_absolute_path
 from modeling.llm.galore import Projection
 from modeling.model_source import check_new_shape
 from training.command_line import default_of, fields_of, option
-from training.options import NEW_MODEL_GROUP, Precision, TrainingOptions
+from training.compiling import CompilingOptions
+from training.options import NEW_MODEL_GROUP, Precision
 from trainyard.errors import UserError
 
 TrainType = Literal["full", "lora", "adalora", "vera", "boft", "fourierft", "ia3", "miss", "llamapro"]
@@ -48,7 +49,7 @@ _galore = partial(option, group="GaLore")
 
 
 @dataclass
-class LanguageModelOptions(TrainingOptions):
+class LanguageModelOptions(CompilingOptions):
     train_type: TrainType = option("lora", "What trains; a new model trains in full")
     max_length: int | None = option(None, "Most tokens in a row (default: the context, up to 4096)", at_least=4)
 
@@ -64,7 +65,6 @@ class LanguageModelOptions(TrainingOptions):
         Literal["flash_attn", "flash_attention_2", "flash_attention_3", "sdpa", "eager", "flex_attention"] | None
     ) = _model(None, "One of transformers' implementations instead of ours; only flash runs packed", sets_course=False)
     use_liger_kernel: bool = _model(False, "Use Liger's fused norms, MLP and rotation, on CUDA", sets_course=False)
-    torch_compile: bool = _model(False, "Compile the norms and MLPs; the first step is slow", sets_course=False)
     router_aux_loss_coef: float | None = _model(None, "Weight of the experts' balance loss (default: own)", at_least=0)
     export_dtype: Precision | None = _model(
         None, "Of a whole model in final/ (default: --precision)", sets_course=False

@@ -151,7 +151,8 @@ def _generating(model: Any, attention: str) -> Iterator[None]:
     packed, config._attn_implementation = config._attn_implementation, attention
     model.eval()
     try:
-        yield
+        with torch.compiler.set_stance("force_eager"):  # the cache would need a graph for each layer
+            yield
     finally:
         config._attn_implementation = packed
         model.train(was_training)

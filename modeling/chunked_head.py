@@ -1,0 +1,116 @@
+"""A linear head and its softmax, a chunk of positions at a time, so that whole logits never exist."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+LOGITS_PER_CHUNK = 2**25
+_GPU_BYTES_PER_LOGIT = 256  # of its whole memory. A chunk then takes about a twentieth, and has rows enough to fill it
+
+
+@dataclass(frozen=True)
+class LogitShape:
+    """What some models do to the head's output x: `cap * tanh(scale * x / cap)`, or just `scale * x`."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def apply_(self, logits: torch.Tensor) -> torch.Tensor:
+        if self.cap:
+            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
+        return logits if self.scale == 1 else logits.mul_(self.scale)
+
+    def at_temperature(self, temperature: float) -> "LogitShape":
+        return LogitShape(self.scale / temperature, self.cap and self.cap / temperature)
+
+    def pull_back_(self, gradient: torch.Tensor, shaped: torch.Tensor) -> torch.Tensor:
+        """The gradient at the head's output, from that at the shaped logits. Both arguments are overwritten."""
+        if self.cap:
+            gradient.mul_(shaped.div_(self.cap).square_().neg_().add_(1))
+        return gradient if self.scale == 1 else gradient.mul_(self.scale)
+
+
+class Scores(NamedTuple):
+    """For each position of a chunk."""
+
+    losses: torch.Tensor
+    hits: torch.Tensor
+    errors: Any
+    """The derivatives of the losses by the head's output, in its dtype. None if they were not asked for."""
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """The cross-entropy with q, which has 1 - smoothing on the target, and spreads the rest over the other classes."""
+
+    shape: LogitShape = LogitShape()
+    smoothing: float = 0.0
+    compiled: bool = False
+
+    def chunks(
+        self,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        targets: torch.Tensor,
+        with_errors: bool,
+    ) -> Iterator[tuple[slice, Scores]]:
+        """In the dtype of `hidden`, which `weight` must have too."""
+        rows = max(1, _logits_per_chunk(hidden.device) // len(weight))
+        bias = None if bias is None else bias.to(hidden.dtype)
+        score = _compiled_score() if self.compiled else _score
+        for start in range(0, len(hidden), rows):
+            part = slice(start, start + rows)
+            output = torch.nn.functional.linear(hidden[part], weight, bias)
+            yield part, score(output, targets[part, None], self.shape, self.smoothing, with_errors)
+
+
+def _logits_per_chunk(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory // _GPU_BYTES_PER_LOGIT
+    return LOGITS_PER_CHUNK
+
+
+def _score(
+    output: torch.Tensor, labels: torch.Tensor, shape: LogitShape, smoothing: float, with_errors: bool
+) -> Scores:
+    logits = shape.apply_(output.to(summing_dtype(output.dtype)))
+    hits = logits.argmax(1) == labels[:, 0]
+    log_probs, elsewhere = logits.log_softmax(1), smoothing / (output.shape[1] - 1)
+    chosen = log_probs.gather(1, labels)
+    losses = -chosen[:, 0]
+    if smoothing:
+        losses = (1 - smoothing - elsewhere) * losses - elsewhere * log_probs.sum(1)
+    if not with_errors:
+        return Scores(losses, hits, None)
+    # p - q. The targets' go in last, so that a compiler can write the others without a wide copy.
+    at_targets = shape.pull_back_(chosen.expm1() + smoothing, logits.gather(1, labels))
+    errors = shape.pull_back_(log_probs.exp_().sub_(elsewhere) if smoothing else log_probs.exp_(), logits)
+    return Scores(losses, hits, errors.to(output.dtype).scatter_(1, labels, at_targets.to(output.dtype)))
+
+
+@cache
+def _compiled_score() -> Callable[..., Scores]:
+    return torch.compile(_score)
+
+
+def matmul_dtype(weight: torch.Tensor) -> torch.dtype:
+    device = weight.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+
+
+def summing_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def add_product_(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+    """`total` may be wider than the factors."""
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+    elif total.is_cuda:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total += left @ right
