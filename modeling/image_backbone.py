@@ -103,13 +103,22 @@ class Smoothing(nn.Conv2d):
         """With `boxes`, only the output's mean over each. Both steps are linear, so the cheap one can come first."""
         if boxes is None:
             return super().forward(level)
-        rows, columns = level.shape[2:]
-        totals = nn.functional.pad(level.permute(0, 2, 3, 1), (0, 0, 1, 0, 1, 0)).double().cumsum_(1).cumsum_(2)
-        taps = torch.arange(-1, 2, device=boxes.device)
-        x, y = ((boxes[:, start::2, None] + taps).clamp(0, end) for start, end in ((1, columns), (2, rows)))
-        corners = totals[boxes[:, 0, None, None, None, None], y[:, :, None, :, None], x[:, None, :, None, :]]
-        means = corners.diff(dim=1).diff(dim=2)[:, 0, 0] / (boxes[:, 3:] - boxes[:, 1:3]).prod(1).view(-1, 1, 1, 1)
-        return nn.functional.linear(means.float().permute(0, 3, 1, 2).flatten(1), self.weight.flatten(1), self.bias)
+        y, x = (
+            _shares(boxes[:, start::2], size).to(level.dtype)
+            for start, size in zip((2, 1), level.shape[2:], strict=True)
+        )
+        counts, means = torch.bincount(boxes[:, 0], minlength=len(level)).tolist(), []
+        for cells, down, across in zip(level.permute(0, 2, 3, 1), y.split(counts), x.split(counts), strict=True):
+            strips = (down.flatten(0, 1) @ cells.flatten(1)).view(len(down), 3, *cells.shape[1:])
+            means.append(across[:, None] @ strips)
+        return nn.functional.linear(torch.cat(means).permute(0, 3, 1, 2).flatten(1), self.weight.flatten(1), self.bias)
+
+
+def _shares(spans: torch.Tensor, size: int) -> torch.Tensor:
+    """[spans, 3, size]: each cell's weight in the mean over a span, as the three taps of a kernel see it."""
+    starts, ends = spans.T[..., None, None]
+    cells = torch.arange(size, device=spans.device) - torch.arange(-1, 2, device=spans.device)[:, None]
+    return ((starts <= cells) & (cells < ends)) / (ends - starts)
 
 
 class ImageBackbone(nn.Module):
@@ -123,7 +132,8 @@ class ImageBackbone(nn.Module):
     def forward(self, images: torch.Tensor, boxes: torch.Tensor | None = None) -> list[torch.Tensor]:
         """From RGB bytes as [images, height, width, 3] to levels as [images, channels, rows, columns], finest first.
 
-        `boxes` are rows of (image, x1, y1, x2, y2) in cells. They turn the first level into [boxes, channels].
+        `boxes` are rows of (image, x1, y1, x2, y2) in cells, image by image. They turn the first level into
+        [boxes, channels].
         """
         mean, deviation = (torch.tensor(each, device=images.device) for each in (_IMAGENET_MEAN, _IMAGENET_DEVIATION))
         levels = self.body(

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-_LEAST_PRODUCTS = 2**26  # below this, planning for a new shape takes longer than it saves
+_LEAST_PRODUCTS = 2**22  # below this, planning for a new shape takes longer than it saves
 
 
 def keep_freed_memory() -> None:
@@ -42,17 +42,24 @@ def _pays(left: torch.Tensor, right: torch.Tensor) -> bool:
     is_plain = (
         left.ndim == right.ndim == 2 and left.dtype == right.dtype == torch.float32 and left.shape[1] == len(right)
     )
-    is_dense = is_plain and left.is_contiguous() and (right.is_contiguous() or right.T.is_contiguous())
+    is_dense = is_plain and all(factor.is_contiguous() or factor.T.is_contiguous() for factor in (left, right))
     return is_dense and left.numel() * right.shape[1] >= _LEAST_PRODUCTS
 
 
+def _onednn(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise(left.contiguous(), right.T, bias, "none", [], "")
+
+
 def _mm(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    if _pays(left, right):
-        return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
-    return torch.mm(left, right, out=left.new_empty(0))
+    if not _pays(left, right):
+        return torch.mm(left, right, out=left.new_empty(0))
+    # In a weight's gradient the left factor lies transposed, and has to be copied. Swapped, less may have to be.
+    if not left.is_contiguous() and right.numel() + len(left) * right.shape[1] < left.numel():
+        return _onednn(right.T, left.T).T.contiguous()
+    return _onednn(left, right)
 
 
 def _addmm(bias: torch.Tensor, left: torch.Tensor, right: torch.Tensor, **factors: float) -> torch.Tensor:
     if not factors and _pays(left, right) and bias.shape == right.shape[1:] and bias.dtype == left.dtype:
-        return torch.ops.mkldnn._linear_pointwise(left, right.T, bias.contiguous(), "none", [], "")
+        return _onednn(left, right, bias.contiguous())
     return torch.addmm(bias, left, right, out=left.new_empty(0), **factors)

@@ -11,6 +11,8 @@ import soundfile
 import torch
 import yaml
 from PIL import Image
+from safetensors.torch import save_file
+from torchvision.models import resnet50
 
 from benchmarks.racing import Side, Work
 from benchmarks.works.settings import (
@@ -155,7 +157,13 @@ def linenet(settings: Settings, folder: Path) -> Work:
         ends = chance.uniform(0, 512, (90, 2))[chance.permutation(np.arange(148) % 90)]  # 74 segments, as in Wireframe
         records.append({"filename": f"{index}.png", "lines": ends.reshape(-1, 4).tolist()})
     (folder / "data/lines.json").write_text(json.dumps(records))
-    sides = _beside_the_plain_form(settings, folder, "linenet", size)
+    weights = folder / "resnet50.safetensors"  # with pretrained ones, the norms and the first stage are frozen
+    torch.manual_seed(SEED)
+    save_file(
+        {name: tensor / 3 if "bn3.weight" in name else tensor for name, tensor in resnet50().state_dict().items()},
+        weights,
+    )
+    sides = _beside_the_plain_form(settings, folder, "linenet", size, backbone_weights=weights)
     return Work(
         "LineNet at the published size", sides, settings.warm_up, size * settings.steps, "Images", loss_tolerance=0.01
     )
