@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-_LEAST_PRODUCTS = 2**22  # below this, planning for a new shape takes longer than it saves
+_LEAST_PRODUCTS = 2**26  # below this, planning for a new shape takes longer than it saves
 
 
 def keep_freed_memory() -> None:

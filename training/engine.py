@@ -208,5 +208,5 @@ def _gradient_norm(gradients: list[torch.Tensor]) -> torch.Tensor:
     if gradients[0].is_cuda:
         return nn.utils.get_total_norm(gradients)
     # The CPU kernel adds in a plain fp32 loop, which drifts by over a percent over a large embedding.
-    row_norms = [torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in gradients]
+    row_norms = [torch.linalg.vector_norm(each, dim=[*range(1, each.ndim)] or None).flatten() for each in gradients]
     return torch.linalg.vector_norm(torch.cat(row_norms).double()).float()

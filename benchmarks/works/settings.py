@@ -31,7 +31,7 @@ class Settings:
     model: str = option("HuggingFaceTB/SmolLM2-135M-Instruct", "Hub id or folder", is_path=True)
     precision: Literal["fp32", "bf16"] = option("fp32", "On all sides")
     threads: int | None = option(None, "Default: one per core", at_least=1)
-    warm_up: int = option(1, "Optimizer steps before the clock starts", at_least=0)
+    warm_up: int = option(2, "Optimizer steps before the clock starts", at_least=0)
     steps: int = option(2, "Optimizer steps that are timed", at_least=1)
     scale: int = option(1, "Multiplies every batch size, to fill a GPU", at_least=1)
     environments: str = option("outputs/peers", "Where the peers are installed", is_path=True)
