@@ -18,10 +18,10 @@ import torch
 from benchmarks.racing import Lap, Side, Work, matmul_rate, run_side
 from benchmarks.works import language, other_models
 from benchmarks.works.settings import Settings
-from training.command_line import option, parse
+from training.command_line import option, run_command
 from training.cpu_tuning import use_onednn_on_amd
 from trainyard.cores import usable_cores
-from trainyard.errors import UserError, exit_on_explained_error
+from trainyard.errors import UserError
 
 WORKS: dict[str, Callable[[Settings, Path], Work]] = {
     "sft_full": partial(language.sft, "full"),
@@ -106,5 +106,4 @@ def main(options: Options) -> None:
 
 
 if __name__ == "__main__":
-    with exit_on_explained_error():
-        main(parse(Options, sys.argv[1:], __doc__.partition("\n")[0]))
+    run_command(Options, main, __doc__)

@@ -18,8 +18,8 @@ from transformers import WhisperForConditionalGeneration, WhisperProcessor
 from data_prep.speech.audio import Clip
 from modeling.cosyvoice.folder import ModelFolder
 from modeling.cosyvoice.synthesis import speak
-from training.command_line import option, parse
-from trainyard.errors import UserError, exit_on_explained_error
+from training.command_line import option, run_command
+from trainyard.errors import UserError
 from trainyard.shipped import ROOT
 
 WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
@@ -98,5 +98,4 @@ def main(options: Options) -> None:
 
 
 if __name__ == "__main__":
-    with exit_on_explained_error():
-        main(parse(Options, sys.argv[1:], __doc__.partition("\n")[0]))
+    run_command(Options, main, __doc__)

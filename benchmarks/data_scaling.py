@@ -5,7 +5,6 @@ python benchmarks/data_scaling.py --recordings free-spoken-digit-dataset/recordi
 
 import json
 import shutil
-import sys
 import tempfile
 import time
 from dataclasses import dataclass
@@ -15,8 +14,8 @@ import numpy as np
 
 from benchmarks.measuring import measure_script
 from training.batch_plan import BatchPlan
-from training.command_line import option, parse
-from trainyard.errors import UserError, exit_on_explained_error
+from training.command_line import option, run_command
+from trainyard.errors import UserError
 
 
 @dataclass
@@ -58,5 +57,4 @@ def main(options: Options) -> None:
 
 
 if __name__ == "__main__":
-    with exit_on_explained_error():
-        main(parse(Options, sys.argv[1:], __doc__.partition("\n")[0]))
+    run_command(Options, main, __doc__)

@@ -6,7 +6,6 @@ python benchmarks/ernie_sat_infilling.py
 
 import gzip
 import subprocess
-import sys
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,11 +15,11 @@ import torch
 
 from benchmarks.measuring import train_for_benchmark
 from data_prep.ernie_sat.masking import Collator, Masking, log_mel_of
-from data_prep.examples import open_splits
+from data_prep.prepared import open_splits
 from modeling.ernie_sat.folder import ModelFolder
 from modeling.ernie_sat.model import pack
-from training.command_line import option, parse
-from trainyard.errors import UserError, exit_on_explained_error
+from training.command_line import option, run_command
+from trainyard.errors import UserError
 
 MASKS_PER_UTTERANCE = 5
 _FILES_PER_CALL = 50
@@ -98,5 +97,4 @@ def main(options: Options) -> None:
 
 
 if __name__ == "__main__":
-    with exit_on_explained_error():
-        main(parse(Options, sys.argv[1:], __doc__.partition("\n")[0]))
+    run_command(Options, main, __doc__)

@@ -3,13 +3,12 @@
 python benchmarks/graphdoc_funsd.py --data funsd/training_data
 """
 
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.measuring import train_for_benchmark
-from training.command_line import option, parse
-from trainyard.errors import UserError, exit_on_explained_error
+from training.command_line import option, run_command
+from trainyard.errors import UserError
 
 PRETRAINING = {"task": "pretrain", "lcl_weight": 0.2, "mlm_probability": 0.25, "num_train_epochs": 60}
 
@@ -48,5 +47,4 @@ def main(options: Options) -> None:
 
 
 if __name__ == "__main__":
-    with exit_on_explained_error():
-        main(parse(Options, sys.argv[1:], __doc__.partition("\n")[0]))
+    run_command(Options, main, __doc__)

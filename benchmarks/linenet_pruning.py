@@ -5,19 +5,17 @@ python benchmarks/linenet_pruning.py --model outputs/linenet_quality/final --dat
 
 import resource
 import statistics
-import sys
 import time
 from dataclasses import dataclass
 
 import torch
 
-from data_prep.examples import PreparedData, Sources
 from data_prep.linenet.collator import opened
-from data_prep.linenet.prepare import prepare
+from data_prep.linenet.prepare import DataSettings, prepare
+from data_prep.prepared import PreparedData
 from modeling.linenet.folder import ModelFolder
 from modeling.linenet.metrics import average_precisions, match_segments
-from training.command_line import option, parse
-from trainyard.errors import exit_on_explained_error
+from training.command_line import option, run_command
 
 
 @dataclass
@@ -30,10 +28,8 @@ class Options:
 @torch.no_grad()
 def main(options: Options) -> None:
     model = ModelFolder.open(options.model).build_model().eval()
-    config, data = (
-        model.config,
-        PreparedData.open(prepare(Sources([], [options.data]), model.config.image_size, None, None)),
-    )
+    config = model.config
+    data = PreparedData.open(prepare(DataSettings([], [options.data], image_size=config.image_size), None, None))
     assert data.eval
     examples = [opened(row, config) for row in data.eval.rows]
     for pairs in (config.detection.verified_pairs, 0):
@@ -54,5 +50,4 @@ def main(options: Options) -> None:
 
 
 if __name__ == "__main__":
-    with exit_on_explained_error():
-        main(parse(Options, sys.argv[1:], __doc__.partition("\n")[0]))
+    run_command(Options, main, __doc__)

@@ -5,7 +5,6 @@ pip install opencv-python-headless; python benchmarks/linenet_quality.py --data 
 """
 
 import json
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,8 +13,8 @@ import numpy as np
 from benchmarks.measuring import train_for_benchmark
 from data_prep.linenet.sample import write_scenes
 from modeling.linenet.metrics import average_precisions, match_segments
-from training.command_line import option, parse
-from trainyard.errors import UserError, exit_on_explained_error
+from training.command_line import option, run_command
+from trainyard.errors import UserError
 
 
 @dataclass
@@ -52,5 +51,4 @@ def main(options: Options) -> None:
 
 
 if __name__ == "__main__":
-    with exit_on_explained_error():
-        main(parse(Options, sys.argv[1:], __doc__.partition("\n")[0]))
+    run_command(Options, main, __doc__)

@@ -5,14 +5,13 @@ python benchmarks/llm_data.py --data gsm8k.jsonl
 
 import itertools
 import json
-import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.measuring import measure_script
-from training.command_line import option, parse
-from trainyard.errors import UserError, exit_on_explained_error
+from training.command_line import option, run_command
+from trainyard.errors import UserError
 
 
 @dataclass
@@ -51,5 +50,4 @@ def main(options: Options) -> None:
 
 
 if __name__ == "__main__":
-    with exit_on_explained_error():
-        main(parse(Options, sys.argv[1:], __doc__.partition("\n")[0]))
+    run_command(Options, main, __doc__)

@@ -27,11 +27,12 @@ def cache_root(chosen: str | None) -> Path:
     return Path(chosen or os.environ.get("TRAINYARD_CACHE") or default).expanduser().absolute()
 
 
-def cached(root: Path, name: str, settings: Mapping[str, Any], build: Callable[[Path, Watch], None]) -> Path:
+def cached(cache_dir: str | None, name: str, settings: Mapping[str, Any], build: Callable[[Path, Watch], None]) -> Path:
     """The folder that `build(folder, watch)` filled. It must `watch` each file and folder before it looks at it.
 
     Entries never change once they have their name, so runs can share a cache and need no lock.
     """
+    root = cache_root(cache_dir)
     key = f"{name}-{hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]}"
     for entry in root.glob(f"{key}-*"):
         if _is_current(entry):

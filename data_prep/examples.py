@@ -1,7 +1,6 @@
 """Prepares data whose rows each become one example on their own: one streaming pass, then the split."""
 
 import hashlib
-import logging
 from array import array
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -12,30 +11,10 @@ import numpy as np
 import pyarrow as pa
 
 from data_prep.holdout import content_key, hold_out
-from data_prep.prepared import SPLITS, PreparedSplit, SplitWriter, open_split, read_report
-from data_prep.rows import LeftOut, ProgressLog, SplitReport, check_reports, length_statistics, log_summary
+from data_prep.prepared import HELD_OUT, SPLITS, SplitWriter
+from data_prep.preparing import Report, Sources
+from data_prep.rows import LeftOut, ProgressLog, SplitReport, check_reports, length_statistics
 from trainyard.errors import DataError
-
-logger = logging.getLogger(__name__)
-_HELD_OUT = "held_out.npy"
-
-
-@dataclass
-class Sources:
-    train_data: list[str]
-    eval_data: list[str] = field(default_factory=list)
-    eval_ratio: float = 0.05
-    seed: int = 42
-    skip_bad_rows: bool = False
-
-    @classmethod
-    def from_options(cls, options: Any, sample: Callable[[], Path]) -> "Sources":
-        """From a script's options. `sample` gives its built-in data."""
-        train_data = [] if options.eval_only and options.eval_data else options.train_data
-        if not train_data and not (options.eval_only and options.eval_data):
-            logger.info("There is no --train_data, so this run uses the built-in sample")
-            train_data = [str(sample())]
-        return cls(train_data, options.eval_data, options.eval_ratio, options.seed, options.on_bad_rows == "skip")
 
 
 @dataclass
@@ -50,22 +29,11 @@ class Example:
     """What was mended in it, or is odd."""
 
 
-@dataclass
-class PreparedData:
-    train: PreparedSplit | None
-    eval: PreparedSplit | None
-    report: dict[str, Any]
-
-    @classmethod
-    def open(cls, folder: Path) -> "PreparedData":
-        return cls(*open_splits(folder), read_report(folder))
-
-
 def write_splits(
     folder: Path, schema: pa.Schema, sources: Sources, read: Callable[[Path], Iterable[Example | LeftOut]]
-) -> dict[str, Any]:
-    """Returns the data report. Held-out rows stay in the training file, and a mask picks them."""
-    given = {"train": sources.train_data, "eval": sources.eval_data}
+) -> Report:
+    """Held-out rows stay in the training file, and a mask picks them."""
+    given = sources.by_split
     for path in (*sources.train_data, *sources.eval_data):
         if not Path(path).exists():
             raise DataError(f"{path} does not exist")
@@ -89,7 +57,7 @@ def write_splits(
     check_reports(reports, [split for split in SPLITS if given[split]], sources.skip_bad_rows)
 
     if not sources.eval_data:
-        np.save(folder / _HELD_OUT, held_out := hold_out(np.array(keys), sources.eval_ratio))
+        np.save(folder / HELD_OUT, held_out := hold_out(np.array(keys), sources.eval_ratio))
         lengths = {"train": lengths["train"][~held_out], "eval": lengths["train"][held_out]}
     summary = {}
     for split, report in reports.items():
@@ -99,29 +67,3 @@ def write_splits(
     if "eval" in summary:
         summary["eval"]["held_out_from_train_data"] = not sources.eval_data
     return summary
-
-
-def open_splits(folder: Path) -> tuple[PreparedSplit | None, PreparedSplit | None]:
-    train, evaluation = (open_split(folder, name) for name in SPLITS)
-    if train is None or not (folder / _HELD_OUT).exists():
-        return train, evaluation
-    held_out = np.load(folder / _HELD_OUT)
-    return (_part(train, ~held_out), _part(train, held_out)) if held_out.any() else (train, None)
-
-
-def _part(split: PreparedSplit, chosen: np.ndarray) -> PreparedSplit:
-    fingerprint = hashlib.sha256(split.fingerprint.encode() + chosen.tobytes()).hexdigest()[:32]
-    rows = split.rows.select(np.flatnonzero(chosen), keep_in_memory=True)
-    return PreparedSplit(rows, split.lengths[chosen], fingerprint)
-
-
-def log_report(folder: Path) -> None:
-    logger.info("Prepared data is in %s", folder)
-    report = read_report(folder)
-    for split in filter(report.__contains__, SPLITS):
-        log_summary(split, report[split])
-        if notes := report[split]["notes"]:
-            logger.warning(
-                "%s: %d note(s) on rows that were kept, all in data_report.json. The first is %s: %s",
-                *(split, len(notes), notes[0]["place"], notes[0]["note"]),
-            )

@@ -1,4 +1,4 @@
-"""One prepared split on disk: an Arrow file that is written as a stream and read by memory map."""
+"""Prepared data on disk: a report, and for each split an Arrow file that is streamed in and read by memory map."""
 
 import hashlib
 import json
@@ -14,7 +14,7 @@ from datasets import Dataset
 from trainyard.errors import UserError
 
 SPLITS = ("train", "eval")
-REPORT = "report.json"
+REPORT, HELD_OUT = "report.json", "held_out.npy"
 _ROWS_PER_BATCH, _TOKENS_PER_BATCH = 1000, 2**22
 
 
@@ -58,6 +58,32 @@ class PreparedSplit:
     rows: Dataset
     lengths: np.ndarray
     fingerprint: str
+
+
+@dataclass
+class PreparedData:
+    folder: Path
+    train: PreparedSplit | None
+    eval: PreparedSplit | None
+    report: dict[str, Any]
+
+    @classmethod
+    def open(cls, folder: Path) -> "PreparedData":
+        return cls(folder, *open_splits(folder), read_report(folder))
+
+
+def open_splits(folder: Path) -> tuple[PreparedSplit | None, PreparedSplit | None]:
+    train, evaluation = (open_split(folder, name) for name in SPLITS)
+    if train is None or not (folder / HELD_OUT).exists():
+        return train, evaluation
+    held_out = np.load(folder / HELD_OUT)
+    return (_part(train, ~held_out), _part(train, held_out)) if held_out.any() else (train, None)
+
+
+def _part(split: PreparedSplit, chosen: np.ndarray) -> PreparedSplit:
+    fingerprint = hashlib.sha256(split.fingerprint.encode() + chosen.tobytes()).hexdigest()[:32]
+    rows = split.rows.select(np.flatnonzero(chosen), keep_in_memory=True)
+    return PreparedSplit(rows, split.lengths[chosen], fingerprint)
 
 
 def open_split(folder: Path, name: str) -> PreparedSplit | None:

@@ -130,3 +130,8 @@ def log_summary(split: str, report: dict[str, Any]) -> None:
             "%s: left out %s, all named in data_report.json. The first is %s: %s",
             *(split, kinds, first["place"], first["reason"]),
         )
+    if notes := report.get("notes"):
+        logger.warning(
+            "%s: %d note(s) on rows that were kept, all in data_report.json. The first is %s: %s",
+            *(split, len(notes), notes[0]["place"], notes[0]["note"]),
+        )

@@ -2,26 +2,33 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from trainyard.errors import UserError
 
 
-def find_model(name: str, wanted_files: Sequence[str], flag: str = "--model") -> Path:
+def find_model(name: str | Path, wanted_files: Sequence[str], flag: str = "--model") -> Path:
     """A path as it is, or the download of a hub id. A mistyped path is an error, never a fresh model."""
     path = Path(name).expanduser()
     if path.exists():
         return path
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or path.parent.exists():
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(name)) or path.parent.exists():
         raise UserError(f"{flag}: {name} does not exist")
-    from huggingface_hub import snapshot_download
-
     try:
-        return Path(snapshot_download(name, allow_patterns=list(wanted_files)))
+        return _download(str(name), tuple(wanted_files))
     except Exception as error:  # the client raises its HTTP library's errors as well as its own
         cause = type(error).__name__  # its text may quote the request's headers
         raise UserError(f"{flag}: {name} does not exist as a path, nor could the hub give it ({cause})") from None
+
+
+@cache
+def _download(hub_id: str, wanted_files: tuple[str, ...]) -> Path:
+    """Asks the hub once a run, which also keeps the run on one revision of these files."""
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(hub_id, allow_patterns=list(wanted_files)))
 
 
 def check_new_shape(model: str | None, shape: Mapping[str, Any]) -> None:

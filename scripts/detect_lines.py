@@ -3,7 +3,6 @@
 python scripts/detect_lines.py --model outputs/train_linenet/final --input photos --output lines
 """
 
-import sys
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,11 +14,12 @@ from PIL import Image
 from data_prep import images
 from data_prep.linenet.collator import input_pixels
 from data_prep.picture_results import result_files, write_results
+from modeling.devices import best_device
 from modeling.linenet.folder import ModelFolder
 from modeling.linenet.model import LineNet
 from modeling.linenet.pictures import draw_segments, without_overlaps
-from training.command_line import option, parse
-from trainyard.errors import UserError, exit_on_explained_error
+from training.command_line import option, run_command
+from trainyard.errors import UserError
 
 
 @dataclass
@@ -64,10 +64,9 @@ def main(options: Options) -> None:
     source.config.box_branch = False
     if options.verified_pairs is not None:
         source.config.detection.verified_pairs = options.verified_pairs
-    model = source.build_model().to("cuda" if torch.cuda.is_available() else "cpu").eval()
+    model = source.build_model().to(best_device()).eval()
     write_results(files, partial(detect, model, options.threshold))
 
 
 if __name__ == "__main__":
-    with exit_on_explained_error():
-        main(parse(Options, sys.argv[1:], __doc__.partition("\n")[0]))
+    run_command(Options, main, __doc__)

@@ -21,12 +21,13 @@ from data_prep.ernie_sat.edit_plan import Planner, Spoken
 from data_prep.ernie_sat.lexicon import Lexicon
 from data_prep.rows import BadRow
 from data_prep.speech.audio import Clip
+from modeling.devices import best_device
 from modeling.ernie_sat.editing import Segment, Splicer, fill, stretches
-from modeling.ernie_sat.folder import ModelFolder, locate
+from modeling.ernie_sat.folder import ModelFolder
 from modeling.ernie_sat.pictures import draw_mels
 from modeling.ernie_sat.vocoder import UserVocoder
-from training.command_line import option, parse
-from trainyard.errors import UserError, exit_on_explained_error
+from training.command_line import option, run_command
+from trainyard.errors import UserError
 from trainyard.outputs import check_free, writing
 from trainyard.text_files import is_garbled
 
@@ -103,7 +104,7 @@ def write_mel(path: Path, recorded: torch.Tensor, edited: torch.Tensor) -> None:
 
 
 def main(options: Options) -> None:
-    source = ModelFolder.open(locate(options.model))
+    source = ModelFolder.open(options.model)
     if source.statistics.mel is None:
         raise UserError("--model needs the speech_stats.npy of its training data beside it")
     features, clip = source.config.features, Clip(Path(options.input))
@@ -117,7 +118,7 @@ def main(options: Options) -> None:
     except BadRow as error:
         raise UserError(f"{options.input}: {error}") from None
 
-    model = source.build_model().to("cuda" if torch.cuda.is_available() else "cpu").eval()
+    model = source.build_model().to(best_device()).eval()
     log_mel, parts = fill(model, source, segments, recorded), stretches(segments)
     parts = parts[-1:] if options.task == "continue" else parts
     result = Splicer(samples, sample_rate, features, vocoder).render(parts, log_mel)
@@ -134,5 +135,4 @@ def main(options: Options) -> None:
 
 
 if __name__ == "__main__":
-    with exit_on_explained_error():
-        main(parse(Options, sys.argv[1:], __doc__.partition("\n")[0]))
+    run_command(Options, main, __doc__)

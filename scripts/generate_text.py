@@ -16,13 +16,12 @@ from modeling.llm.export import end_token_ids
 from modeling.llm.generation import continue_tokens
 from modeling.llm.source import ModelSource
 from modeling.llm.template import ChatTemplate, Message, UnfitConversation, read_system
-from training.command_line import option, parse
+from training.command_line import option, run_command
 from training.logs import escape_unprintable
 from training.options import DTYPES
 from training.world import supports, uses_gpu
-from trainyard import durable
-from trainyard.errors import UserError, exit_on_explained_error
-from trainyard.outputs import check_free
+from trainyard.errors import UserError
+from trainyard.outputs import check_free, writing
 from trainyard.text_files import is_garbled
 
 
@@ -105,13 +104,9 @@ def main(options: Options) -> None:
     for prompt in [options.prompt] if options.prompt else typed_lines():
         answers.append(speaker.answer(prompt))
         if options.output:
-            try:
-                (path := Path(options.output).expanduser()).parent.mkdir(parents=True, exist_ok=True)
-                durable.write_text(path, "\n".join(answers) + "\n")
-            except OSError as error:
-                raise UserError(f"--output {options.output} cannot be written: {error.strerror}") from None
+            with writing(Path(options.output).expanduser()) as draft:
+                draft.write_text("\n".join(answers) + "\n", encoding="utf-8")
 
 
 if __name__ == "__main__":
-    with exit_on_explained_error():
-        main(parse(Options, sys.argv[1:], __doc__.partition("\n")[0]))
+    run_command(Options, main, __doc__)

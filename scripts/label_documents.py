@@ -18,12 +18,13 @@ from data_prep.graphdoc import tesseract
 from data_prep.graphdoc.pages import Page, PageFiles, find_pages, read_page
 from data_prep.picture_results import result_files, write_results
 from data_prep.rows import LeftOut
+from modeling.devices import best_device, on_device
 from modeling.graphdoc.config import OTHER
-from modeling.graphdoc.folder import ModelFolder, locate
+from modeling.graphdoc.folder import ModelFolder
 from modeling.graphdoc.graph import PageInputs, pack
 from modeling.graphdoc.sentences import SentenceEncoder
-from training.command_line import option, parse
-from trainyard.errors import UserError, exit_on_explained_error
+from training.command_line import option, run_command
+from trainyard.errors import UserError
 
 
 @dataclass
@@ -44,7 +45,7 @@ class Options:
 
 class Labeller:
     def __init__(self, source: ModelFolder) -> None:
-        self._config, self._device = source.config, "cuda" if torch.cuda.is_available() else "cpu"
+        self._config, self._device = source.config, best_device()
         self._encoder = SentenceEncoder(source.config.sentence_encoders)
         self._model = source.build_model().to(self._device).eval()
 
@@ -54,8 +55,7 @@ class Labeller:
         image = torch.from_numpy(np.array(images.resized(page.image, size, size))) if self._config.backbone else None
         sentences = self._encoder([region.text for region in page.regions]).float()
         batch = pack([PageInputs(page.frame_boxes, sentences, image)], self._config.neighbours)
-        batch = {name: value.to(self._device) if torch.is_tensor(value) else value for name, value in batch.items()}
-        return self._model(batch).softmax(1).cpu()
+        return self._model(on_device(batch, self._device)).softmax(1).cpu()
 
     def describe(self, page: Page) -> dict[str, Any]:
         classes, probabilities = self._config.classes, self._probabilities(page)
@@ -97,7 +97,7 @@ def draw(page: Page, result: dict[str, Any], classes: list[str]) -> Image.Image:
 
 
 def main(options: Options) -> None:
-    source, pages = ModelFolder.open(locate(options.model)), {}
+    source, pages = ModelFolder.open(options.model), {}
     if source.config.task == "pretrain":
         raise UserError("--model is only pre-trained. Fine-tune it with --task label or classify first")
     for found in find_pages(Path(options.input), ignore):
@@ -122,5 +122,4 @@ def main(options: Options) -> None:
 
 
 if __name__ == "__main__":
-    with exit_on_explained_error():
-        main(parse(Options, sys.argv[1:], __doc__.partition("\n")[0]))
+    run_command(Options, main, __doc__)

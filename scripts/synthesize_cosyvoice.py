@@ -7,16 +7,15 @@ import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import torch
-
 from data_prep.rows import BadRow
 from data_prep.speech.audio import AUDIO_SUFFIXES, Clip, write_wav
 from modeling.cosyvoice.config import CODES_PER_SECOND
-from modeling.cosyvoice.folder import ModelFolder, locate
+from modeling.cosyvoice.folder import ModelFolder
 from modeling.cosyvoice.synthesis import speak
-from training.command_line import option, parse
+from modeling.devices import best_device
+from training.command_line import option, run_command
 from trainyard import durable
-from trainyard.errors import UserError, exit_on_explained_error
+from trainyard.errors import UserError
 from trainyard.outputs import check_free, writing
 from trainyard.text_files import is_garbled
 
@@ -73,14 +72,14 @@ def prompt_tokens(audio: str, source: ModelFolder) -> list[int]:
 
 
 def main(options: Options) -> None:
-    source = ModelFolder.open(locate(options.model))
+    source = ModelFolder.open(options.model)
     path = output_path(options, source)
     prompt = prompt_tokens(options.prompt_audio, source) if options.prompt_audio else []
     sampling = source.config.sampling
     source.config.sampling = replace(
         sampling, top_p=options.top_p or sampling.top_p, top_k=options.top_k or sampling.top_k
     )
-    model = source.build_model().to("cuda" if torch.cuda.is_available() else "cpu").eval()
+    model = source.build_model().to(best_device()).eval()
     tokens = speak(model, source.text_tokenizer, options.text, options.seed, options.prompt_text, prompt)
 
     with writing(path) as draft:
@@ -93,5 +92,4 @@ def main(options: Options) -> None:
 
 
 if __name__ == "__main__":
-    with exit_on_explained_error():
-        main(parse(Options, sys.argv[1:], __doc__.partition("\n")[0]))
+    run_command(Options, main, __doc__)

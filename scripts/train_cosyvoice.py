@@ -14,13 +14,15 @@ from typing import Any, Literal
 import torch
 
 from data_prep.cosyvoice.collator import Collator
-from data_prep.cosyvoice.prepare import SAMPLE, DataSettings, PreparedSpeech, prepare
+from data_prep.cosyvoice.prepare import SAMPLE, DataSettings, prepare
 from data_prep.cosyvoice.screening import Filters
-from data_prep.examples import Sources
+from data_prep.prepared import PreparedData
 from data_prep.speech.audio import write_wav
+from modeling.cosyvoice.codec import FILE_NAME as CODEC_FILE
+from modeling.cosyvoice.codec import MelCodec
 from modeling.cosyvoice.config import BUILT_IN_CODEC, FROM_DATA, OFFICIAL_CODES, OFFICIAL_TOKENIZER
 from modeling.cosyvoice.decoding import generate
-from modeling.cosyvoice.folder import ModelFolder, locate
+from modeling.cosyvoice.folder import ModelFolder
 from modeling.cosyvoice.model import CosyVoiceLM
 from modeling.model_source import check_new_shape
 from training.command_line import option
@@ -83,8 +85,9 @@ class Options(CompilingOptions):
 
 
 def data_settings(options: Options) -> DataSettings:
-    return DataSettings(
-        **vars(Sources.from_options(options, lambda: SAMPLE)),
+    return DataSettings.from_options(
+        options,
+        lambda: SAMPLE,
         filters=Filters(**{field.name: getattr(options, field.name) for field in fields(Filters)}),
         speech_token_source=options.speech_token_source,
         codec_size=options.codec_size or 0,
@@ -92,12 +95,13 @@ def data_settings(options: Options) -> DataSettings:
     )
 
 
-def new_model(options: Options, data: PreparedSpeech) -> ModelFolder:
+def new_model(options: Options, data: PreparedData) -> ModelFolder:
     assert (
         options.hidden_size and options.num_hidden_layers and options.num_attention_heads and options.speech_token_size
     )
     shape = (options.hidden_size, options.num_hidden_layers, options.num_attention_heads)
-    return ModelFolder.new(*shape, codes=data.codec or options.speech_token_size)
+    codec = MelCodec.load(data.folder) if (data.folder / CODEC_FILE).exists() else None
+    return ModelFolder.new(*shape, codes=codec or options.speech_token_size)
 
 
 def build_model(source: ModelFolder, options: Options) -> CosyVoiceLM:
@@ -127,11 +131,10 @@ def say(weights: Weights, source: ModelFolder, row: dict[str, Any]) -> Audio:
 
 def main(run: Run[Options]) -> None:
     options = run.options
-    start = run.fetch(lambda: ModelFolder.open(locate(options.model)) if options.model else None)
-    settings = data_settings(options)
-    data = PreparedSpeech.open(
-        run.prepare(lambda: prepare(settings, start, options.cache_dir, options.preprocessing_num_workers))
-    )
+    start = run.fetch(lambda: ModelFolder.open(options.model) if options.model else None)
+    settings, workers = data_settings(options), options.preprocessing_num_workers
+    data = PreparedData.open(run.prepare(lambda: prepare(settings, start, options.cache_dir, workers)))
+    logger.info("Speech tokens: %s", data.report["speech_tokenizer"])
     source = start or new_model(options, data)
     first_rows = [split.rows[0] for split in (data.train, data.eval) if split]
     sample_row, preview_row = first_rows[0], first_rows[-1]

@@ -14,13 +14,14 @@ import numpy as np
 import torch
 
 from data_prep.ernie_sat.masking import Collator, Masking
-from data_prep.ernie_sat.prepare import SAMPLE, DataSettings, PreparedAlignments, prepare
-from data_prep.examples import Sources
+from data_prep.ernie_sat.prepare import SAMPLE, DataSettings, prepare
+from data_prep.prepared import PreparedData
 from modeling.ernie_sat.config import ErnieSatConfig, Features, Stack
-from modeling.ernie_sat.folder import ModelFolder, locate
+from modeling.ernie_sat.folder import ModelFolder
 from modeling.ernie_sat.model import ErnieSat, pack
 from modeling.ernie_sat.phones import new_phone_list
 from modeling.ernie_sat.pictures import draw_mels
+from modeling.ernie_sat.statistics import Statistics
 from modeling.model_source import check_new_shape
 from training.command_line import option
 from training.options import NEW_MODEL_GROUP, TrainingOptions
@@ -31,7 +32,6 @@ from trainyard.errors import UserError
 
 logger = logging.getLogger(__name__)
 _new_model = partial(option, group=NEW_MODEL_GROUP, at_least=1)
-_features = partial(option, group=NEW_MODEL_GROUP, at_least=1)
 _data = partial(option, group="model and data")
 FEATURES = asdict(Features())
 NEW_MODEL = {
@@ -68,13 +68,13 @@ class Options(TrainingOptions):
         None, "Add phones to their frames; upstream does not (default: true)", at_least=None
     )
 
-    sample_rate: int | None = _features(None, "Audio is resampled to this (default: 24000)", at_most=192000)
-    n_fft: int | None = _features(None, "Size of the Fourier transform (default: 2048)", at_most=2**15)
-    hop_length: int | None = _features(None, "Samples per frame (default: 300)")
-    win_length: int | None = _features(None, "Samples in the Hann window (default: 1200)")
-    n_mels: int | None = _features(None, "Mel bins (default: 80)", at_most=512)
-    fmin: float | None = _features(None, "Lowest frequency (default: 80)", at_least=0)
-    fmax: float | None = _features(None, "Highest frequency (default: 7600)")
+    sample_rate: int | None = _new_model(None, "Audio is resampled to this (default: 24000)", at_most=192000)
+    n_fft: int | None = _new_model(None, "Size of the Fourier transform (default: 2048)", at_most=2**15)
+    hop_length: int | None = _new_model(None, "Samples per frame (default: 300)")
+    win_length: int | None = _new_model(None, "Samples in the Hann window (default: 1200)")
+    n_mels: int | None = _new_model(None, "Mel bins (default: 80)", at_most=512)
+    fmin: float | None = _new_model(None, "Lowest frequency (default: 80)", at_least=0)
+    fmax: float | None = _new_model(None, "Highest frequency (default: 7600)")
 
     @classmethod
     def defaults_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -102,16 +102,43 @@ def new_config(options: Any) -> ErnieSatConfig:
     return config
 
 
-def fit_to_data(source: ModelFolder, data: PreparedAlignments, trains: bool) -> None:
+def open_source(options: Options) -> ModelFolder:
+    source = ModelFolder.open(options.model) if options.model else ModelFolder(new_config(options), phones=[])
+    if options.text_masking is not None:
+        source.config.text_masking = options.text_masking
+    if options.dropout is not None:
+        source.config.set_dropout(options.dropout)
+    if source.config.text_masking and (options.mlm_prob == 1 or options.mean_phn_span == 0):
+        raise UserError(
+            "--text_masking hides phones that are heard, so it needs --mlm_prob below 1 and --mean_phn_span"
+        )
+    return source
+
+
+def data_settings(options: Options, source: ModelFolder) -> DataSettings:
+    return DataSettings.from_options(
+        options,
+        lambda: SAMPLE,
+        features=source.config.features,
+        alignments=options.alignments,
+        lexicon=options.lexicon,
+        cut_sil=options.cut_sil,
+        max_seconds=options.max_seconds,
+        known_phones=source.phones,
+    )
+
+
+def fit_to_data(source: ModelFolder, data: PreparedData, trains: bool) -> None:
+    measured = Statistics.load(data.folder, source.config.features.n_mels)
     if source.statistics.mel is None:
         if source.weights_file:
             logger.warning("--model has no speech_stats.npy, so the mel is standardised by this data's own statistics")
-        source.statistics.mel = data.statistics.mel
+        source.statistics.mel = measured.mel
     if not source.weights_file:
-        source.phones = new_phone_list(data.statistics.durations)
-    elif trains and (added := source.add_phones(list(data.statistics.durations))):
+        source.phones = new_phone_list(measured.durations)
+    elif trains and (added := source.add_phones(list(measured.durations))):
         logger.warning("The model gets %d new, untrained phone(s): %s", len(added), " ".join(added))
-    source.statistics.durations.update(data.statistics.durations)
+    source.statistics.durations.update(measured.durations)
 
 
 def build_model(source: ModelFolder, options: Options) -> ErnieSat:
@@ -132,31 +159,9 @@ def preview(source: ModelFolder, collator: Collator, row: dict[str, Any], weight
 
 def main(run: Run[Options]) -> None:
     options = run.options
-    if model_name := options.model:
-        source = run.fetch(lambda: ModelFolder.open(locate(model_name)))
-    else:
-        source = ModelFolder(new_config(options), phones=[])
-    config = source.config
-    if options.text_masking is not None:
-        config.text_masking = options.text_masking
-    if options.dropout is not None:
-        config.set_dropout(options.dropout)
-    if config.text_masking and (options.mlm_prob == 1 or options.mean_phn_span == 0):
-        raise UserError(
-            "--text_masking hides phones that are heard, so it needs --mlm_prob below 1 and --mean_phn_span"
-        )
-
-    settings = DataSettings(
-        Sources.from_options(options, lambda: SAMPLE),
-        config.features,
-        options.alignments,
-        options.lexicon,
-        options.cut_sil,
-        options.max_seconds,
-        known_phones=source.phones,
-    )
-    folder = run.prepare(lambda: prepare(settings, options.cache_dir, options.preprocessing_num_workers))
-    data = PreparedAlignments.open(folder, config.features)
+    source = run.fetch(lambda: open_source(options))
+    config, workers = source.config, options.preprocessing_num_workers
+    data = PreparedData.open(run.prepare(lambda: prepare(data_settings(options, source), options.cache_dir, workers)))
     fit_to_data(source, data, trains=not options.eval_only)
     collator = Collator(source, Masking(options.mlm_prob, options.mean_phn_span, config.text_masking))
     shown = data.eval.rows[int(np.argsort(data.eval.lengths)[len(data.eval.lengths) * 3 // 4])] if data.eval else {}

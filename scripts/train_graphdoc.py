@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-from data_prep.examples import PreparedData, Sources
 from data_prep.graphdoc.collator import Augmentation, Collator
 from data_prep.graphdoc.prepare import DataSettings, prepare
 from data_prep.graphdoc.sample import sample_folder
+from data_prep.prepared import PreparedData
 from modeling.graphdoc.config import TERMS, GraphDocConfig
-from modeling.graphdoc.folder import ModelFolder, locate
+from modeling.graphdoc.folder import ModelFolder
 from modeling.graphdoc.heads import GraphDoc
 from modeling.graphdoc.metrics import entity_scores
 from modeling.graphdoc.sentences import NGRAMS, locate_encoder
@@ -106,7 +106,7 @@ class Options(TrainingOptions):
 
 def open_source(options: Any) -> ModelFolder:
     if options.model:
-        return ModelFolder.open(locate(options.model))
+        return ModelFolder.open(options.model)
     encoders = [locate_encoder(name) for name in options.sentence_encoder or [NGRAMS]]
     shape = (options.hidden_size, options.num_hidden_layers, options.num_attention_heads, options.intermediate_size)
     config = GraphDocConfig(encoders, 0, *shape, options.neighbours, dropout=0.0, image_size=options.image_size)
@@ -131,9 +131,14 @@ def choose_task(options: Options, config: GraphDocConfig) -> str:
 
 def data_settings(options: Options, config: GraphDocConfig, task: str) -> DataSettings:
     classes_of = {"label": "regions", "classify": "pages", "pretrain": "pages" if options.dtc_weight else None}[task]
-    sources = Sources.from_options(options, partial(sample_folder, options.cache_dir))
-    image_size = config.image_size if config.backbone else None
-    return DataSettings(sources, config.sentence_encoders, classes_of, image_size, options.ocr_language)
+    return DataSettings.from_options(
+        options,
+        partial(sample_folder, options.cache_dir),
+        sentence_encoders=config.sentence_encoders,
+        classes_of=classes_of,
+        image_size=config.image_size if config.backbone else None,
+        ocr_language=options.ocr_language,
+    )
 
 
 def build_model(source: ModelFolder, options: Options) -> GraphDoc:

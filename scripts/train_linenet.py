@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from PIL import Image
 
-from data_prep.examples import PreparedData, Sources
 from data_prep.linenet import wireframe_config
 from data_prep.linenet.collator import Augmentation, Collator, opened
-from data_prep.linenet.prepare import prepare
+from data_prep.linenet.prepare import DataSettings, prepare
 from data_prep.linenet.sample import sample_folder
+from data_prep.prepared import PreparedData
 from modeling.image_backbone import STRIDE, BackboneConfig, locate_weights
 from modeling.linenet.boxes import BOX_TERMS
 from modeling.linenet.config import LineNetConfig
@@ -144,6 +144,10 @@ def open_source(options: Any) -> ModelFolder:
     return source
 
 
+def data_settings(options: Options, config: LineNetConfig) -> DataSettings:
+    return DataSettings.from_options(options, partial(sample_folder, options.cache_dir), image_size=config.image_size)
+
+
 def build_model(source: ModelFolder, options: Options) -> LineNet:
     model = source.build_model()
     model.backbone.recompute = options.gradient_checkpointing
@@ -184,13 +188,8 @@ def preview(config: LineNetConfig, rows: Any, weights: Weights) -> dict[str, tor
 def main(run: Run[Options]) -> None:
     options = run.options
     source = run.fetch(lambda: open_source(options))
-    config = source.config
-
-    def prepare_data() -> Any:
-        sources = Sources.from_options(options, partial(sample_folder, options.cache_dir))
-        return prepare(sources, config.image_size, options.cache_dir, options.preprocessing_num_workers)
-
-    data = PreparedData.open(run.prepare(prepare_data))
+    config, workers = source.config, options.preprocessing_num_workers
+    data = PreparedData.open(run.prepare(lambda: prepare(data_settings(options, config), options.cache_dir, workers)))
     loss_weights = options.loss_weights | dict.fromkeys(BOX_TERMS if config.box_branch else (), 1.0)
     task = Task(
         train=Split.of(data.train),

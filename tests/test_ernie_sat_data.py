@@ -13,10 +13,11 @@ from hypothesis import strategies as st
 from data_prep.ernie_sat.alignment import Timed, fitted, with_named_pauses
 from data_prep.ernie_sat.lexicon import Lexicon
 from data_prep.ernie_sat.masking import log_mel_of
-from data_prep.ernie_sat.prepare import SAMPLE, DataSettings, PreparedAlignments, prepare
+from data_prep.ernie_sat.prepare import SAMPLE, DataSettings, prepare
 from data_prep.ernie_sat.textgrid import read_textgrid
-from data_prep.examples import Sources
+from data_prep.prepared import PreparedData
 from modeling.ernie_sat.config import Features
+from modeling.ernie_sat.statistics import Statistics
 from tests.aligned_files import PHONES, textgrid, write_aligned
 from tests.speech_files import write_jsonl
 from trainyard.errors import DataError, UserError
@@ -26,8 +27,8 @@ LINE = "one|speaker|sil 16 B 8 IY1 16 sp 8 ʃ 8 sp 16 AA1 16 sp 3 sil 5\n"
 
 
 def prepared(source, eval_data=(), skip=False, eval_ratio=0, **options):
-    sources = Sources([str(source)], [*map(str, eval_data)], eval_ratio, skip_bad_rows=skip)
-    return PreparedAlignments.open(prepare(DataSettings(sources, **options), None, 2), Features())
+    settings = DataSettings([str(source)], [*map(str, eval_data)], eval_ratio, skip_bad_rows=skip, **options)
+    return PreparedData.open(prepare(settings, None, 2))
 
 
 def aligned(data):
@@ -88,16 +89,17 @@ def test_raw_and_norm_dumps_that_have_moved(tmp_path):
         data = prepared(tmp_path / "dump" / source)
         assert aligned(data) == EXPECTED and "already" in data.report["train"]["left_out"][0]["reason"]
         np.testing.assert_allclose(log_mel_of(data.train.rows[0]), log_mel, atol=1e-5)
-        np.testing.assert_allclose(data.statistics.mel, statistics, atol=1e-4)
+        np.testing.assert_allclose(Statistics.load(data.folder, 80).mel, statistics, atol=1e-4)
 
 
 def test_statistics_come_from_the_training_rows_alone(tmp_path):
     for index in range(4):
         write_aligned(tmp_path, f"clip{index}", hertz=300 * (index + 1), phones=[(f"p{index}", 1.2)])
     data = prepared(tmp_path, eval_ratio=0.25)
-    torch.testing.assert_close(data.statistics.mel[0], torch.cat([*map(log_mel_of, data.train.rows)]).mean(0))
+    measured = Statistics.load(data.folder, 80)
+    torch.testing.assert_close(measured.mel[0], torch.cat([*map(log_mel_of, data.train.rows)]).mean(0))
     ((unseen,),) = data.eval.rows["phones"]
-    assert len(data.statistics.durations) == 3 and unseen in data.report["eval"]["notes"][0]["note"]
+    assert len(measured.durations) == 3 and unseen in data.report["eval"]["notes"][0]["note"]
 
 
 def test_each_fault_is_named(tmp_path):

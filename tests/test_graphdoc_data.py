@@ -12,10 +12,10 @@ from PIL import Image, ImageDraw, ImageFont
 
 from data_prep import images
 from data_prep.cache import ignore
-from data_prep.examples import PreparedData, Sources
 from data_prep.graphdoc.json_formats import from_json
 from data_prep.graphdoc.pages import find_pages, read_page
 from data_prep.graphdoc.prepare import DataSettings, prepare
+from data_prep.prepared import PreparedData
 from data_prep.rows import BadRow
 from trainyard.errors import DataError
 
@@ -70,7 +70,9 @@ def only_page(folder):
 
 
 def prepared(folder, classes_of="regions", **sources):
-    data = DataSettings(Sources([str(folder)], eval_ratio=0, **sources), ["ngrams"], classes_of, 32)
+    data = DataSettings(
+        [str(folder)], eval_ratio=0, sentence_encoders=["ngrams"], classes_of=classes_of, image_size=32, **sources
+    )
     return PreparedData.open(prepare(data, None, 1))
 
 

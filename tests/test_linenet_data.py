@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from data_prep import images
-from data_prep.examples import PreparedData, Sources
 from data_prep.linenet.collator import Augmentation, opened
 from data_prep.linenet.formats import from_record
-from data_prep.linenet.prepare import prepare
+from data_prep.linenet.prepare import DataSettings, prepare
+from data_prep.prepared import PreparedData
 from data_prep.rows import BadRow
 from modeling.image_backbone import BackboneConfig
 from modeling.linenet.config import LineNetConfig
@@ -56,7 +56,7 @@ def write(folder, image, label, content):
 
 
 def prepared(folder, **sources):
-    return PreparedData.open(prepare(Sources([str(folder)], **sources), (80, 40), None, 1))
+    return PreparedData.open(prepare(DataSettings([str(folder)], image_size=(80, 40), **sources), None, 1))
 
 
 def lines_of(row):

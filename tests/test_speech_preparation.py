@@ -8,8 +8,9 @@ import soundfile
 import torch
 from transformers import WhisperFeatureExtractor
 
-from data_prep.cosyvoice.prepare import SAMPLE, DataSettings, PreparedSpeech, prepare
+from data_prep.cosyvoice.prepare import SAMPLE, DataSettings, prepare
 from data_prep.cosyvoice.screening import Filters
+from data_prep.prepared import PreparedData
 from data_prep.speech.audio import Clip
 from modeling.cosyvoice.codec import MelCodec, stacked_frames
 from modeling.cosyvoice.folder import ModelFolder
@@ -21,7 +22,7 @@ from trainyard.errors import DataError, UserError
 
 def prepared(data, model=None, workers=2, cache=None, **settings):
     settings = DataSettings([str(data)], [], **{"eval_ratio": 0, "codec_size": 16, **settings})
-    return PreparedSpeech.open(prepare(settings, model and ModelFolder.open(model), cache, workers))
+    return PreparedData.open(prepare(settings, model and ModelFolder.open(model), cache, workers))
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from tests.launching import LLM, assert_same_run, run
+from tests.launching import COSYVOICE, GOLDEN, LLM, ROWS, assert_same_run, run
 from tests.tiny_llms import save_model, uneven_chats, write_rows
 from training import cpu_tuning
 
@@ -44,18 +44,15 @@ def count_compilations(note, _rank):
     torch.compile = partial(torch.compile, backend=lambda graph, _inputs: note.touch() or graph)
 
 
-def test_compiled_layers_train_alike(tmp_path):
-    data = {
-        "model": save_model(tmp_path / "model", "llama"),
-        "train_data": write_rows(tmp_path / "rows.jsonl", uneven_chats()),
-    }
-    settings = {**data, "max_steps": 3, "global_batch_size": 3, "report_to": "none"}
-    compiled = run(
-        LLM,
-        tmp_path / "compiled",
-        torch_compile=True,
-        before=partial(count_compilations, tmp_path / "note"),
-        **settings,
-    )
+@pytest.mark.parametrize("script", [LLM, COSYVOICE])
+def test_compiled_layers_train_alike(script, tmp_path):
+    settings = {"max_steps": 3, "global_batch_size": 3, "report_to": "none"}
+    if script == LLM:
+        rows = write_rows(tmp_path / "rows.jsonl", uneven_chats())
+        settings.update(model=save_model(tmp_path / "model", "llama"), train_data=rows)
+    else:
+        settings.update(model=GOLDEN / "model", train_data=ROWS)
+    noting = partial(count_compilations, tmp_path / "note")
+    compiled = run(script, tmp_path / "compiled", torch_compile=True, before=noting, **settings)
     assert (tmp_path / "note").exists()
-    assert_same_run(compiled, run(LLM, tmp_path / "plain", **settings), 1e-4)
+    assert_same_run(compiled, run(script, tmp_path / "plain", **settings), 1e-4)

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from data_prep.cosyvoice.prepare import PreparedSpeech
+from data_prep.prepared import PreparedData
 from modeling.cosyvoice.folder import ModelFolder
 from modeling.cosyvoice.synthesis import speak
 from tests.launching import COSYVOICE, ERNIE_SAT, GRAPHDOC, LINENET, LLM, PREFERENCE, ROOT, run
@@ -33,7 +33,7 @@ def test_a_final_speaks_and_listens_as_it_did():
 
 
 def test_prepared_data_opens():
-    data = PreparedSpeech.open(STORED / "prepared")
+    data = PreparedData.open(STORED / "prepared")
     rows = [json.loads(line)["speech_tokens"] for line in (STORED / "rows.jsonl").read_text().splitlines()]
     assert sorted(row["speech_tokens"] for split in (data.train, data.eval) for row in split.rows) == sorted(rows)
 

@@ -5,16 +5,17 @@ import dataclasses
 import difflib
 import logging
 import math
+import sys
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import jsonargparse
 import yaml
 
-from trainyard.errors import UserError
+from trainyard.errors import UserError, exit_on_explained_error
 from trainyard.shipped import find_file, shipped_names
 from trainyard.text_files import read_text
 
@@ -113,6 +114,12 @@ def parse(options_class: type[Options], arguments: Sequence[str], description: s
     return build(options_class, read_given(options_class, arguments, description))
 
 
+def run_command(options_class: type[Options], main: Callable[[Options], None], description: str | None) -> None:
+    """Calls the `main` of a script that has no run folder."""
+    with exit_on_explained_error():
+        main(parse(options_class, sys.argv[1:], description or ""))
+
+
 def _absolute_if_present(name: str, value: str) -> str:
     if not value:
         raise UserError(f"--{name} is empty")
@@ -135,7 +142,7 @@ def without_none(hint: Any) -> Any:
 
 def _build_parser(options_class: type, description: str) -> jsonargparse.ArgumentParser:
     parser = jsonargparse.ArgumentParser(
-        description=description,
+        description=description.partition("\n")[0],
         usage="%(prog)s [--config FILE] [--OPTION VALUE ...]",
         exit_on_error=False,
         allow_abbrev=False,

@@ -15,7 +15,7 @@ _MOST_GRAPHS = 32  # training and evaluation, kinds of layer, adapters on and of
 class CompilingOptions(TrainingOptions):
     torch_compile: bool = option(
         False,
-        "Compile the decoder's blocks: much faster on a GPU, after a slow start",
+        "Compile the decoder's blocks, for a long run on a GPU",
         group=LAYOUT_GROUP,
         sets_course=False,
     )

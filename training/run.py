@@ -127,7 +127,7 @@ def run_script(options_class: type[Options], main: Callable[[Run[Options]], None
     stop = StopRequests()
     output_dir = flag_value(arguments, "--output_dir")
     try:
-        options, deepspeed = resolve_options(options_class, arguments, script, (description or "").partition("\n")[0])
+        options, deepspeed = resolve_options(options_class, arguments, script, description or "")
         output_dir = options.output_dir
         check_launch()
         check_trackers(options.report_to)

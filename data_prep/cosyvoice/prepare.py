@@ -7,18 +7,19 @@ from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
 
 from data_prep import cache
+from data_prep.cache import Watch
 from data_prep.cosyvoice.screening import Filters, Screen
 from data_prep.cosyvoice.token_source import Choice, TokenSource
 from data_prep.holdout import content_key, hold_out
-from data_prep.parallel import Workers, start_workers
-from data_prep.prepared import REPORT, SPLITS, PreparedSplit, SplitWriter, open_split, read_report
+from data_prep.parallel import Workers
+from data_prep.prepared import SPLITS, SplitWriter
+from data_prep.preparing import Report, Sources, prepare_once
 from data_prep.rows import (
     BadRow,
     LeftOut,
@@ -26,17 +27,14 @@ from data_prep.rows import (
     SplitReport,
     check_reports,
     length_statistics,
-    log_summary,
 )
 from data_prep.speech.corpus import read_corpus
 from data_prep.speech.utterance import Utterance
-from modeling.cosyvoice.codec import FILE_NAME as CODEC_FILE
 from modeling.cosyvoice.codec import MelCodec, stacked_frames
 from modeling.cosyvoice.config import BUILT_IN_CODEC, CODES_PER_SECOND
 from modeling.cosyvoice.folder import ModelFolder
 from modeling.cosyvoice.official_tokenizer import OfficialSpeechTokenizer
 from modeling.cosyvoice.text_tokenizer import byte_tokenizer, encode_text
-from trainyard import durable
 from trainyard.errors import DataError
 
 logger = logging.getLogger(__name__)
@@ -49,12 +47,7 @@ _CHUNK = 16
 
 
 @dataclass
-class DataSettings:
-    train_data: list[str]
-    eval_data: list[str]
-    eval_ratio: float = 0.05
-    seed: int = 42
-    skip_bad_rows: bool = False
+class DataSettings(Sources):
     filters: Filters = Filters()
     speech_token_source: Choice = "auto"
     codec_size: int = 1024
@@ -62,42 +55,18 @@ class DataSettings:
     """For a new model whose data brings tokens."""
 
 
-@dataclass
-class PreparedSpeech:
-    train: PreparedSplit | None
-    eval: PreparedSplit | None
-    report: dict[str, Any]
-    codec: MelCodec | None
-    """The one that was fitted for a new model."""
-
-    @classmethod
-    def open(cls, folder: Path) -> "PreparedSpeech":
-        train, evaluation = (open_split(folder, name) for name in SPLITS)
-        report = read_report(folder)
-        return cls(train, evaluation, report, MelCodec.load(folder) if (folder / CODEC_FILE).exists() else None)
-
-
 def prepare(settings: DataSettings, model: ModelFolder | None, cache_dir: str | None, workers: int | None) -> Path:
-    """The folder of prepared data, from the cache if nothing has changed."""
+    """For a new model on audio, the folder also holds the codec that was fitted."""
     identity = {"format": FORMAT_VERSION, **asdict(settings)}
     if model:
         text_tokenizer = hashlib.sha256(model.text_tokenizer.to_str().encode()).hexdigest()
         codes = [model.config.speech_tokenizer, model.config.speech_token_size, model.onnx_file is not None]
         identity["model"] = [text_tokenizer, *codes]
-    root = cache.cache_root(cache_dir)
 
-    def build(folder: Path, watch: cache.Watch) -> None:
-        logger.info("Preparing the data")
-        with start_workers(workers) as pool:
-            _Preparation(settings, model, pool, root).write(folder, watch)
+    def write(folder: Path, watch: Watch, pool: Workers) -> Report:
+        return _Preparation(settings, model, pool, cache.cache_root(cache_dir)).write(folder, watch)
 
-    folder = cache.cached(root, "cosyvoice", identity, build)
-    report = read_report(folder)
-    logger.info("Prepared data is in %s; speech tokens: %s", folder, report["speech_tokenizer"])
-    for split in SPLITS:
-        if split in report:
-            log_summary(split, report[split])
-    return folder
+    return prepare_once("cosyvoice", identity, write, cache_dir, workers)
 
 
 @dataclass
@@ -120,10 +89,9 @@ class _Preparation:
         self._text_tokenizer = model.text_tokenizer if model else byte_tokenizer()
         self._reports = {split: SplitReport() for split in SPLITS}
 
-    def write(self, folder: Path, watch: cache.Watch) -> None:
+    def write(self, folder: Path, watch: Watch) -> Report:
         settings = self._settings
-        given = {"train": settings.train_data, "eval": settings.eval_data}
-        scans = {split: self._screen(split, sources, watch) for split, sources in given.items() if sources}
+        scans = {split: self._screen(split, sources, watch) for split, sources in settings.by_split.items() if sources}
         check_reports(self._reports, scans, settings.skip_bad_rows)
         if "eval" not in scans:
             train = scans["train"]
@@ -139,10 +107,9 @@ class _Preparation:
         splits = {name: split.as_dict() for name, split in self._reports.items() if split.rows_kept or split.left_out}
         if "eval" in splits:
             splits["eval"]["held_out_from_train_data"] = "eval" not in scans
-        report = {**splits, "speech_tokenizer": self._source.identity, "rows_by_token_source": tokens_from}
-        durable.write_json(folder / REPORT, report)
+        return {**splits, "speech_tokenizer": self._source.identity, "rows_by_token_source": tokens_from}
 
-    def _screen(self, split: str, sources: list[str], watch: cache.Watch) -> _Scan:
+    def _screen(self, split: str, sources: list[str], watch: Watch) -> _Scan:
         settings, source, report = self._settings, self._source, self._reports[split]
         codes = self._model.config.speech_token_size if self._model else settings.speech_token_size
         limit = OfficialSpeechTokenizer.max_seconds if source.onnx_file else float("inf")

@@ -1,34 +1,31 @@
 """Users' recordings in; log-mel frames, phones and their durations out, with the statistics of the training rows."""
 
-import logging
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import torch
 
-from data_prep import cache
+from data_prep.cache import Watch
 from data_prep.ernie_sat.aligner import Aligner
 from data_prep.ernie_sat.alignment import DOUBTFUL, Timed, fitted, in_frames, with_named_pauses
 from data_prep.ernie_sat.corpus import Recording, Stored, parse_durations, read_recordings
 from data_prep.ernie_sat.dumps import Dumped, DumpReader, find_dump
 from data_prep.ernie_sat.masking import log_mel_of
 from data_prep.ernie_sat.textgrid import read_textgrid
-from data_prep.examples import Example, Sources, log_report, open_splits, write_splits
-from data_prep.parallel import Workers, start_workers
-from data_prep.prepared import REPORT, PreparedSplit, read_report
+from data_prep.examples import Example, write_splits
+from data_prep.parallel import Workers
+from data_prep.prepared import PreparedSplit, open_splits
+from data_prep.preparing import Report, Sources, prepare_once
 from data_prep.rows import BadRow, LeftOut
 from modeling.ernie_sat.config import MAX_PHONES, MAX_POSITIONS, PAUSES, SILENCE, Features
 from modeling.ernie_sat.phones import UNKNOWN, spelled_as_in
 from modeling.ernie_sat.statistics import Statistics
-from trainyard import durable
 from trainyard.errors import UserError
 
-logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 SAMPLE = Path(__file__).parents[1] / "samples" / "speech" / "durations.txt"
 _SCHEMA = pa.schema(
@@ -43,8 +40,7 @@ _LEAST_DEVIATION = 1e-2  # for a bin that is always at the floor
 
 
 @dataclass
-class DataSettings:
-    sources: Sources
+class DataSettings(Sources):
     features: Features = Features()
     alignments: list[str] = field(default_factory=list)
     lexicon: list[str] = field(default_factory=list)
@@ -54,27 +50,13 @@ class DataSettings:
     """Those of the model that the run starts from."""
 
 
-@dataclass
-class PreparedAlignments:
-    train: PreparedSplit | None
-    eval: PreparedSplit | None
-    report: dict[str, Any]
-    statistics: Statistics
-
-    @classmethod
-    def open(cls, folder: Path, features: Features) -> "PreparedAlignments":
-        return cls(*open_splits(folder), read_report(folder), Statistics.load(folder, features.n_mels))
-
-
 def prepare(settings: DataSettings, cache_dir: str | None, workers: int | None) -> Path:
-    """The folder of prepared data, from the cache if nothing has changed."""
+    """The folder also holds the `Statistics`."""
 
-    def build(folder: Path, watch: cache.Watch) -> None:
-        logger.info("Preparing the data")
+    def write(folder: Path, watch: Watch, pool: Workers) -> Report:
         for path in settings.lexicon:
             watch(Path(path))
-        with start_workers(workers) as pool:
-            report = write_splits(folder, _SCHEMA, settings.sources, partial(_Reader(settings, pool).read, watch=watch))
+        report = write_splits(folder, _SCHEMA, settings, partial(_Reader(settings, pool).read, watch=watch))
         train, evaluation = open_splits(folder)
         measured = train or evaluation
         assert measured
@@ -83,13 +65,9 @@ def prepare(settings: DataSettings, cache_dir: str | None, workers: int | None) 
         if evaluation:
             known = {*settings.known_phones, *(statistics.durations if train else ())}
             report["eval"]["notes"] += _unknown_phones(evaluation, known)
-        durable.write_json(folder / REPORT, report)
+        return report
 
-    folder = cache.cached(
-        cache.cache_root(cache_dir), "ernie_sat", {"format": FORMAT_VERSION, **asdict(settings)}, build
-    )
-    log_report(folder)
-    return folder
+    return prepare_once("ernie_sat", {"format": FORMAT_VERSION, **asdict(settings)}, write, cache_dir, workers)
 
 
 class _Reader:
@@ -98,7 +76,7 @@ class _Reader:
         self._known_phones = set(settings.known_phones)
         self._aligner: Aligner | None = None
 
-    def read(self, source: Path, watch: cache.Watch) -> Iterator[Example | LeftOut]:
+    def read(self, source: Path, watch: Watch) -> Iterator[Example | LeftOut]:
         def rows() -> Iterator[Recording | Dumped | LeftOut]:
             if index := find_dump(source):
                 yield from DumpReader(index, self._features.n_mels, watch)

@@ -1,6 +1,5 @@
 """Users' pages in; boxes, sentence vectors, labels and small images out."""
 
-import logging
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -8,18 +7,18 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from data_prep import cache, images
-from data_prep.examples import Example, Sources, log_report, open_splits, write_splits
+from data_prep import images
+from data_prep.cache import Watch
+from data_prep.examples import Example, write_splits
 from data_prep.graphdoc import tesseract
 from data_prep.graphdoc.pages import PageFiles, find_pages, read_page
-from data_prep.parallel import start_workers
-from data_prep.prepared import REPORT, SPLITS, open_split
+from data_prep.parallel import Workers
+from data_prep.prepared import SPLITS, open_split, open_splits
+from data_prep.preparing import Report, Sources, prepare_once
 from data_prep.rows import BadRow, LeftOut
 from modeling.graphdoc.sentences import NGRAMS, SentenceEncoder, encoder_files
-from trainyard import durable
 from trainyard.errors import DataError, UserError
 
-logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 _SCHEMA = pa.schema(
     {
@@ -34,9 +33,8 @@ _SCHEMA = pa.schema(
 _NOT_CLASSES = {"train", "test", "val", "valid", "validation", "dev", "images", "training_data", "testing_data"}
 
 
-@dataclass
-class DataSettings:
-    sources: Sources
+@dataclass(kw_only=True)
+class DataSettings(Sources):
     sentence_encoders: list[str]
     classes_of: str | None = None
     """`regions`, `pages`, or None for unlabelled data."""
@@ -46,21 +44,17 @@ class DataSettings:
 
 
 def prepare(settings: DataSettings, cache_dir: str | None, workers: int | None) -> Path:
-    """The folder of prepared data, from the cache if nothing has changed."""
-
-    def build(folder: Path, watch: cache.Watch) -> None:
-        logger.info("Preparing the data")
+    def write(folder: Path, watch: Watch, pool: Workers) -> Report:
         for name in settings.sentence_encoders:
             for file in () if name == NGRAMS else encoder_files(Path(name)):
                 watch(file)
         tesseract.check_language(settings.ocr_language)
         encoder = SentenceEncoder(settings.sentence_encoders)
-        with start_workers(workers) as pool:
 
-            def read(source: Path) -> Iterator[Example | LeftOut]:
-                return pool.map(partial(_example, settings, encoder), find_pages(source, watch))
+        def read(source: Path) -> Iterator[Example | LeftOut]:
+            return pool.map(partial(_example, settings, encoder), find_pages(source, watch))
 
-            report = write_splits(folder, _SCHEMA, settings.sources, read)
+        report = write_splits(folder, _SCHEMA, settings, read)
         for name, split in zip(SPLITS, open_splits(folder), strict=True):
             if split:
                 report[name]["mended_boxes"] = sum(split.rows["mended_boxes"])
@@ -68,12 +62,10 @@ def prepare(settings: DataSettings, cache_dir: str | None, workers: int | None) 
         report["classes"] = sorted({name for names in whole.rows["classes"] for name in names}) if whole else []
         if whole and settings.classes_of:
             _check_classes(report["classes"], settings.classes_of)
-        durable.write_json(folder / REPORT, {**report, "sentence_size": encoder([""]).shape[1]})
+        return {**report, "sentence_size": encoder([""]).shape[1]}
 
     identity = {"format": FORMAT_VERSION, **asdict(settings), "tesseract": tesseract.is_installed()}
-    folder = cache.cached(cache.cache_root(cache_dir), "graphdoc", identity, build)
-    log_report(folder)
-    return folder
+    return prepare_once("graphdoc", identity, write, cache_dir, workers)
 
 
 def _check_classes(classes: list[str], classes_of: str) -> None:

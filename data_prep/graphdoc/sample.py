@@ -36,7 +36,7 @@ def sample_folder(cache_dir: str | None) -> Path:
     def build(folder: Path, _: cache.Watch) -> None:
         write_forms(folder / "forms", _FORMS_PER_CLASS)
 
-    return cache.cached(cache.cache_root(cache_dir), "forms", {"version": _VERSION}, build) / "forms"
+    return cache.cached(cache_dir, "forms", {"version": _VERSION}, build) / "forms"
 
 
 def write_forms(folder: Path, per_class: int) -> None:

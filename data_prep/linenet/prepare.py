@@ -2,22 +2,22 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from data_prep import cache, images
-from data_prep.examples import Example, Sources, log_report, write_splits
+from data_prep import images
+from data_prep.cache import Watch
+from data_prep.examples import Example, write_splits
 from data_prep.linenet.collator import with_room_to_zoom
-from data_prep.linenet.sources import Labelled, find_labelled, with_own_splits
+from data_prep.linenet.sources import Labelled, find_labelled, own_splits
 from data_prep.linenet.targets import parts_inside
-from data_prep.parallel import start_workers
-from data_prep.prepared import REPORT
+from data_prep.parallel import Workers
+from data_prep.preparing import Report, Sources, prepare_once
 from data_prep.rows import BadRow, LeftOut
-from trainyard import durable
 
 logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
@@ -25,25 +25,24 @@ MAX_SEGMENTS = 5000
 _SCHEMA = pa.schema({"id": pa.string(), "image": pa.large_binary(), "segments": pa.binary()})
 
 
-def prepare(sources: Sources, input_size: tuple[int, int], cache_dir: str | None, workers: int | None) -> Path:
-    """The folder of prepared data, from the cache if nothing has changed."""
-    sources = with_own_splits(sources)
-    if sources.train_data and sources.eval_data:
-        logger.info("Training on %s, and evaluating on %s", ", ".join(sources.train_data), ", ".join(sources.eval_data))
+@dataclass(kw_only=True)
+class DataSettings(Sources):
+    image_size: tuple[int, int]
 
-    def build(folder: Path, watch: cache.Watch) -> None:
-        logger.info("Preparing the data")
-        with start_workers(workers) as pool:
 
-            def read(source: Path) -> Iterator[Example | LeftOut]:
-                return pool.map(partial(_example, input_size), find_labelled(source, watch))
+def prepare(settings: DataSettings, cache_dir: str | None, workers: int | None) -> Path:
+    train_data, eval_data = own_splits(settings)
+    settings = replace(settings, train_data=train_data, eval_data=eval_data)
+    if train_data and eval_data:
+        logger.info("Training on %s, and evaluating on %s", ", ".join(train_data), ", ".join(eval_data))
 
-            durable.write_json(folder / REPORT, write_splits(folder, _SCHEMA, sources, read))
+    def write(folder: Path, watch: Watch, pool: Workers) -> Report:
+        def read(source: Path) -> Iterator[Example | LeftOut]:
+            return pool.map(partial(_example, settings.image_size), find_labelled(source, watch))
 
-    identity = {"format": FORMAT_VERSION, "size": input_size, **asdict(sources)}
-    folder = cache.cached(cache.cache_root(cache_dir), "linenet", identity, build)
-    log_report(folder)
-    return folder
+        return write_splits(folder, _SCHEMA, settings, read)
+
+    return prepare_once("linenet", {"format": FORMAT_VERSION, **asdict(settings)}, write, cache_dir, workers)
 
 
 def _example(input_size: tuple[int, int], found: Labelled | LeftOut) -> Example | LeftOut:

@@ -17,7 +17,7 @@ def sample_folder(cache_dir: str | None) -> Path:
     def build(folder: Path, _: cache.Watch) -> None:
         write_scenes(folder / "scenes", _SCENES, seed=0)
 
-    return cache.cached(cache.cache_root(cache_dir), "scenes", {"version": _VERSION}, build) / "scenes"
+    return cache.cached(cache_dir, "scenes", {"version": _VERSION}, build) / "scenes"
 
 
 def write_scenes(folder: Path, count: int, seed: int) -> None:

@@ -8,9 +8,9 @@ from pathlib import Path, PurePosixPath
 
 from data_prep import images, tables
 from data_prep.cache import Watch
-from data_prep.examples import Sources
 from data_prep.folders import files_below
 from data_prep.linenet.formats import Labels, from_npz, from_record
+from data_prep.preparing import Sources
 from data_prep.rows import BadRow, LeftOut
 from trainyard.errors import DataError, UserError
 
@@ -25,7 +25,7 @@ class Labelled:
     labels: Labels
 
 
-def with_own_splits(sources: Sources) -> Sources:
+def own_splits(sources: Sources) -> tuple[list[str], list[str]]:
     """A data set's root stands for its training part, or its validation part, so the two never mix."""
     training, validation = [], []
     for path in map(Path, sources.train_data):
@@ -33,7 +33,7 @@ def with_own_splits(sources: Sources) -> Sources:
         if part != path and (other := _part_of(path, _VALIDATION)) and sources.eval_ratio:
             validation.append(other)
     validation = [_part_of(path, _VALIDATION) or path for path in map(Path, sources.eval_data)] or validation
-    return replace(sources, train_data=[*map(str, training)], eval_data=[*map(str, validation)])
+    return [*map(str, training)], [*map(str, validation)]
 
 
 def _part_of(root: Path, names: tuple[str, ...]) -> Path | None:

@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import json
-import logging
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
@@ -14,7 +13,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from data_prep import cache, tables
+from data_prep import tables
+from data_prep.cache import Watch
 from data_prep.holdout import content_key
 from data_prep.llm import self_cognition
 from data_prep.llm.alignment_encoding import AnswerEncoder, PromptEncoder
@@ -24,14 +24,13 @@ from data_prep.llm.reader import Reader, Row
 from data_prep.llm.records import TextRows
 from data_prep.llm.shapes import Example
 from data_prep.llm.sources import Source, resolve
-from data_prep.parallel import Workers, start_workers
-from data_prep.prepared import REPORT, SPLITS, SplitWriter
+from data_prep.parallel import Workers
+from data_prep.prepared import SPLITS, SplitWriter
+from data_prep.preparing import Report, Sources, prepare_once
 from data_prep.rows import LeftOut, ProgressLog, SplitReport, check_reports, length_statistics, raise_on_malformed
 from modeling.llm.template import ChatTemplate
-from trainyard import durable
 from trainyard.errors import DataError
 
-logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 SKIMMED_BYTES = 2**25
 SAMPLE = Path(__file__).parents[1] / "samples" / "timetable.jsonl"
@@ -42,12 +41,7 @@ _ENCODERS = {"text": Encoder, "prompts": PromptEncoder}
 
 
 @dataclass
-class DataSettings:
-    train_data: list[str]
-    eval_data: list[str] = field(default_factory=list)
-    eval_ratio: float = 0.05
-    seed: int = 42
-    skip_bad_rows: bool = False
+class DataSettings(Sources):
     renames: dict[str, str] = field(default_factory=dict)
     text_rows: TextRows = "line"
     encoding: Encoding = field(default_factory=Encoding)
@@ -61,9 +55,7 @@ class DataSettings:
 def prepare(
     settings: DataSettings, tokenizer: Any, template: ChatTemplate, cache_dir: str | None, workers: int | None
 ) -> Path:
-    """The folder of prepared data, from the cache if nothing has changed."""
-    given = {"train": settings.train_data, "eval": settings.eval_data}
-    sources = {split: [resolve(spelled, split) for spelled in names] for split, names in given.items()}
+    sources = {split: [resolve(spelled, split) for spelled in names] for split, names in settings.by_split.items()}
     if tokenizer.is_fast:
         tokenizer.backend_tokenizer.no_truncation()
         tokenizer.backend_tokenizer.no_padding()
@@ -78,16 +70,14 @@ def prepare(
         "template": template.source,
     }
 
-    def build(folder: Path, watch: cache.Watch) -> None:
-        logger.info("Preparing the data")
+    def write(folder: Path, watch: Watch, pool: Workers) -> Report:
         for source in itertools.chain(*sources.values()):
             for file in source.files:
                 watch(Path(file))
         encoder = _ENCODERS.get(settings.encoding.purpose, AnswerEncoder)(tokenizer, template, settings.encoding)
-        with start_workers(workers) as pool:
-            _Preparation(settings, encoder, pool, folder).write(sources)
+        return _Preparation(settings, encoder, pool, folder).write(sources)
 
-    return cache.cached(cache.cache_root(cache_dir), "llm", identity, build)
+    return prepare_once("llm", identity, write, cache_dir, workers)
 
 
 @dataclass
@@ -110,7 +100,7 @@ class _Preparation:
         self._good_answers = dict.fromkeys(SPLITS, 0)
         self._has_conversations = False
 
-    def write(self, sources: dict[str, list[Source]]) -> None:
+    def write(self, sources: dict[str, list[Source]]) -> Report:
         settings = self._settings
         if not settings.skip_bad_rows:
             self._skim_large_files(sources)
@@ -135,7 +125,7 @@ class _Preparation:
             self._encode(part, writers)
         lengths = {split: writer.close() for split, writer in writers.items()}
         check_reports(self._reports, given, settings.skip_bad_rows)
-        durable.write_json(self._folder / REPORT, self._report(parts, lengths, held_out="eval" not in given))
+        return self._report(parts, lengths, held_out="eval" not in given)
 
     def _skim_large_files(self, sources: dict[str, list[Source]]) -> None:
         """A line that is not JSON, such as the end of a cut download, should not wait for the full check."""
@@ -207,8 +197,8 @@ class _Preparation:
             self._trained_tokens[split] += sum(end - start for side in sides for start, end in side.trained)
             self._good_answers[split] += bool(row.extra.get("label"))
 
-    def _report(self, parts: list[_Part], lengths: dict[str, np.ndarray], held_out: bool) -> dict[str, Any]:
-        report: dict[str, Any] = {}
+    def _report(self, parts: list[_Part], lengths: dict[str, np.ndarray], held_out: bool) -> Report:
+        report: Report = {}
         for split, rows in self._reports.items():
             if rows.rows_kept or rows.left_out:
                 rows.lengths = length_statistics(lengths[split])

@@ -7,7 +7,6 @@ from typing import Any
 
 from data_prep.llm.collator import sides, trained_mask
 from data_prep.prepared import SPLITS
-from data_prep.rows import log_summary
 
 logger = logging.getLogger(__name__)
 _LONGEST_RUN = 600
@@ -34,7 +33,6 @@ def log_data(report: dict[str, Any], first_row: dict[str, Any], tokenizer: Any) 
         if source["rows_not_drawn"] or source["rows_with_repeats"] > source["rows"]:
             logger.info("%(name)s: %(rows_with_repeats)d rows drawn from %(rows)d", source)
     for split in filter(report.__contains__, SPLITS):
-        log_summary(split, report[split])
         if trained := report[split]["trained_tokens"]:
             logger.info("%s: %d examples with %d trained tokens", split, report[split]["examples"], trained)
         if cut := report[split]["cut"]:

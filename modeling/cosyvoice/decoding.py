@@ -10,6 +10,7 @@ from transformers import DynamicCache
 from modeling.cosyvoice.config import Sampling
 from modeling.cosyvoice.layout import lay_out, pack
 from modeling.cosyvoice.model import CosyVoiceLM
+from modeling.devices import on_device
 
 
 def sample_token(logits: torch.Tensor, history: Sequence[int], sampling: Sampling, generator: torch.Generator) -> int:
@@ -38,7 +39,7 @@ def generate(
     config, device = model.config, model.llm_decoder.weight.device
     least, most = (int(ratio * len(text)) for ratio in config.speech_per_text_token)
     prefix = pack([lay_out([*prompt_text, *text], prompt_speech, False, config)])
-    inputs = model.embed({name: value.to(device) for name, value in prefix.items() if name != "lengths"})
+    inputs = model.embed(on_device(prefix, device))
     # transformers renamed this argument within the versions that we support.
     cache_argument = "cache" if "cache" in inspect.signature(model.backbone.forward).parameters else "past_key_values"
     cache = {cache_argument: DynamicCache(config=model.backbone.config)}

@@ -22,10 +22,7 @@ from trainyard.errors import UserError
 FORMAT_VERSION = 1
 MODEL_TYPE = "trainyard_cosyvoice2"
 TOKENIZER = "tokenizer.json"
-
-
-def locate(name: str) -> Path:
-    return find_model(name, [CONFIG, WEIGHTS, TOKENIZER, CODEC_FILE, official.WEIGHTS, *official.RUNTIME_FILES])
+_FILES = (CONFIG, WEIGHTS, TOKENIZER, CODEC_FILE, official.WEIGHTS, *official.RUNTIME_FILES)
 
 
 @dataclass
@@ -39,9 +36,9 @@ class ModelFolder:
     official_folder: Path | None = None
 
     @classmethod
-    def open(cls, path: Path) -> "ModelFolder":
+    def open(cls, name: str | Path) -> "ModelFolder":
         """An earlier `final/`, the official folder, or a `.pt` file inside the official folder."""
-        with exported.explained_damage(path):
+        with exported.explained_damage(path := find_model(name, _FILES)):
             return cls._open(path)
 
     @classmethod

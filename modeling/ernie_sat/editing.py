@@ -8,6 +8,7 @@ import numpy as np
 import soxr
 import torch
 
+from modeling.devices import on_device
 from modeling.ernie_sat.config import MAX_PHONES, MAX_POSITIONS, SILENCE, Features
 from modeling.ernie_sat.folder import ModelFolder
 from modeling.ernie_sat.model import ErnieSat, MaskedUtterance, pack
@@ -69,8 +70,7 @@ def fill(model: ErnieSat, source: ModelFolder, segments: Sequence[Segment], reco
         ids = ids_of([segment.phone for segment in segments[phones]], source.phones)
         speech, no_phones = source.statistics.standardise(log_mel[frames]), torch.zeros(len(ids), dtype=torch.bool)
         batch = pack([MaskedUtterance(speech, ids, durations[phones], unknown[frames], no_phones)])
-        batch = {name: value.to(device) if torch.is_tensor(value) else value for name, value in batch.items()}
-        made = source.statistics.restore(model(batch)[0][-1].cpu())
+        made = source.statistics.restore(model(on_device(batch, device))[0][-1].cpu())
         log_mel[stretch.frames] = made[stretch.frames.start - frames.start : stretch.frames.stop - frames.start]
         unknown[stretch.frames] = False
     return log_mel

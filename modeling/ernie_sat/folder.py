@@ -16,11 +16,7 @@ from trainyard.errors import UserError
 
 FORMAT_VERSION = 1
 MODEL_TYPE = "trainyard_ernie_sat"
-
-
-def locate(name: str) -> Path:
-    own = [exported.CONFIG, exported.WEIGHTS, phones.FILE_NAME, statistics.MEL_FILE, statistics.DURATIONS_FILE]
-    return find_model(name, [*own, "*.yaml", *(f"*{suffix}" for suffix in paddle.SUFFIXES)])
+_OWN_FILES = (exported.CONFIG, exported.WEIGHTS, phones.FILE_NAME, statistics.MEL_FILE, statistics.DURATIONS_FILE)
 
 
 @dataclass
@@ -35,8 +31,9 @@ class ModelFolder:
     """How many of the phones have no stored weights. They stand before the last one."""
 
     @classmethod
-    def open(cls, path: Path) -> "ModelFolder":
+    def open(cls, name: str | Path) -> "ModelFolder":
         """An earlier `final/`, upstream's snapshot, or the folder that holds one."""
+        path = find_model(name, [*_OWN_FILES, "*.yaml", *(f"*{suffix}" for suffix in paddle.SUFFIXES)])
         folder = path if path.is_dir() else path.parent
         if path.is_dir() and exported.holds(path, MODEL_TYPE):
             config, weights_file = _read_config(folder), folder / exported.WEIGHTS

@@ -18,10 +18,6 @@ MODEL_TYPE = "trainyard_graphdoc"
 _ENCODER_FOLDER = "sentence_encoder_{}"
 
 
-def locate(name: str) -> Path:
-    return find_model(name, [exported.CONFIG, exported.WEIGHTS, _ENCODER_FOLDER.format("*")])
-
-
 @dataclass
 class ModelFolder:
     """Everything but the weights, which are only read by `build_model`."""
@@ -32,12 +28,13 @@ class ModelFolder:
     keeps_classifier: bool = True
 
     @classmethod
-    def open(cls, folder: Path) -> "ModelFolder":
+    def open(cls, name: str | Path) -> "ModelFolder":
+        folder = find_model(name, [exported.CONFIG, exported.WEIGHTS, _ENCODER_FOLDER.format("*")])
         stored = exported.read_config(folder, MODEL_TYPE, FORMAT_VERSION)
         with exported.explained_damage(folder):
             stored["backbone"] = stored["backbone"] and BackboneConfig(**stored["backbone"])
             config = GraphDocConfig(**stored)
-        config.sentence_encoders = [name if name == NGRAMS else str(folder / name) for name in config.sentence_encoders]
+        config.sentence_encoders = [each if each == NGRAMS else str(folder / each) for each in config.sentence_encoders]
         return cls(config, folder / exported.WEIGHTS)
 
     def set_task(self, task: str, classes: list[str]) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from modeling.devices import best_device
 from modeling.model_source import find_model
 from trainyard.errors import UserError
 from trainyard.text_files import read_text
@@ -66,7 +67,7 @@ class Transformer:
             self._first_token = pooling.is_file() and json.loads(read_text(pooling)).get("pooling_mode_cls_token")
         except Exception as error:  # transformers raises many kinds
             raise UserError(f"--sentence_encoder: {folder} is not a text encoder with safetensors: {error}") from None
-        self._model.to("cuda" if torch.cuda.is_available() else "cpu")
+        self._model.to(best_device())
         self._longest = min(
             _MAX_TOKENS,
             self._tokenizer.model_max_length,

@@ -26,7 +26,7 @@ class ModelFolder:
     imagenet_file: Path | None = None
 
     @classmethod
-    def open(cls, name: str) -> "ModelFolder":
+    def open(cls, name: str | Path) -> "ModelFolder":
         folder = find_model(name, [exported.CONFIG, exported.WEIGHTS])
         stored = exported.read_config(folder, MODEL_TYPE, FORMAT_VERSION)
         with exported.explained_damage(folder):

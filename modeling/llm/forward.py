@@ -42,11 +42,6 @@ def _join(rows: Sequence[np.ndarray], is_scored: Sequence[np.ndarray]) -> dict[s
     }
 
 
-def on_device(batch: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
-    moved = {name: value.to(device) if torch.is_tensor(value) else value for name, value in batch.items()}
-    return {**moved, "shared": batch["shared"] and [index.to(device) for index in batch["shared"]]}
-
-
 def by_row(values: torch.Tensor, batch: Mapping[str, Any]) -> torch.Tensor:
     """[rows, most targets] from a value for each target, with zeros after a row's last."""
     return pad_sequence(list(values.split(batch["targets_per_row"])), batch_first=True)

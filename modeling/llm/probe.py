@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from modeling.chunked_head import LogitShape
-from modeling.llm.forward import Forward, on_device, pack, plain_head
+from modeling.devices import on_device
+from modeling.llm.forward import Forward, pack, plain_head
 from modeling.packed_attention import PACKED
 
 logger = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from data_prep.llm.columns import Purpose, parse_renames
 from data_prep.llm.encoding import Encoding
 from data_prep.llm.prepare import PROMPT_SAMPLE, SAMPLE, DataSettings, prepare
 from data_prep.llm.summary import log_data
-from data_prep.prepared import SPLITS, open_split, read_report
+from data_prep.prepared import PreparedData
 from modeling.llm.source import ModelSource
 from modeling.llm.template import ChatTemplate, LossScale, read_system
 from scripts.llm.options import LanguageModelOptions
@@ -40,13 +40,10 @@ def load_data(
     """Prepares on rank 0, and shows the result. `room` is for the tokens that will follow a row."""
     options: LanguageModelOptions = run.options
     template = ChatTemplate(source.tokenizer, options.template, read_system(options.system))
-    evaluates_given_data = options.eval_only and options.eval_data
-    settings = DataSettings(
-        train_data=[] if evaluates_given_data else options.train_data,
-        eval_data=options.eval_data,
-        eval_ratio=options.eval_ratio,
-        seed=options.seed,
-        skip_bad_rows=options.on_bad_rows == "skip",
+    sample = PROMPT_SAMPLE if purpose == "prompts" else SAMPLE
+    settings = DataSettings.from_options(
+        options,
+        None if script_settings.get("model_name") else lambda: sample,
         renames=parse_renames(options.columns, purpose),
         text_rows=options.txt_rows,
         encoding=Encoding(
@@ -58,19 +55,16 @@ def load_data(
         ),
         **script_settings,
     )
-    if not (settings.train_data or settings.model_name or evaluates_given_data):
-        logger.info("There is no --train_data, so this run uses the built-in sample")
-        settings.train_data = [str(PROMPT_SAMPLE if purpose == "prompts" else SAMPLE)]
     workers = options.preprocessing_num_workers
-    folder = run.prepare(lambda: prepare(settings, source.tokenizer, template, options.cache_dir, workers))
-    splits, report = [open_split(folder, name) for name in SPLITS], read_report(folder)
+    data = PreparedData.open(
+        run.prepare(lambda: prepare(settings, source.tokenizer, template, options.cache_dir, workers))
+    )
+    has_conversations = data.report["has_conversations"]
     if run.world.is_main:
-        logger.info("Prepared data is in %s", folder)
-        if report["has_conversations"]:
+        if has_conversations:
             logger.info("Chat template: %s. Answers end with %s", template.name, template.end_token)
-        log_data(report, next(split.rows[0] for split in splits if split), source.tokenizer)
-    train, evaluation = (Split.of(split) for split in splits)
-    return TextData(train, evaluation, report, template if report["has_conversations"] else None)
+        log_data(data.report, next(split.rows[0] for split in (data.train, data.eval) if split), source.tokenizer)
+    return TextData(Split.of(data.train), Split.of(data.eval), data.report, template if has_conversations else None)
 
 
 def max_length(options: LanguageModelOptions, source: ModelSource, room: int = 0) -> int:

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from data_prep.llm.collator import Row
-from modeling.llm.forward import is_reward_model, on_device, pack_for_rewards
+from modeling.devices import on_device
+from modeling.llm.forward import is_reward_model, pack_for_rewards
 from modeling.llm.source import ModelSource
 from modeling.llm.template import ChatTemplate, UnfitConversation
 from scripts.llm.loading import load_frozen, open_named

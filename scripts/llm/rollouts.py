@@ -11,9 +11,10 @@ import torch
 from torch import nn
 
 from data_prep.llm.collator import Row, extra
+from modeling.devices import on_device
 from modeling.llm.blocks import switch_off_dropout
 from modeling.llm.export import end_token_ids
-from modeling.llm.forward import Forward, on_device, pack, without_peft
+from modeling.llm.forward import Forward, pack, without_peft
 from modeling.llm.rewards import SOLUTION_COLUMNS
 from modeling.llm.rollout import Sampling, sample_completions
 from scripts.llm.data import load_data
