@@ -3,13 +3,14 @@
 python scripts/serve_webui.py        # then open http://127.0.0.1:7860/
 """
 
-import gc
 import importlib
 import importlib.util
 import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import trainyard.quick_imports
 
 from training.command_line import option, run_command
 from trainyard.errors import UserError
@@ -95,7 +96,6 @@ def main(options: Options) -> None:
     if importlib.util.find_spec("gradio") is None:
         raise UserError("the page needs Gradio (the extra `webui`): pip install gradio")
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
-    gc.set_threshold(100_000)  # the imports make millions of objects, and no garbage
     from webui.server import serve
 
     with suppress(KeyboardInterrupt):

@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+import trainyard.quick_imports
+
 import torch
 
 from data_prep.cosyvoice.collator import Collator

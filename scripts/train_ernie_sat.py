@@ -10,6 +10,8 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
+import trainyard.quick_imports
+
 import numpy as np
 import torch
 

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
+import trainyard.quick_imports
+
 from data_prep.graphdoc.collator import Augmentation, Collator
 from data_prep.graphdoc.prepare import DataSettings, prepare
 from data_prep.graphdoc.sample import sample_folder

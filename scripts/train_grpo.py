@@ -7,6 +7,8 @@ accelerate launch scripts/train_grpo.py --model outputs/sft/final --train_data p
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import trainyard.quick_imports
+
 import torch
 
 from modeling.llm.policy_losses import clipped_policy_loss, group_advantages, kl_estimate

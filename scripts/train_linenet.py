@@ -9,6 +9,8 @@ from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any, Literal
 
+import trainyard.quick_imports
+
 import numpy as np
 import torch
 from PIL import Image

@@ -11,6 +11,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
+import trainyard.quick_imports
+
 import numpy as np
 
 from data_prep.llm.collator import collate

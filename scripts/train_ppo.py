@@ -9,6 +9,8 @@ import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import trainyard.quick_imports
+
 import torch
 from torch import nn
 

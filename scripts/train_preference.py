@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import trainyard.quick_imports
+
 import numpy as np
 import torch
 

@@ -22,7 +22,7 @@ from training.stopping import REASONS, StopRequests
 from training.watchdog import Watchdog
 from training.world import World
 from training.zero_engine import start_deepspeed
-from trainyard import durable, run_folder
+from trainyard import durable, quick_imports, run_folder
 from trainyard.errors import DataError, ExplainedError, UserError
 from trainyard.launcher_flags import flag_value
 
@@ -121,6 +121,7 @@ class Run(Generic[Options]):
 
 def run_script(options_class: type[Options], main: Callable[[Run[Options]], None], description: str | None) -> None:
     """Starts a run, calls `main`, and reports whatever goes wrong in the console, the log and `status.json`."""
+    quick_imports.finish()
     script, arguments = Path(sys.argv[0]).stem, sys.argv[1:]
     rank = int(os.environ.get("RANK", "0"))
     logs.log_to_console(rank)

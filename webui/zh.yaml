@@ -158,7 +158,7 @@ options:
   trust_remote_code: 允许运行 --model 自带的 Python 代码
   attn_impl: 改用 transformers 的注意力实现；只有 flash 支持拼接
   use_liger_kernel: 在 CUDA 上使用 Liger 的融合算子
-  torch_compile: 编译解码器的各层：启动较慢，之后在 GPU 上快得多
+  torch_compile: 编译解码器的各层，适合 GPU 上的长时间训练
   router_aux_loss_coef: 专家负载均衡损失的权重（默认沿用模型的）
   export_dtype: final/ 中完整模型的精度（默认同 --precision）
   target_modules: 层名的结尾；all-linear 不含输出层

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -64,20 +64,19 @@ def _measure_logit_shape(model: Any) -> LogitShape | None:
     known[:2] = torch.tensor([_TINY, _HUGE])
     try:
         with head.register_forward_hook(lambda _head, _args, output: known.expand(output.shape).clone()):
-            shaped = sample_states(model)[0].float()
+            shaped = _states(model, Forward(), _ROWS[:1])[0].float()
         scale, ceiling = shaped[0].item() / _TINY, shaped[1].item()
         cap = ceiling if ceiling < scale * _HUGE / 2 else None
         shape = LogitShape(1.0 if math.isclose(scale, 1, rel_tol=1e-6) else scale, cap)
-        with torch.no_grad():
-            Forward(logit_shape=shape).states(model, _batch(model, _ROWS[0]))
+        _states(model, Forward(logit_shape=shape), _ROWS[:1])
         return shape if torch.allclose(shape.apply_(known), shaped, rtol=1e-5, atol=1e-5) else None
     except (RuntimeError, TypeError, IndexError):  # the model reshapes its logits, or bypasses its head
         return None
 
 
 @torch.no_grad()
-def _states(model: Any, forward: Forward) -> torch.Tensor:
-    return forward.states(model, _batch(model, *_ROWS))[0]
+def _states(model: Any, forward: Forward, rows: Sequence[np.ndarray] = _ROWS) -> torch.Tensor:
+    return forward.states(model, _batch(model, *rows))[0]
 
 
 @contextmanager
