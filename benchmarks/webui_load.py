@@ -1,5 +1,6 @@
-"""How soon the launcher is up, and how it answers with 200 runs, a log of 100 MB and 100,000 records. Needs Chromium.
+"""How soon the launcher is up, and how it answers with 200 runs, a log of 100 MB and 100,000 records.
 
+apt-get install chromium; pip install playwright
 python benchmarks/webui_load.py
 """
 
