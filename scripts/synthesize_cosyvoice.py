@@ -71,6 +71,11 @@ def prompt_tokens(audio: str, source: ModelFolder) -> list[int]:
         raise UserError(f"--prompt_audio: {error}") from None
 
 
+def warn_cut_off(piece: str) -> None:
+    advice = "Try another --seed, or train for longer"
+    print(f'warning: the speech for "{piece}" did not end, and was cut off. {advice}', file=sys.stderr)
+
+
 def main(options: Options) -> None:
     source = ModelFolder.open(options.model)
     path = output_path(options, source)
@@ -80,7 +85,7 @@ def main(options: Options) -> None:
         sampling, top_p=options.top_p or sampling.top_p, top_k=options.top_k or sampling.top_k
     )
     model = source.build_model().to(best_device()).eval()
-    tokens = speak(model, source.text_tokenizer, options.text, options.seed, options.prompt_text, prompt)
+    tokens = speak(model, source.text_tokenizer, options.text, options.seed, options.prompt_text, prompt, warn_cut_off)
 
     with writing(path) as draft:
         if source.codec and path.suffix.lower() == ".wav":

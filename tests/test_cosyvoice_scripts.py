@@ -136,7 +136,8 @@ def tones(tmp_path_factory):
 
 def test_a_new_model_learns_to_say_its_recordings(tones, tmp_path):
     for index, text in enumerate(TEXTS):
-        run(SYNTHESIZE, model=tones.path / "final", text=text, output=tmp_path / f"{index}.wav", top_k=1)
+        spoken = run(SYNTHESIZE, model=tones.path / "final", text=text, output=tmp_path / f"{index}.wav", top_k=1)
+        assert "cut off" not in spoken.console
         said, rate = soundfile.read(tmp_path / f"{index}.wav")
         recorded, _ = soundfile.read(tones.path.parent / f"clip{index}.wav")
         pitches = [
@@ -150,6 +151,14 @@ def test_a_new_model_learns_to_say_its_recordings(tones, tmp_path):
     prompt = {"prompt_audio": tones.path.parent / "clip0.wav", "prompt_text": TEXTS[0]}
     run(SYNTHESIZE, model=tones.path / "final", text="More.", output=tmp_path / "0.wav", overwrite=True, **prompt)
     assert soundfile.info(tones.path / "final/sample.wav").duration > 0.2
+
+
+def test_speech_that_does_not_end_is_cut_off_with_a_warning(tones, tmp_path):
+    config = shutil.copytree(tones.path / "final", tmp_path / "final") / "config.json"
+    config.write_text(json.dumps({**json.loads(config.read_text()), "speech_per_text_token": [0, 0.25]}))
+    spoken = run(SYNTHESIZE, model=config.parent, text=TEXTS[0], output=tmp_path / "said.json", top_k=1)
+    assert len(json.loads((tmp_path / "said.json").read_text())["speech_tokens"]) == len(TEXTS[0]) // 4
+    assert f'"{TEXTS[0]}" did not end' in spoken.console
 
 
 def test_tensorboard_has_curves_and_audio(tones):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from transformers import DynamicCache
 
-from modeling.cosyvoice.config import Sampling
+from modeling.cosyvoice.config import CosyVoiceConfig, Sampling
 from modeling.cosyvoice.layout import lay_out, pack
 from modeling.cosyvoice.model import CosyVoiceLM
 from modeling.devices import on_device
@@ -26,6 +26,12 @@ def sample_token(logits: torch.Tensor, history: Sequence[int], sampling: Samplin
     return token
 
 
+def length_limits(config: CosyVoiceConfig, text: Sequence[int]) -> tuple[int, int]:
+    """The least and the most speech tokens for `text`."""
+    least, most = (int(ratio * len(text)) for ratio in config.speech_per_text_token)
+    return least, most
+
+
 @torch.no_grad()
 def generate(
     model: CosyVoiceLM,
@@ -37,7 +43,7 @@ def generate(
 ) -> list[int]:
     """The speech tokens of `text`, continuing the voice of the prompt if there is one."""
     config, device = model.config, model.llm_decoder.weight.device
-    least, most = (int(ratio * len(text)) for ratio in config.speech_per_text_token)
+    least, most = length_limits(config, text)
     prefix = pack([lay_out([*prompt_text, *text], prompt_speech, False, config)])
     inputs = model.embed(on_device(prefix, device))
     # transformers renamed this argument within the versions that we support.

@@ -2,12 +2,12 @@
 
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from tokenizers import Tokenizer
 
-from modeling.cosyvoice.decoding import generate
+from modeling.cosyvoice.decoding import generate, length_limits
 from modeling.cosyvoice.model import CosyVoiceLM
 from modeling.cosyvoice.text_tokenizer import encode_text
 
@@ -37,12 +37,20 @@ def speak(
     seed: int,
     prompt_text: str = "",
     prompt_speech: Sequence[int] = (),
+    on_cut_off: Callable[[str], None] | None = None,
 ) -> list[int]:
-    """An instruction before <|endofprompt|> applies to every piece, and is not itself spoken."""
+    """An instruction before <|endofprompt|> applies to every piece, and is not itself spoken.
+
+    `on_cut_off` gets each piece whose speech ran into the length limit.
+    """
     instruction, mark, spoken = text.rpartition(_END_OF_PROMPT)
     prompt = encode_text(tokenizer, instruction + mark + prompt_text)
     generator = torch.Generator().manual_seed(seed)
     tokens: list[int] = []
     for piece in split_into_pieces(spoken, tokenizer):
-        tokens += generate(model, encode_text(tokenizer, piece), generator, prompt, prompt_speech)
+        encoded = encode_text(tokenizer, piece)
+        speech = generate(model, encoded, generator, prompt, prompt_speech)
+        if on_cut_off and len(speech) == length_limits(model.config, encoded)[1]:
+            on_cut_off(piece)
+        tokens += speech
     return tokens
