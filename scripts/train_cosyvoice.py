@@ -28,7 +28,7 @@ from modeling.cosyvoice.folder import ModelFolder
 from modeling.cosyvoice.model import CosyVoiceLM
 from modeling.model_source import check_new_shape
 from training.command_line import option
-from training.compiling import CompilingOptions, compile_blocks
+from training.compiling import CompilingOptions
 from training.options import NEW_MODEL_GROUP
 from training.run import Run, run_script
 from training.task import Audio, Batch, Split, Sums, Task, Weights
@@ -112,8 +112,6 @@ def build_model(source: ModelFolder, options: Options) -> CosyVoiceLM:
     model = source.build_model()
     if options.gradient_checkpointing:
         model.backbone.gradient_checkpointing_enable({"use_reentrant": False})
-    if options.torch_compile:
-        compile_blocks(model.backbone.layers)
     return model
 
 
@@ -154,6 +152,7 @@ def main(run: Run[Options]) -> None:
         collate=Collator(source.config, options.bistream_prob),
         build_model=partial(build_model, source, options),
         compute_loss=partial(compute_loss, smoothing=options.lsm_weight),
+        blocks=lambda model: model.backbone.layers,
         export=export,
         preview=(lambda weights: {"speech": say(weights, source, preview_row)}) if source.codec else None,
         description=DESCRIPTIONS[source.config.speech_tokenizer_kind],

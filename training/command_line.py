@@ -128,6 +128,8 @@ def _absolute_if_present(name: str, value: str) -> str:
 
 
 def _check_range(name: str, value: Any, at_least: float | None, at_most: float | None) -> None:
+    if isinstance(value, str):  # a word that a numeric option also takes, such as auto
+        return
     if isinstance(value, float) and not math.isfinite(value):
         raise UserError(f"--{name} must be a finite number, not {value}")
     if at_least is not None and value < at_least:

@@ -5,20 +5,18 @@ from dataclasses import dataclass
 
 import torch
 
-from training.command_line import option
+from training.command_line import fields_of, option
 from training.options import LAYOUT_GROUP, TrainingOptions
 
+_OPTION = fields_of(TrainingOptions)["torch_compile"].metadata
 _MOST_GRAPHS = 32  # training and evaluation, kinds of layer, adapters on and off: together they pass torch's 8
 
 
 @dataclass
 class CompilingOptions(TrainingOptions):
-    torch_compile: bool = option(
-        False,
-        "Compile the decoder's blocks, for a long run on a GPU",
-        group=LAYOUT_GROUP,
-        sets_course=False,
-    )
+    """The earlier home of `torch_compile`, which every script takes now."""
+
+    torch_compile: bool | None = option(None, _OPTION["help"], group=LAYOUT_GROUP, sets_course=False)
 
 
 def compile_blocks(blocks: Iterable[torch.nn.Module]) -> None:

@@ -75,7 +75,7 @@ def load_steps(
         sampler=steps,
         batch_size=None,
         collate_fn=list,
-        num_workers=options.dataloader_num_workers,
+        num_workers=options.dataloader_num_workers or 0,
         pin_memory=options.dataloader_pin_memory and world.device.type == "cuda",
     )
     # Schedulers signal every process of a job. Workers inherit this mask, so they live until the save is done.
@@ -89,7 +89,7 @@ def load_passes(
 ) -> Generator[list[MicroBatch], None, None]:
     """Each of the examples once, in order, in batches of the evaluation's size."""
     size = options.per_device_eval_batch_size * world.size
-    layout = Layout(world.size, max_tokens=options.max_tokens_per_device)
+    layout = Layout(world.size, max_tokens=options.token_limit)
     starts = range(0, len(examples), size)
     return load_steps(task, split, partial(_pass_from, examples, size), starts, layout, options, world)
 

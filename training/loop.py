@@ -57,7 +57,7 @@ class Loop:
         """Trains to the end and returns "", or saves and returns what stopped it."""
         options, progress = self._options, self._progress
         micro_batches = options.gradient_accumulation_steps * self._task.updates_per_pass
-        layout = Layout(self._world.size, micro_batches, options.max_tokens_per_device)
+        layout = Layout(self._world.size, micro_batches, options.token_limit)
         steps = range(progress.step + 1, self._total_steps + 1)
         self._evaluate_and_save()  # step 0, or an evaluation that a stop cut short
         loader = load_steps(self._task, self._split, self._plan.examples, steps, layout, options, self._world)

@@ -23,6 +23,12 @@ _run = partial(option, group="the run", sets_course=False)
 _reporting = partial(option, group="reporting and upload", sets_course=False)
 
 
+def _by_keyword(declared: Any) -> Any:
+    """For an option that is newer than those after it, so that positional arguments keep their meaning."""
+    declared.kw_only = True
+    return declared
+
+
 @dataclass
 class TrainingOptions:
     model: str | None = _data(None, "Hub id or folder to start from, also an earlier final/", is_path=True)
@@ -45,15 +51,23 @@ class TrainingOptions:
     per_device_train_batch_size: int | None = _batch(None, "Multiplied by processes and accumulation steps")
 
     gradient_accumulation_steps: int = _layout(1, "Micro-batches per process and step", at_least=1)
-    max_tokens_per_device: int | None = _layout(None, "Add micro-batches until none is larger than this", at_least=1)
+    max_tokens_per_device: int | Literal["auto"] | None = _layout(
+        None, "Add micro-batches until none is larger than this; auto: as large as the GPU's memory allows", at_least=1
+    )
     deepspeed: str | None = _layout(None, "DeepSpeed JSON, or a shipped one such as zero2", is_path=True)
     precision: Precision | None = _layout(None, "Default: bf16 where a GPU has it, else fp32")
     gradient_checkpointing: bool = _layout(False, "Recompute activations in the backward pass, to save memory")
     deterministic: bool = _layout(False, "Use only deterministic CUDA kernels, for bit-identical runs")
     per_device_eval_batch_size: int = _layout(8, "Examples per process in one evaluation pass", at_least=1)
-    dataloader_num_workers: int = _layout(0, "Processes per rank that build batches ahead", at_least=0)
+    dataloader_num_workers: int | None = _layout(
+        None, "Processes per rank that build batches ahead; default: up to 4 beside a GPU, else 0", at_least=0
+    )
     dataloader_pin_memory: bool = _layout(True, "Pin batches for faster copies to a GPU")
     ddp_timeout: int = _layout(1800, "Seconds without progress that end a distributed run", at_least=1)
+    torch_compile: bool | None = _by_keyword(
+        _layout(None, "Compile the model's blocks; default: on a GPU, if the run is long enough to repay it")
+    )
+    cpu_tuning: bool = _by_keyword(_layout(True, "On a CPU: keep freed memory, and multiply with oneDNN on AMD"))
 
     optim: Literal["adamw", "adam", "adamw_torch", "adamw_torch_fused"] = _optimisation(
         "adamw", "The optimizer; the last two are Hugging Face's names for adamw"
@@ -83,6 +97,7 @@ class TrainingOptions:
     save_steps: int = _run(500, "Steps between checkpoints; 0: only at a stop and the end", at_least=0)
     save_minutes: float = _run(30.0, "Also save when this long has passed since the last save; 0: never", at_least=0)
     save_total_limit: int = _run(3, "Newest checkpoints kept beside the best one; 0: all", at_least=0)
+    save_in_background: bool = _by_keyword(_run(True, "Train on while a checkpoint is written, if host memory allows"))
     load_best_model_at_end: bool = _run(False, "Make final/ from the best evaluated step instead of the last")
     metric_for_best_model: str = _run("eval_loss", "Lowest wins if the name holds 'loss', else highest")
     resume_from_checkpoint: str | None = _run(None, "Go on from this checkpoint, not the newest", is_path=True)
@@ -111,6 +126,11 @@ class TrainingOptions:
     @classmethod
     def options_in(cls, *groups: str) -> set[str]:
         return {name for name, field in fields_of(cls).items() if field.metadata["group"] in groups}
+
+    @property
+    def token_limit(self) -> int | None:
+        """`max_tokens_per_device`, where the user gave a number."""
+        return None if self.max_tokens_per_device == "auto" else self.max_tokens_per_device
 
     def __post_init__(self) -> None:
         if self.optim.startswith("adamw"):

@@ -41,6 +41,7 @@ class Run(Generic[Options]):
         self.deepspeed = deepspeed
         self.stop = stop
         self.total_steps = 0  # known by the time that the model is built
+        self.compiles = False  # likewise
         self.world = World(options, with_deepspeed=deepspeed is not None)
         self.path = self.world.on_main(self._choose_folder)
         record, last_status = self.world.on_main(lambda: claim(self.path, script))

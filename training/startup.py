@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from training import command_line
-from training.compiling import CompilingOptions
 from training.deepspeed_config import DeepSpeedConfig, load_deepspeed_config
 from training.folder import Folder
 from training.options import TrainingOptions
@@ -52,8 +51,6 @@ def settle_options(
         given = deepspeed.adopt_into(dict(given), processes)
     defaults = {"output_dir": str(Path("outputs", script)), **options_class.defaults_for(given)}
     options = command_line.build(options_class, command_line.overlay(options_class, defaults, given))
-    if isinstance(options, CompilingOptions) and options.torch_compile and deepspeed and deepspeed.stage == 3:
-        raise UserError("--torch_compile cannot go with ZeRO-3, which swaps the weights of every layer. Use zero2")
     options.output_dir = str(Path(options.output_dir).expanduser().resolve())
     if options.resume_from_checkpoint:  # spelled the same after it has been pruned
         options.resume_from_checkpoint = str(Path(options.resume_from_checkpoint).expanduser().resolve())

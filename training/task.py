@@ -1,6 +1,6 @@
 """What a script hands to the loop."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -106,3 +106,19 @@ class Task:
     """Audio, or pictures as [3, height, width], for TensorBoard at each evaluation. Runs on rank 0."""
     augment: Callable[[dict[str, Any], np.random.Generator], dict[str, Any]] | None = None
     """Varies a row before it is collated, in training only."""
+
+    blocks: Callable[[Any], Iterable[torch.nn.Module]] | None = None
+    """Finds the model's repeated blocks, which a run that compiles turns into shared graphs for inputs of any size."""
+    flops: Callable[[Batch], float] | None = None
+    """The arithmetic of a micro-batch's forward and backward pass, for `mfu`. It must not read tensors' values."""
+    skeleton: Callable[[], torch.nn.Module] | None = None
+    """The model as it will be trained, with parameters on the meta device. `--prepare_only` estimates memory by it."""
+    stored_weight: Callable[[str], torch.Tensor] | None = None
+    """Reads the starting value of a parameter that `build_model` left on the meta device, by its name in the model.
+
+    Rank 0 is asked for one tensor at a time, and keeps none, so that no process holds a large model whole.
+    """
+    exports_lazily: bool = False
+    """Gives `export` a mapping that reads each trainable tensor or buffer from the checkpoint when it is asked for."""
+    frozen_models: Mapping[str, str] = field(default_factory=dict)
+    """By option name, a fingerprint of the weights that a resumed run reads again. It refuses other weights."""

@@ -13,6 +13,7 @@ import yaml
 from training import cpu_tuning, hub
 from training.batch_plan import BatchPlan
 from training.checkpoint import Checkpoint, load_checkpoint
+from training.compiling import compile_blocks
 from training.engine import Engine, OwnOptimizerEngine, ReplicatedEngine
 from training.evaluation import evaluate
 from training.loop import Loop
@@ -190,9 +191,12 @@ def _describe_run(run: Run[Any], task: Task, config: dict[str, Any]) -> None:
 def _build_engine(run: Run[Any], task: Task) -> Engine:
     options, world, rule = run.options, run.world, task.update_rule
     seed_torch(options.seed)
+    run.compiles = bool(options.torch_compile)
     model = task.build_model().train()
+    if run.compiles and task.blocks:
+        compile_blocks(task.blocks(model))
     run.watchdog.beat()
-    if world.device.type == "cpu":
+    if world.device.type == "cpu" and options.cpu_tuning:
         cpu_tuning.keep_freed_memory()
         cpu_tuning.use_onednn_on_amd()
     engine: Engine

@@ -91,13 +91,14 @@ options:
   global_batch_tokens: 每步最多的 token 数或帧数，所有进程合计
   per_device_train_batch_size: 会乘以进程数和梯度累积步数
   gradient_accumulation_steps: 每个进程每步的微批次数
-  max_tokens_per_device: 自动增加微批次，使每个都不超过此大小
+  max_tokens_per_device: 自动增加微批次，使每个都不超过此大小；auto 表示取显存所能容纳的最大值
   deepspeed: DeepSpeed 的 JSON 文件，或 zero2 等内置配置
   precision: GPU 支持时默认 bf16，否则 fp32
   gradient_checkpointing: 反向传播时重算激活值，以节省显存
   deterministic: 只用确定性的 CUDA 算子，使结果逐位一致
   per_device_eval_batch_size: 评估时每个进程一次处理的样本数
-  dataloader_num_workers: 每个进程用于预取数据的子进程数
+  dataloader_num_workers: 每个进程用于预取数据的子进程数；默认在 GPU 上最多 4 个，否则为 0
+  cpu_tuning: 在 CPU 上：保留已释放的内存，并在 AMD 处理器上用 oneDNN 做矩阵乘法
   dataloader_pin_memory: 使用锁页内存，加快向 GPU 的拷贝
   ddp_timeout: 分布式任务多少秒没有进展即终止
   optim: 优化器；后两项是 Hugging Face 对 adamw 的叫法
@@ -122,6 +123,7 @@ options:
   eval_steps: 评估的间隔步数；0 表示只在开始和结束时评估
   save_steps: 保存检查点的间隔步数；0 表示只在停止和结束时保存
   save_minutes: 距上次保存超过这么多分钟也会保存；0 表示关闭
+  save_in_background: 主机内存足够时，一边写检查点一边继续训练
   save_total_limit: 除最佳检查点外保留的最新检查点数；0 表示全部保留
   load_best_model_at_end: 用评估最好的一步而不是最后一步生成 final/
   metric_for_best_model: 名称含 loss 时越低越好，否则越高越好
@@ -158,7 +160,7 @@ options:
   trust_remote_code: 允许运行 --model 自带的 Python 代码
   attn_impl: 改用 transformers 的注意力实现；只有 flash 支持拼接
   use_liger_kernel: 在 CUDA 上使用 Liger 的融合算子
-  torch_compile: 编译解码器的各层，适合 GPU 上的长时间训练
+  torch_compile: 编译模型的各层；默认在 GPU 上、且训练足够长时启用
   router_aux_loss_coef: 专家负载均衡损失的权重（默认沿用模型的）
   export_dtype: final/ 中完整模型的精度（默认同 --precision）
   target_modules: 层名的结尾；all-linear 不含输出层

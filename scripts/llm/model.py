@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from modeling.decoder_flops import DecoderFlops
 from modeling.llm import export
 from modeling.llm.adalora import Pruner, orthogonality_loss
 from modeling.llm.blocks import find_blocks, switch_off_dropout
@@ -19,7 +20,6 @@ from scripts.llm import tuners
 from scripts.llm.data import TextData
 from scripts.llm.loading import load, quiet_peft, with_adapter_merged
 from scripts.llm.options import ADAPTERS, LanguageModelOptions
-from training.compiling import compile_blocks
 from training.options import DTYPES
 from training.run import Run
 from training.task import Batch, Sums, Task, Weights
@@ -39,6 +39,7 @@ class TunedModel:
         self.cached_attention = "sdpa"
         self._pissa_start: Weights = {}
         self._model: Any = None
+        self._flops: DecoderFlops | None = None
         self.forward = Forward()
         self.update_rule = tuners.update_rule(options)
         self.is_adapter = options.train_type in ADAPTERS
@@ -109,10 +110,12 @@ class TunedModel:
             from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
             _apply_liger_kernel_to_instance(base, cross_entropy=False, fused_linear_cross_entropy=False)
-        if options.torch_compile:
-            compile_blocks(find_blocks(base, "--torch_compile")[1])
-            self.forward.compiled = True
+        self.forward.compiled = run.compiles
+        self._flops = _count_flops(base)
         return model
+
+    def flops(self, batch: Batch) -> float:
+        return self._flops(batch) if self._flops else 0.0
 
     def _tune(self, model: Any) -> Any:
         options, source = self._options, self._source
@@ -163,6 +166,8 @@ class TunedModel:
             eval=data.eval,
             data_report=data.report,
             build_model=script_parts.pop("build_model", self.build),
+            blocks=_blocks,
+            flops=script_parts.pop("flops", self.flops),
             export=partial(self._export, template=data.template),
             loss_weights={**loss_weights, **self._side_weights},
             description=f"A {kind} model. Open it with `{loader}For{head}.from_pretrained(path{arguments})`.",
@@ -187,3 +192,16 @@ class TunedModel:
                         source, adapter, not self._continues_adapter and bool(source.adapter), dtype, folder
                     )
             export.save_tokenizer(model, source.tokenizer, template, folder)
+
+
+def _blocks(model: Any) -> nn.ModuleList:
+    return find_blocks(without_peft(model), "--torch_compile")[1]
+
+
+def _count_flops(base: Any) -> DecoderFlops | None:
+    try:
+        blocks = _blocks(base)
+    except UserError:  # the model is no stack of blocks, so it logs no `mfu`
+        return None
+    head = base.get_output_embeddings() or nn.Identity()
+    return DecoderFlops.of(blocks, head, base.config.get_text_config())
