@@ -200,7 +200,7 @@ def _blocks(model: Any) -> nn.ModuleList:
 
 def _count_flops(base: Any) -> DecoderFlops | None:
     try:
-        blocks = _blocks(base)
+        _, blocks = find_blocks(base)
     except UserError:  # the model is no stack of blocks, so it logs no `mfu`
         return None
     head = base.get_output_embeddings() or nn.Identity()
