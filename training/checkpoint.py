@@ -1,180 +1,194 @@
-"""The one checkpoint format of every layout: whole tensors by parameter name. See docs/run-folder.md."""
+"""Saves an engine as a checkpoint, and loads it from one. Each rank writes and reads only its own share."""
 
-import itertools
-import json
+import math
 import shutil
-import zlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-import torch
-from safetensors import safe_open
+from safetensors import SafetensorError
 
-from training.engine import WEIGHT, Engine
+from training.checkpoint_format import (
+    FORMAT_VERSION,
+    MANIFEST,
+    MODEL,
+    OPTIMIZER,
+    Checkpoint,
+    DamagedCheckpoint,
+    checksum,
+    file_name,
+    open_checkpoint,
+    stored_name,
+)
+from training.engine import Engine
+from training.shards import Shard
 from training.task import Weights
 from training.world import World
 from trainyard import durable
 from trainyard.errors import ExplainedError, UserError
 
-FORMAT_VERSION = 1
-MANIFEST = "checkpoint.json"
+__all__ = [
+    "FORMAT_VERSION",
+    "MANIFEST",
+    "SHARD_BYTES",
+    "Checkpoint",
+    "CheckpointWriter",
+    "DamagedCheckpoint",
+    "load_checkpoint",
+    "open_checkpoint",
+    "save_checkpoint",
+    "shards_to_save",
+]
+
 SHARD_BYTES = 512 * 2**20
+"""A file is closed once it holds this much."""
 
 
-class DamagedCheckpoint(UserError):
-    pass
+def shards_to_save(engine: Engine) -> dict[str, list[Shard]]:
+    """This rank's share of each part, as views of the engine's tensors. Frozen parameters come from --model again."""
+    model = engine.weight_shards()
+    if engine.world.is_main:  # each rank has its own running statistics, and rank 0's are the ones that count
+        model += [Shard.whole(name, buffer) for name, buffer in engine.buffers().items()]
+    return {MODEL: model, OPTIMIZER: engine.optimizer_shards()}
 
 
 @dataclass
-class Checkpoint:
-    path: Path
-    state: dict[str, Any]
-    files: dict[str, dict[str, int]]
+class _Receipt:
+    """What one rank has written."""
 
-    def tensors(self, part: str) -> Iterator[tuple[str, torch.Tensor]]:
-        """The tensors of "model" or "optimizer", one at a time."""
-        for file_name in sorted(self.files):
-            if file_name.startswith(part):
-                with safe_open(self.path / file_name, "pt") as file:
-                    for key in sorted(file.keys()):
-                        yield key, file.get_tensor(key)
+    files: dict[str, dict[str, int]] = field(default_factory=dict)
+    slices: list[tuple[str, str, tuple[int, ...], int]] = field(default_factory=list)
+    """The part, key, whole shape and element count of each slice."""
+    seconds: float = 0.0
+    problem: str | None = None
 
 
-class _ShardWriter:
-    """Deals tensors to the ranks. They write together whenever one of them holds a full shard."""
+class CheckpointWriter:
+    """One save. Each rank calls `write` on its own, from any thread. Then all call `publish` together."""
 
-    def __init__(self, folder: Path, world: World) -> None:
-        self.files: dict[str, dict[str, int]] = {}
-        self.problem: str | None = None
-        self._folder = folder
+    def __init__(self, path: Path, state: dict[str, Any], world: World) -> None:
+        self.path = path
+        self._state = state
         self._world = world
-        self._held: Weights = {}
-        self._bytes_held = [0] * world.size
-        self._rounds = 0
+        self._draft = durable.draft_of(path)
+        self._receipt = _Receipt()
 
-    def write(self, part: str, tensors: Iterator[tuple[str, torch.Tensor]], beat: Callable[[], None]) -> None:
-        for key, tensor in tensors:
-            beat()
-            owner = self._bytes_held.index(min(self._bytes_held))
-            self._bytes_held[owner] += tensor.nbytes
-            if owner == self._world.rank:
-                self._held[key] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-                if part == "model" and tensor.is_floating_point() and tensor.isnan().any():
-                    self.problem = f"{key} holds NaN"
-            if self._bytes_held[owner] >= SHARD_BYTES:
-                self._flush(part)
-        self._flush(part)
+    @property
+    def files_written(self) -> int:
+        return len(self._receipt.files)
 
-    def _flush(self, part: str) -> None:
-        if self._held and self.problem is None:
-            name = f"{part}-{self._rounds * self._world.size + self._world.rank:05d}.safetensors"
-            content = safetensors.torch.save(self._held)
-            try:
-                _write_file(self._folder / name, content)
-                self.files[name] = {"bytes": len(content), "crc32": zlib.crc32(content)}
-            except OSError as error:  # raised later, on all ranks: the others are still gathering with this one
-                self.problem = error.strerror
-        self._held = {}
-        self._bytes_held = [0] * self._world.size
-        self._rounds += 1
+    def write(self, parts: Mapping[str, list[Shard]], beat: Callable[[], None] = lambda: None) -> None:
+        """A failure is kept for `publish`, which raises it on all ranks."""
+        started = time.monotonic()
+        try:
+            for part, shards in parts.items():
+                for shards_of_file in _into_files(shards):
+                    self._write_shards(part, shards_of_file)
+                    beat()
+        except OSError as error:
+            self._receipt.problem = error.strerror or str(error)
+        except (SafetensorError, ExplainedError) as error:
+            self._receipt.problem = str(error)
+        self._receipt.seconds = time.monotonic() - started
+
+    def _write_shards(self, part: str, shards: list[Shard]) -> None:
+        tensors = {}
+        for shard in shards:
+            values = shard.values.cpu()
+            if part == MODEL and values.is_floating_point() and len(values) and values.max().isnan():
+                raise ExplainedError(f"{shard.key} holds NaN")
+            if shard.is_whole:
+                values = values.view(shard.shape)
+            else:
+                self._receipt.slices.append((part, shard.key, shard.shape, len(values)))
+            tensors[stored_name(shard)] = values
+        path = self._draft / file_name(part, self.files_written * self._world.size + self._world.rank)
+        _write_file(path, tensors)
+        self._receipt.files[path.name] = {"bytes": path.stat().st_size, "crc32": checksum(path)}
+
+    def publish(self) -> tuple[int, float]:
+        """Gives the checkpoint its name. Returns its bytes, and the seconds that the slowest rank wrote for."""
+        receipts = self._world.gather(self._receipt)
+        self._world.on_main(lambda: self._publish(receipts))
+        size = sum(entry["bytes"] for receipt in receipts for entry in receipt.files.values())
+        return size, max(receipt.seconds for receipt in receipts)
+
+    def _publish(self, receipts: list[_Receipt]) -> None:
+        try:
+            for receipt in receipts:
+                if receipt.problem:
+                    raise ExplainedError(receipt.problem)
+            manifest = {
+                "format_version": FORMAT_VERSION,
+                **self._state,
+                "files": {name: entry for receipt in receipts for name, entry in receipt.files.items()},
+                "sliced_shapes": _sliced_shapes(receipts),
+            }
+            durable.write_json(self._draft / MANIFEST, manifest)
+            durable.publish_folder(self._draft, self.path)
+        except (OSError, ExplainedError) as error:
+            shutil.rmtree(self._draft, ignore_errors=True)
+            problem = error.strerror if isinstance(error, OSError) else error
+            message = f"could not save {self.path}: {problem}. The earlier checkpoints are untouched"
+            raise ExplainedError(message) from None
 
 
-def _write_file(path: Path, content: bytes) -> None:
+def _into_files(shards: list[Shard]) -> Iterator[list[Shard]]:
+    held: list[Shard] = []
+    held_bytes = 0
+    for shard in shards:
+        held.append(shard)
+        held_bytes += shard.values.nbytes
+        if held_bytes >= SHARD_BYTES:
+            yield held
+            held = []
+            held_bytes = 0
+    if held:
+        yield held
+
+
+def _write_file(path: Path, tensors: Weights) -> None:
     path.parent.mkdir(exist_ok=True)
-    path.write_bytes(content)
+    safetensors.torch.save_file(tensors, path)
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask, and would lock a team out
     durable.flush_to_disk(path)
 
 
+def _sliced_shapes(receipts: list[_Receipt]) -> dict[str, dict[str, tuple[int, ...]]]:
+    """Also checks that the ranks' slices add up to whole tensors."""
+    shapes: dict[str, dict[str, tuple[int, ...]]] = {}
+    elements: Counter[tuple[str, str]] = Counter()
+    for receipt in receipts:
+        for part, key, shape, count in receipt.slices:
+            shapes.setdefault(part, {})[key] = shape
+            elements[part, key] += count
+    for (part, key), count in elements.items():
+        if count != math.prod(shapes[part][key]):
+            raise ExplainedError(f"the ranks hold {count} elements of {key}, whose shape is {shapes[part][key]}")
+    return shapes
+
+
 def save_checkpoint(path: Path, engine: Engine, state: dict[str, Any], beat: Callable[[], None]) -> None:
-    """`path` appears only once every rank's files are on disk."""
-    world, draft = engine.world, durable.draft_of(path)
-    writer = _ShardWriter(draft, world)
-    writer.write("model", _model_tensors(engine), beat)
-    writer.write("optimizer", engine.optimizer_tensors(), beat)
-    written = world.gather((writer.files, writer.problem))
-
-    def publish() -> None:
-        problem = next((problem for _, problem in written if problem), None)
-        if problem is None:
-            files = {name: entry for files, _ in written for name, entry in files.items()}
-            try:
-                durable.write_json(draft / MANIFEST, {"format_version": FORMAT_VERSION, **state, "files": files})
-                durable.publish_folder(draft, path)
-                return
-            except OSError as error:
-                problem = error.strerror
-        shutil.rmtree(draft, ignore_errors=True)
-        raise ExplainedError(f"could not save {path}: {problem}. The earlier checkpoints are untouched")
-
-    world.on_main(publish)
-
-
-def _model_tensors(engine: Engine) -> Iterator[tuple[str, torch.Tensor]]:
-    """Frozen parameters are left out: they come from --model again."""
-    for name in engine.trainable:
-        yield name, engine.read(name, WEIGHT)
-    for name, buffer in engine.buffers().items():
-        main_copy = buffer.clone()
-        engine.world.copy_from_main(main_copy)
-        yield name, main_copy
-
-
-def open_checkpoint(path: Path, world: World) -> Checkpoint:
-    """Reads the manifest and verifies every file, with the reading spread over the ranks."""
-    state = world.on_main(lambda: _read_manifest(path))
-    files = state.pop("files")
-    own = sorted(files)[world.rank :: world.size]
-    problems = [f"{name} {problem}" for name in own if (problem := _verify(path / name, files[name]))]
-    if problems := list(itertools.chain(*world.gather(problems))):
-        raise DamagedCheckpoint(f"{path} is damaged: {', '.join(problems)}")
-    return Checkpoint(path, state, files)
-
-
-def _read_manifest(path: Path) -> dict[str, Any]:
-    try:
-        manifest = json.loads((path / MANIFEST).read_text(encoding="utf-8"))
-        if manifest["format_version"] > FORMAT_VERSION:
-            raise UserError(f"{path} has format {manifest['format_version']}, from a newer Trainyard: upgrade")
-        if not ({"course", "progress"} <= set(manifest) and manifest["files"]):
-            raise KeyError
-    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
-        raise DamagedCheckpoint(f"{path} is damaged: {MANIFEST} is missing or unreadable") from None
-    return manifest
-
-
-def _verify(path: Path, expected: dict[str, int]) -> str | None:
-    if not path.is_file():
-        return "is missing"
-    if path.stat().st_size != expected["bytes"]:
-        return f"has {path.stat().st_size} bytes instead of {expected['bytes']}"
-    checksum = 0
-    try:
-        with path.open("rb") as file:
-            while block := file.read(2**24):
-                checksum = zlib.crc32(block, checksum)
-    except OSError as error:
-        return f"cannot be read ({error.strerror})"
-    return None if checksum == expected["crc32"] else "does not match its checksum"
+    """Saves in the foreground. `path` appears only once every rank's files are on disk."""
+    engine.check_partitions()
+    writer = CheckpointWriter(path, state, engine.world)
+    writer.write(shards_to_save(engine), beat)
+    writer.publish()
 
 
 def load_checkpoint(checkpoint: Checkpoint, engine: Engine, updates: int, beat: Callable[[], None]) -> None:
     buffers = engine.buffers()
-    unfilled = {**engine.shapes, **{name: buffer.shape for name, buffer in buffers.items()}}
-    for name, tensor in checkpoint.tensors("model"):
-        beat()
-        if unfilled.pop(name, None) != tensor.shape:
-            raise UserError(f"{checkpoint.path} is of another model: this one has no {name} of {list(tensor.shape)}")
-        if name in buffers:
-            buffers[name].copy_(tensor)
-        else:
-            engine.write(name, WEIGHT, tensor)
-    if unfilled:
-        raise UserError(f"{checkpoint.path} is of another model: it lacks {next(iter(unfilled))}")
-    for key, tensor in checkpoint.tensors("optimizer"):
-        beat()
-        kind, _, name = key.partition("/")
-        engine.write(name, kind, tensor)
+    expected = {**engine.shapes, **{name: buffer.shape for name, buffer in buffers.items()}}
+    for name, shape in checkpoint.model.shapes.items():
+        if expected.pop(name, None) != shape:
+            raise UserError(f"{checkpoint.path} is of another model: this one has no {name} of {list(shape)}")
+    if expected:
+        raise UserError(f"{checkpoint.path} is of another model: it lacks {next(iter(expected))}")
+    for name, buffer in buffers.items():
+        buffer.copy_(checkpoint.model[name])
+    engine.load(checkpoint.model, checkpoint.part(OPTIMIZER), beat)
     engine.finish_writing(updates)

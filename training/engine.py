@@ -9,8 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from training.checkpoint_format import StoredTensors
 from training.optimization import build_optimizer, moment_names
 from training.options import DTYPES, TrainingOptions
+from training.shards import Shard, even_share, split_evenly
+from training.starting_weights import StartingWeights
 from training.task import Batch, Sums, UpdateRule, Weights
 from training.world import World
 
@@ -89,6 +92,44 @@ class Engine(ABC):
         """By `kind/name`, gathered one at a time."""
         return ((f"{kind}/{name}", self.read(name, kind)) for name in self.trainable for kind in self.moments)
 
+    def weight_shards(self) -> list[Shard]:
+        """This rank's share of the trainable weights, for a checkpoint. The shares of all ranks add up to the whole."""
+        weights = {name: self.read(name, WEIGHT) for name in self.trainable}
+        return even_share(weights, self.world.rank, self.world.size)
+
+    def optimizer_shards(self) -> list[Shard]:
+        """Likewise for the optimizer's tensors, by `kind/name`."""
+        return even_share(dict(self.optimizer_tensors()), self.world.rank, self.world.size)
+
+    def load(self, weights: StoredTensors, optimizer: StoredTensors, beat: Callable[[], None]) -> None:
+        """Takes over a checkpoint's tensors. Each rank reads the share that it would write, and sends it round."""
+        for name, tensor in self._read_together(weights, list(self.trainable)):
+            self.write(name, WEIGHT, tensor)
+            beat()
+        position = {name: index for index, name in enumerate(self.trainable)}
+        keys = sorted(optimizer, key=lambda key: position[key.partition("/")[2]])
+        for key, tensor in self._read_together(optimizer, keys):
+            kind, _, name = key.partition("/")
+            self.write(name, kind, tensor)
+            beat()
+
+    def _read_together(self, stored: StoredTensors, keys: list[str]) -> Iterator[tuple[str, torch.Tensor]]:
+        world = self.world
+        sizes = {key: stored.shapes[key].numel() for key in keys}
+        for key, spans in split_evenly(sizes, world.size).items():
+            whole = torch.empty(sizes[key], dtype=stored.read(key, 0, 0).dtype, device=world.device)
+            for span in spans:
+                piece = whole[span.start : span.end]
+                if span.rank == world.rank:
+                    piece.copy_(stored.read(key, span.start, span.end))
+                if world.size > 1:
+                    torch.distributed.broadcast(piece, span.rank)
+            yield key, whole.view(stored.shapes[key])
+
+    def check_partitions(self) -> None:
+        """Raises if the optimizer's copy of the weights is not the model's. Without ZeRO there is only one copy."""
+        return
+
     def read_frozen(self, parameter: nn.Parameter) -> torch.Tensor:
         return parameter.detach()
 
@@ -127,7 +168,19 @@ class Engine(ABC):
 class ReplicatedEngine(Engine):
     """Every rank holds everything, with fp32 trainable weights: one process, or DDP."""
 
-    def __init__(self, model: nn.Module, options: TrainingOptions, world: World, rule: UpdateRule) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        options: TrainingOptions,
+        world: World,
+        rule: UpdateRule,
+        *,
+        start: StartingWeights | None = None,
+    ) -> None:
+        start = start or StartingWeights(world)
+        for name, parameter in model.named_parameters():
+            if parameter.is_meta:
+                start.place(name, parameter, parameter.dtype)
         super().__init__(model.to(world.device), options, world, rule)
         self._scaler = torch.amp.GradScaler(world.device.type, enabled=options.precision == "fp16")
         self.wrapped = self._wrap(Caller(model, world.device, options.precision))
@@ -153,13 +206,21 @@ class ReplicatedEngine(Engine):
         norm_tensor = _gradient_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
         norm = norm_tensor.item()
         if math.isfinite(norm):
-            if 0 < self.options.max_grad_norm < norm + 1e-6:
-                nn.utils.clip_grads_with_norm_(parameters, self.options.max_grad_norm, norm_tensor)
             self._set_learning_rate(learning_rate)
-            self.optimizer.step()
+            if 0 < self.options.max_grad_norm < norm + 1e-6:
+                self._clip_and_update(parameters, norm_tensor)
+            else:
+                self.optimizer.step()
         self._scaler.update()
         self.optimizer.zero_grad()
         return norm
+
+    def _clip_and_update(self, parameters: list[nn.Parameter], norm: torch.Tensor) -> None:
+        """Fused Adam divides the gradients by `grad_scale` as it reads them, which saves a pass over them all."""
+        optimizer: Any = self.optimizer
+        optimizer.grad_scale = (norm + 1e-6) / self.options.max_grad_norm
+        optimizer.step()
+        del optimizer.grad_scale
 
     def read(self, name: str, kind: str) -> torch.Tensor:
         parameter = self.trainable[name]
@@ -188,6 +249,10 @@ class ReplicatedEngine(Engine):
 
 class OwnOptimizerEngine(ReplicatedEngine):
     """For a task's own optimizer, whose state has any keys and shapes, and counts its own steps."""
+
+    def _clip_and_update(self, parameters: list[nn.Parameter], norm: torch.Tensor) -> None:
+        nn.utils.clip_grads_with_norm_(parameters, self.options.max_grad_norm, norm)
+        self.optimizer.step()
 
     def optimizer_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         for name, parameter in self.trainable.items():

@@ -14,7 +14,9 @@ from training.task import Split, Task
 from training.totals import Totals, with_total_loss
 
 
-def evaluate(engine: Engine, task: Task, split: Split, interrupted: Callable[[], bool]) -> dict[str, float] | None:
+def evaluate(
+    engine: Engine, task: Task, split: Split, interrupted: Callable[[], bool], max_tokens: int | None = None
+) -> dict[str, float] | None:
     """The `eval_` metrics, or None if `interrupted` (asked on all ranks between micro-batches) said to give up."""
     world = engine.world
     for buffer in engine.buffers().values():
@@ -25,7 +27,8 @@ def evaluate(engine: Engine, task: Task, split: Split, interrupted: Callable[[],
     records: list[tuple[int, Any]] = []
     engine.wrapped.eval()
     try:
-        with closing(load_passes(task, split, np.arange(len(split.lengths)), engine.options, world)) as passes:
+        examples = np.arange(len(split.lengths))
+        with closing(load_passes(task, split, examples, engine.options, world, max_tokens)) as passes:
             completed: Iterable[MicroBatch] = (
                 complete_batch(engine, task, micro_batch, None)
                 for micro_batches in passes

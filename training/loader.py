@@ -10,12 +10,15 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from training.batch_plan import Layout
+from training.host_memory import local_world_size
 from training.options import TrainingOptions
 from training.task import Batch, Split, Task
 from training.world import World
+from trainyard.cores import usable_cores
 from trainyard.signals import stop_signals_blocked
 
 EVALUATION_EPOCH = -1
+_MOST_DEFAULT_WORKERS = 4
 
 
 @dataclass
@@ -35,30 +38,45 @@ class MicroBatch:
         return {name: float(count) if self.examples else 0.0 for name, count in self.batch["counts"].items()}
 
 
+def collate_examples(task: Task, split: Split, examples: list[int], seed: int, epoch: int) -> Batch:
+    """Each example's randomness follows from the seed, the epoch and its position. Evaluation's is fixed."""
+    key = [0, 0] if epoch == EVALUATION_EPOCH else [seed, epoch + 1]
+    generators = [np.random.default_rng([*key, example]) for example in examples]
+    fetch_many = getattr(split.rows, "__getitems__", None)
+    rows = fetch_many(examples) if fetch_many else [split.rows[example] for example in examples]
+    if task.augment and epoch != EVALUATION_EPOCH:
+        rows = list(map(task.augment, rows, generators))
+    return task.collate(rows, generators)
+
+
 @dataclass
-class _Steps(Dataset[list[MicroBatch]]):
+class StepBatches(Dataset[list[MicroBatch]]):
+    """One rank's micro-batches, by step."""
+
+    task: Task
     split: Split
-    collate: Callable[..., Batch]
     examples_of: Callable[[int], tuple[int, np.ndarray]]
     layout: Layout
     rank: int
     seed: int
-    augment: Callable[..., dict[str, Any]] | None = None
 
     def __getitem__(self, step: int) -> list[MicroBatch]:
         epoch, examples = self.examples_of(step)
         shortest = int(examples[self.split.lengths[examples].argmin()])
-        micro_batches = self.layout.deal(examples, self.split.lengths)[self.rank]
-        return [MicroBatch(self._collate(chosen or [shortest], epoch), chosen) for chosen in micro_batches]
+        return [
+            MicroBatch(collate_examples(self.task, self.split, chosen or [shortest], self.seed, epoch), chosen)
+            for chosen in self.layout.deal(examples, self.split.lengths)[self.rank]
+        ]
 
-    def _collate(self, examples: list[int], epoch: int) -> Batch:
-        key = [0, 0] if epoch == EVALUATION_EPOCH else [self.seed, epoch + 1]
-        generators = [np.random.default_rng([*key, example]) for example in examples]
-        fetch_many = getattr(self.split.rows, "__getitems__", None)
-        rows = fetch_many(examples) if fetch_many else [self.split.rows[example] for example in examples]
-        if self.augment and epoch != EVALUATION_EPOCH:
-            rows = list(map(self.augment, rows, generators))
-        return self.collate(rows, generators)
+
+def count_workers(options: TrainingOptions, device: torch.device) -> int:
+    """Beside a GPU the cores are idle, and building a batch in the training process would keep the GPU waiting."""
+    if options.dataloader_num_workers is not None:
+        return options.dataloader_num_workers
+    if device.type != "cuda":
+        return 0
+    spare_cores = usable_cores() // local_world_size() - 1
+    return max(0, min(spare_cores, _MOST_DEFAULT_WORKERS))
 
 
 def load_steps(
@@ -71,11 +89,11 @@ def load_steps(
     world: World,
 ) -> Generator[list[MicroBatch], None, None]:
     loader = DataLoader(
-        _Steps(split, task.collate, examples_of, layout, world.rank, options.seed, task.augment),
+        StepBatches(task, split, examples_of, layout, world.rank, options.seed),
         sampler=steps,
         batch_size=None,
         collate_fn=list,
-        num_workers=options.dataloader_num_workers or 0,
+        num_workers=count_workers(options, world.device),
         pin_memory=options.dataloader_pin_memory and world.device.type == "cuda",
     )
     # Schedulers signal every process of a job. Workers inherit this mask, so they live until the save is done.
@@ -85,11 +103,16 @@ def load_steps(
 
 
 def load_passes(
-    task: Task, split: Split, examples: np.ndarray, options: TrainingOptions, world: World
+    task: Task,
+    split: Split,
+    examples: np.ndarray,
+    options: TrainingOptions,
+    world: World,
+    max_tokens: int | None = None,
 ) -> Generator[list[MicroBatch], None, None]:
     """Each of the examples once, in order, in batches of the evaluation's size."""
     size = options.per_device_eval_batch_size * world.size
-    layout = Layout(world.size, max_tokens=options.token_limit)
+    layout = Layout(world.size, max_tokens=max_tokens or options.token_limit)
     starts = range(0, len(examples), size)
     return load_steps(task, split, partial(_pass_from, examples, size), starts, layout, options, world)
 

@@ -1,26 +1,24 @@
 """The training loop: step, log, evaluate, save."""
 
 import logging
-import resource
-import sys
 import time
 from contextlib import closing
 from typing import Any
 
-import torch
-
+from training import mfu
 from training.batch_plan import BatchPlan, Layout
 from training.engine import Engine
 from training.evaluation import evaluate
-from training.loader import MicroBatch, load_steps
+from training.loader import MicroBatch, StepBatches, load_steps
 from training.optimization import learning_rate_at
 from training.reporting import Reporter, finite_or_null
 from training.resume import Progress
 from training.run import Run
 from training.saving import Saver
-from training.step import Step, StepResult
+from training.step import Step, StepResult, rehearse
 from training.stopping import REASONS
 from training.task import Task
+from training.throughput import Throughput
 from training.totals import Totals, with_total_loss
 from trainyard.errors import ExplainedError
 
@@ -41,13 +39,17 @@ class Loop:
         progress: Progress,
         saver: Saver,
         reporter: Reporter | None,
+        max_tokens: int | None = None,
     ) -> None:
+        """`max_tokens` is what `--max_tokens_per_device auto` has found."""
         assert task.train is not None
         self._run, self._options, self._world = run, run.options, run.world
         self._task, self._split, self._engine, self._plan = task, task.train, engine, plan
         self._total_steps, self._progress, self._saver, self._reporter = total_steps, progress, saver, reporter
         self._unlogged = Totals.from_state(progress.unlogged, run.world)
-        self._work_done, self._seconds_worked, self._seconds_waited = 0, 0.0, 0.0
+        self._max_tokens = max_tokens or run.options.token_limit
+        self._throughput = Throughput()
+        self._peak_flops = mfu.peak_flops(run.world.device, run.options.precision)
         self._status_written = 0.0
         self._diagnosis: str | None = None
         self._stopped_by = ""
@@ -57,17 +59,21 @@ class Loop:
         """Trains to the end and returns "", or saves and returns what stopped it."""
         options, progress = self._options, self._progress
         micro_batches = options.gradient_accumulation_steps * self._task.updates_per_pass
-        layout = Layout(self._world.size, micro_batches, options.token_limit)
+        layout = Layout(self._world.size, micro_batches, self._max_tokens)
         steps = range(progress.step + 1, self._total_steps + 1)
+        if self._run.compiles and steps:
+            self._compile(layout)
         self._evaluate_and_save()  # step 0, or an evaluation that a stop cut short
         loader = load_steps(self._task, self._split, self._plan.examples, steps, layout, options, self._world)
         with closing(loader):
             while progress.step < self._total_steps and not self._stopped_by:
                 started = time.perf_counter()
                 micro_batches = next(loader)
-                self._seconds_waited += time.perf_counter() - started
+                self._throughput.seconds_waited += time.perf_counter() - started
                 result = self._step(micro_batches)
-                self._seconds_worked += time.perf_counter() - started
+                self._throughput.seconds += time.perf_counter() - started
+                if progress.step == steps.start and self._expects_a_save_midway():
+                    self._saver.reserve_snapshot()
                 self._log(result)
                 self._stop_if_diverged()
                 self._check_requests()
@@ -76,6 +82,22 @@ class Loop:
                     self._stopped_by = self._stopped_by or "--stop_at_step"
                     self._save()
         return self._stopped_by
+
+    def _compile(self, layout: Layout) -> None:
+        """On the batch of step 1, also after a resume: the compiler shapes its kernels to the first sizes it sees."""
+        logger.info("Compiling the model; --torch_compile false switches this off")
+        started = time.perf_counter()
+        batches = StepBatches(
+            self._task, self._split, self._plan.examples, layout, self._world.rank, self._options.seed
+        )
+        rehearse(self._engine, self._task, batches[1][0], self._progress.step + 1)
+        self._run.watchdog.beat()
+        logger.info("Compiling took %.0f s", time.perf_counter() - started)
+
+    def _expects_a_save_midway(self) -> bool:
+        options = self._options
+        intervals = [options.save_steps, options.eval_steps] if options.load_best_model_at_end else [options.save_steps]
+        return any(0 < interval < self._total_steps for interval in intervals)
 
     def _is_due(self, interval: int) -> bool:
         step = self._progress.step
@@ -100,7 +122,9 @@ class Loop:
         for micro_batch in micro_batches:
             by_tokens = self._task.throughput_unit == "tokens"
             examples = micro_batch.examples
-            self._work_done += int(self._split.lengths[examples].sum()) if by_tokens else len(examples)
+            self._throughput.work += int(self._split.lengths[examples].sum()) if by_tokens else len(examples)
+        if self._peak_flops:
+            self._throughput.flops += step.flops()
         return result
 
     def _report_skipped(self, step: Step) -> None:
@@ -145,10 +169,7 @@ class Loop:
         record: dict[str, Any] = with_total_loss(means, self._task.loss_weights) if means else {"loss": None}
         record["grad_norm"] = result.grad_norm
         record["learning_rate"] = learning_rate_at(progress.step, self._total_steps, self._options)
-        work = world.sum({"work": self._work_done})["work"]
-        record[f"{self._task.throughput_unit}_per_second"] = work / self._seconds_worked
-        worst = world.max([_peak_memory_mb(world.device), self._seconds_waited / self._seconds_worked])
-        record["peak_memory_mb"], record["data_wait"] = worst
+        record.update(self._throughput.metrics(world, self._task.throughput_unit, self._peak_flops))
         record["epoch"] = self._plan.examples(progress.step)[0] + 1
         if progress.skipped_steps:
             record["skipped_steps"] = progress.skipped_steps
@@ -156,12 +177,16 @@ class Loop:
             record.update(loss_scale=scaler["scale"], overflow_steps=progress.overflow_steps)
         if self._reporter:
             self._reporter.record(progress.step, record)
-        self._unlogged, self._work_done, self._seconds_worked, self._seconds_waited = Totals(), 0, 0.0, 0.0
+        self._unlogged = Totals()
+        self._throughput = Throughput()
 
     def _check_requests(self) -> bool:
-        """Agrees among the ranks whether to stop, and whether the clock asks for a save."""
+        """Agrees among the ranks whether to stop, whether the clock asks for a save, and whether one is written."""
         self._run.watchdog.beat()
-        reason, overdue = self._world.max([self._run.stop.pending(), self._saver.is_overdue()])
+        own = [self._run.stop.pending(), self._saver.is_overdue(), self._saver.is_writing()]
+        reason, overdue, is_writing = self._world.max(own)
+        if not is_writing:
+            self._saver.publish()
         self._stopped_by = self._stopped_by or REASONS[int(reason)]
         self._save_is_overdue = bool(overdue)
         return bool(self._stopped_by)
@@ -175,8 +200,9 @@ class Loop:
         routine = self._is_due(options.save_steps) or self._save_is_overdue
         already_saved = self._saver.saved_step == progress.step
         if self._stopped_by or routine or (is_best and (options.load_best_model_at_end or already_saved)):
-            self._save()
-            if not (self._stopped_by or already_saved) and progress.step < self._total_steps:
+            goes_on = not self._stopped_by and progress.step < self._total_steps
+            self._save(in_background=goes_on)
+            if goes_on and not already_saved:
                 self._saver.upload_midway()
 
     def _evaluate(self) -> None:
@@ -184,7 +210,7 @@ class Loop:
         if task.eval is None:
             return
         # A stop does not wait for a long evaluation, which is made up for after the resume.
-        metrics = evaluate(self._engine, task, task.eval, self._check_requests)
+        metrics = evaluate(self._engine, task, task.eval, self._check_requests, self._max_tokens)
         if metrics is None:
             return
         progress.evaluated_step, progress.last_evaluation = progress.step, finite_or_null(metrics)
@@ -194,15 +220,9 @@ class Loop:
             preview, weights, reporter = task.preview, self._engine.gather_weights(), self._reporter
             self._run.on_main(lambda: reporter.show(progress.step, preview(weights)) if reporter else None)
 
-    def _save(self, prune: bool = True) -> None:
+    def _save(self, prune: bool = True, in_background: bool = False) -> None:
         if self._reporter:
             self._reporter.flush()
         self._progress.unlogged = self._unlogged.state(self._world)
-        self._saver.save(prune)
+        self._saver.save(prune, in_background)
         self._save_is_overdue = False
-
-
-def _peak_memory_mb(device: torch.device) -> float:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 2**20
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)

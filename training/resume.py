@@ -36,6 +36,8 @@ class Course:
     best_metric: str
     started_from: str | None
     total_steps: int = 0
+    frozen_models: dict[str, str] = field(default_factory=dict)
+    """By option name, the fingerprint of weights that are not in the checkpoint. Format 1 has none."""
 
 
 @dataclass
@@ -53,6 +55,10 @@ class Progress:
     best_evaluation: dict[str, Any] = field(default_factory=dict)
     unlogged: dict[str, Any] = field(default_factory=dict)
     loss_scaler: dict[str, float] = field(default_factory=dict)
+    compiles_on: dict[str, bool] = field(default_factory=dict)
+    """By device type, what the run decided when `--torch_compile` was not given."""
+    token_limits: dict[str, int] = field(default_factory=dict)
+    """By layout, what `--max_tokens_per_device auto` found."""
 
     @property
     def updates(self) -> int:
@@ -77,6 +83,7 @@ def course_of(options: TrainingOptions, task: Task, world_size: int) -> Course:
         per_device_batch_size=per_device,
         best_metric=options.metric_for_best_model,
         started_from=options.resume_from_checkpoint,
+        frozen_models=dict(task.frozen_models),
     )
 
 
@@ -94,7 +101,7 @@ def find_checkpoint(run: Run[Any]) -> Checkpoint | None:
 
     named = run.options.resume_from_checkpoint
     # The same command, run again after a kill, goes on from its own newer checkpoints.
-    if named and not (newest and newest.state["course"]["started_from"] == named):
+    if named and not (newest and has_started_from(newest.state["course"]["started_from"], named, run.path)):
         if not (Path(named) / MANIFEST).is_file():
             raise UserError(f"--resume_from_checkpoint: {named} is not a checkpoint folder")
         if Path(named).parent != run.path and run_folder.holds_training(run.path):
@@ -103,6 +110,15 @@ def find_checkpoint(run: Run[Any]) -> Checkpoint | None:
     if damage and not newest:
         raise UserError(f"{damage}. There is no earlier checkpoint: remove it to start again")
     return newest
+
+
+def has_started_from(stored: str | None, named: str, folder: Path) -> bool:
+    """Whether the run has already gone back to, or branched off, the named checkpoint. Either may have moved."""
+    if stored is None:
+        return False
+    if Path(named).parent == folder:
+        return Path(stored).name == Path(named).name
+    return stored == named or _was_moved(stored, named)
 
 
 def set_aside_later_checkpoints(folder: Path, step: int) -> None:
@@ -115,10 +131,16 @@ def set_aside_later_checkpoints(folder: Path, step: int) -> None:
 
 def follow_stored_course(course: Course, stored: Course, run: Run[Any], is_branch: bool) -> None:
     """Refuses what would change the course, by name, and keeps the stored global batch on another layout."""
-    options, changes = run.options, []
+    options = run.options
+    known_by_content = course.frozen_models.keys() & stored.frozen_models.keys()
+    changes = [
+        f"--{name} {getattr(options, name, '')} holds other weights than it did when the run began"
+        for name in sorted(known_by_content)
+        if course.frozen_models[name] != stored.frozen_models[name]
+    ]
     for name, value in course.options.items():
         before = stored.options.get(name, default_of(fields_of(options)[name]))  # options newer than the run
-        if value == before or (name == "model" and _was_moved(before, value)):
+        if value == before or name in known_by_content or (name == "model" and _was_moved(before, value)):
             continue
         if is_branch and name in FREE_IN_A_BRANCH:
             logger.info("--%s changes from %s to %s", name, before, value)

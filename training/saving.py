@@ -1,27 +1,46 @@
 """What a run keeps: checkpoints, the best one among them, `final/`, and their uploads."""
 
-import hashlib
 import logging
 import math
+import os
 import time
-from dataclasses import asdict
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from training import hub
-from training.checkpoint import DamagedCheckpoint, open_checkpoint, save_checkpoint
+import torch
+
+from training import background_save, hub
+from training.background_save import BackgroundSave, snapshot_bytes
+from training.checkpoint import CheckpointWriter, shards_to_save
+from training.checkpoint_format import Checkpoint, DamagedCheckpoint, open_checkpoint, read_checkpoint
 from training.engine import Engine
+from training.final_folder import new_final
+from training.memory_estimate import in_words
 from training.model_card import write_model_card
 from training.resume import Course, Progress
 from training.run import Run
-from training.task import Task, Weights
+from training.task import Task
 from trainyard import durable, run_folder
 from trainyard.errors import ExplainedError, UserError
 
 logger = logging.getLogger(__name__)
+SIGNAL_LEAD = "TRAINYARD_SIGNAL_LEAD"
+"""The environment variable in which a batch file says how many seconds its stop signal comes before the kill."""
+
+
+@dataclass
+class _UnpublishedSave:
+    writer: CheckpointWriter
+    paused_seconds: float
+    """How long training has stood still for it."""
+    prune: bool
 
 
 class Saver:
+    """All ranks call each method together, except for `is_overdue` and `is_writing`."""
+
     def __init__(
         self, run: Run[Any], task: Task, engine: Engine, course: Course, progress: Progress, repository: str | None
     ) -> None:
@@ -32,6 +51,9 @@ class Saver:
         self._progress = progress
         self._repository = repository
         self._saved_at = time.monotonic()
+        self._background = BackgroundSave(run.world)
+        self._unpublished: _UnpublishedSave | None = None
+        self._has_warned_of_memory = False
         in_folder = progress.step in run.on_main(lambda: run_folder.checkpoint_steps(run.path))
         self.saved_step = progress.step if in_folder else None
 
@@ -49,37 +71,105 @@ class Saver:
         best = sign * progress.best_evaluation[metric] if progress.best_evaluation else math.inf
         return progress.step > 0 and value is not None and sign * value < best
 
-    def save(self, prune: bool = True) -> None:
+    def reserve_snapshot(self) -> bool:
+        """Whether a save can run in the background. Called ahead of the first one, it also shortens that one."""
+        if not self._run.options.save_in_background:
+            return False
+        size = snapshot_bytes(shards_to_save(self._engine))
+        if self._run.world.max([size])[0] < background_save.LEAST_BYTES:
+            return False
+        if self._background.reserve(size):
+            return True
+        if not self._has_warned_of_memory:
+            logger.info(
+                "A host lacks the memory for a snapshot of %s a rank, so training waits for saves", in_words(size)
+            )
+            self._has_warned_of_memory = True
+        return False
+
+    def save(self, prune: bool = True, in_background: bool = False) -> None:
+        """A save `in_background` gets its name in a later call of `publish` or `wait`."""
         run, progress = self._run, self._progress
+        self.wait()
         if self.beats_best():
             progress.best_step, progress.best_evaluation = progress.step, progress.last_evaluation
-        if self.saved_step != progress.step:
-            progress.loss_scaler = self._engine.loss_scaler_state()
-            path = run_folder.checkpoint_path(run.path, progress.step)
-            state = {"course": asdict(self._course), "progress": asdict(progress)}
-            save_checkpoint(path, self._engine, state, run.watchdog.beat)
-            logger.info("Saved %s", path)
-            self.saved_step, self._saved_at = progress.step, time.monotonic()
-        if prune:
-            run.on_main(self._prune)
+        if self.saved_step == progress.step:
+            if prune:
+                run.on_main(self._pruning())
+            return
 
-    def _prune(self) -> None:
-        if limit := self._run.options.save_total_limit:
-            for step in run_folder.checkpoint_steps(self._run.path)[:-limit]:
-                if step != self._progress.best_step:
-                    durable.remove_folder(run_folder.checkpoint_path(self._run.path, step))
+        started = time.monotonic()
+        self._engine.check_partitions()
+        progress.loss_scaler = self._engine.loss_scaler_state()
+        state = {"course": asdict(self._course), "progress": asdict(progress)}
+        writer = CheckpointWriter(run_folder.checkpoint_path(run.path, progress.step), state, run.world)
+        in_background = in_background and self.reserve_snapshot()
+        if in_background:
+            self._background.start(writer, shards_to_save(self._engine))
+        else:
+            writer.write(shards_to_save(self._engine), run.watchdog.beat)
+        self.saved_step = progress.step
+        self._saved_at = time.monotonic()
+        self._unpublished = _UnpublishedSave(writer, self._saved_at - started, prune)
+        if not in_background:
+            self.wait()
+
+    def is_writing(self) -> bool:
+        return self._background.is_busy()
+
+    def publish(self) -> None:
+        """Call this once no rank `is_writing`. It does nothing if every save has its name."""
+        save = self._unpublished
+        if save is None:
+            return
+        self._unpublished = None
+        started = time.monotonic()
+        size, seconds = save.writer.publish()
+        paused = save.paused_seconds + time.monotonic() - started
+        logger.info(
+            "Saved %s: %s in %.1f s, and training paused for %.1f s", save.writer.path, in_words(size), seconds, paused
+        )
+        if self._run.world.is_main:
+            _warn_if_too_slow(seconds)
+            if save.prune:
+                self._background.submit(self._pruning())  # deleting large files takes seconds too
+
+    def wait(self) -> None:
+        """Until the last save has its name, and the checkpoints that it displaces are gone."""
+        beat = self._run.watchdog.beat
+        if save := self._unpublished:
+            started = time.monotonic()
+            self._background.wait(save.writer, beat)
+            save.paused_seconds += time.monotonic() - started
+            self.publish()
+        self._background.wait(None, beat)
+
+    def _pruning(self) -> Callable[[], None]:
+        """The job of removing old checkpoints. It may run later, so it takes along which one is the best now."""
+        path = self._run.path
+        limit = self._run.options.save_total_limit
+        best_step = self._progress.best_step
+
+        def prune() -> None:
+            for step in run_folder.checkpoint_steps(path)[:-limit] if limit else []:
+                if step != best_step:
+                    durable.remove_folder(run_folder.checkpoint_path(path, step))
+
+        return prune
 
     def upload_midway(self) -> None:
         """After a save. A hub that is down costs a warning, not the run."""
         run, repository, progress = self._run, self._repository, self._progress
         if repository is None or run.options.hub_strategy == "end":
             return
-        weights = self._engine.gather_weights(self._task.exports_frozen)
+        self.wait()
+        weights = self._weights_to_export()
 
         def export_and_upload() -> None:
             folder = run.path / ".upload"
             evaluation = progress.last_evaluation if progress.evaluated_step == progress.step else {}
-            self._export(weights, folder, progress.step, evaluation)
+            with durable.new_folder(folder) as draft:
+                self._export(weights, draft, progress.step, evaluation)
             try:
                 hub.upload(repository, folder, progress.step)
                 self._upload_checkpoint(repository)
@@ -87,7 +177,7 @@ class Saver:
                 logger.warning("%s", error)
             durable.remove_folder(folder)
 
-        run.on_main(export_and_upload)
+        run.prepare(export_and_upload)
 
     def _upload_checkpoint(self, repository: str) -> None:
         path = run_folder.checkpoint_path(self._run.path, self._progress.step)
@@ -96,38 +186,53 @@ class Saver:
             hub.upload(repository, path, self._progress.step, subfolder)
 
     def export_final(self) -> None:
+        """The last step is saved by now, so a stop request may end this: the next launch exports again."""
         run, progress = self._run, self._progress
-        weights = self._engine.gather_weights(self._task.exports_frozen)
         step, evaluation = progress.step, progress.last_evaluation
+        best = None
         if run.options.load_best_model_at_end and progress.best_step is not None and progress.best_step != step:
             step, evaluation = progress.best_step, progress.best_evaluation
             try:
                 best = open_checkpoint(run_folder.checkpoint_path(run.path, step), run.world)
             except DamagedCheckpoint as error:
                 raise UserError(f"{error}. Run again with --load_best_model_at_end false for the last step") from None
-            if run.world.is_main:
-                weights.update(best.tensors("model"))
+        weights = self._weights_to_export(best)
+
+        def write_final() -> None:
+            with new_final(run.folder) as draft:
+                self._export(weights, draft, step, evaluation)
+
+        run.prepare(write_final)
         final = run.path / run_folder.FINAL
-
-        def replace_final() -> str:
-            if final.exists() and _listing_digest(final) != run.folder.record.get("final_listing"):
-                logger.warning("%s was changed by hand, and is kept as %s", final, durable.set_aside(final).name)
-            self._export(weights, final, step, evaluation)
-            return _listing_digest(final)
-
-        run.folder.update_record(final_listing=run.on_main(replace_final))
         logger.info("Wrote the model of step %d to %s", step, final)
         if repository := self._repository:
-            run.on_main(lambda: hub.upload(repository, final, step))
-            run.on_main(lambda: self._upload_checkpoint(repository))
+            run.prepare(lambda: hub.upload(repository, final, step))
+            run.prepare(lambda: self._upload_checkpoint(repository))
 
-    def _export(self, weights: Weights, folder: Path, step: int, evaluation: dict[str, Any]) -> None:
-        with durable.new_folder(folder) as draft:
-            self._task.export(weights, draft)
-            write_model_card(draft, self._run.script, self._task.description, self._course, step, evaluation)
+    def _weights_to_export(self, earlier: Checkpoint | None = None) -> Mapping[str, torch.Tensor]:
+        """On rank 0: those of this step, which has just been saved, or those of an `earlier` checkpoint."""
+        run = self._run
+        if self._task.exports_lazily:
+            if not run.world.is_main:
+                return {}
+            return (earlier or read_checkpoint(run_folder.checkpoint_path(run.path, self._progress.step))).model
+        weights = self._engine.gather_weights(self._task.exports_frozen)
+        if earlier and run.world.is_main:
+            weights.update((name, tensor.clone()) for name, tensor in earlier.model.items())
+        return weights
+
+    def _export(self, weights: Any, folder: Path, step: int, evaluation: dict[str, Any]) -> None:
+        self._task.export(weights, folder)
+        write_model_card(folder, self._run.script, self._task.description, self._course, step, evaluation)
 
 
-def _listing_digest(folder: Path) -> str:
-    files = [(path.relative_to(folder), path.lstat()) for path in sorted(folder.rglob("*")) if not path.is_dir()]
-    listing = [(str(name), status.st_size, status.st_mtime_ns) for name, status in files]
-    return hashlib.sha256(repr(listing).encode()).hexdigest()[:16]
+def _warn_if_too_slow(seconds: float) -> None:
+    lead = os.environ.get(SIGNAL_LEAD, "")
+    if lead.isdigit() and seconds > int(lead):
+        logger.warning(
+            "this save took %.0f s, but the stop signal comes only %s s before the job is killed. Raise the lead in "
+            "sbatch's --signal to at least %.0f s, since a stop may wait for one save and then make another",
+            seconds,
+            lead,
+            2 * seconds + 60,
+        )

@@ -89,6 +89,28 @@ class Step:
     def diagnose(self) -> list[tuple[str, list[int]]]:
         return self._latest.diagnose()
 
+    def flops(self) -> float:
+        """Of this rank's part of the step. Dummies count for nothing."""
+        task = self._task
+        if task.flops is None:
+            return 0.0
+        one_pass = sum(task.flops(micro_batch.batch) for micro_batch in self._micro_batches if micro_batch.examples)
+        return one_pass * task.passes_per_step
+
+
+def rehearse(engine: Engine, task: Task, micro_batch: MicroBatch, step: int) -> None:
+    """Runs a micro-batch forward and backward as training would, and leaves no trace in the model or the optimizer."""
+    key = (engine.options.seed, 0, engine.world.rank)
+    seed_torch(*key)
+    if complete := task.before_rehearsal or task.before_step:
+        batch = {**micro_batch.to(engine.world.device), "step": None}
+        micro_batch = MicroBatch(engine.call(complete, batch), micro_batch.examples)
+    if task.pools:
+        pool([micro_batch], engine.world)
+    if start_step := task.update_rule.start_step:
+        start_step(engine.optimizer, step)
+    Update(engine, task, step, key, [micro_batch]).rehearse()
+
 
 class Update:
     def __init__(
@@ -133,7 +155,6 @@ class Update:
 
     def diagnose(self) -> list[tuple[str, list[int]]]:
         """Replays the update and changes nothing. Returns where each micro-batch of this rank went wrong."""
-        scaler = self._engine.loss_scaler_state()
         findings = []
         for index, micro_batch in enumerate(self._micro_batches):
             with NonFiniteDetector(self._engine.wrapped) as detector, torch.compiler.set_stance("force_eager"):
@@ -142,12 +163,21 @@ class Update:
             finding = detector.forward_finding or (f"the sum `{bad_terms[0]}`" if bad_terms else None)
             if micro_batch.examples and (finding := finding or detector.backward_finding):
                 findings.append((finding, micro_batch.examples))
-        # A step that is sure to be skipped is the one way to drop gradients that every engine has.
+        self._drop_gradients()
+        return findings
+
+    def rehearse(self) -> None:
+        """Two passes, since the second one needs the most memory: it runs beside the gradients of the first."""
+        self._accumulate(0, last=False)
+        self._drop_gradients()
+
+    def _drop_gradients(self) -> None:
+        """A step that is sure to be skipped is the one way to do this that every engine has."""
+        scaler = self._engine.loss_scaler_state()
         self._accumulate(0, last=True, poison=True)
         self._engine.step(0.0)
         self._engine.restore_loss_scaler(scaler)
         self._restore_buffers()
-        return findings
 
     def _accumulate(self, index: int, last: bool, poison: bool = False) -> Sums:
         micro_batch, world = self._micro_batches[index], self._engine.world

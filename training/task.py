@@ -122,3 +122,8 @@ class Task:
     """Gives `export` a mapping that reads each trainable tensor or buffer from the checkpoint when it is asked for."""
     frozen_models: Mapping[str, str] = field(default_factory=dict)
     """By option name, a fingerprint of the weights that a resumed run reads again. It refuses other weights."""
+    before_rehearsal: Callable[[Any, Batch], Batch] | None = None
+    """Takes the place of `before_step` when memory is measured or graphs are compiled, if that one samples.
+
+    It should complete the micro-batch at its largest.
+    """

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 import yaml
 
-from training import cpu_tuning, hub
+from training import cpu_tuning, hub, memory_estimate
 from training.batch_plan import BatchPlan
 from training.checkpoint import Checkpoint, load_checkpoint
-from training.compiling import compile_blocks
+from training.compiling import compile_blocks, keep_compiled_code_in, repays_compiling
 from training.engine import Engine, OwnOptimizerEngine, ReplicatedEngine
 from training.evaluation import evaluate
+from training.host_memory import local_world_size
 from training.loop import Loop
 from training.reference import with_reference
 from training.reporting import Reporter
@@ -25,24 +26,31 @@ from training.resume import (
     course_of,
     find_checkpoint,
     follow_stored_course,
+    has_started_from,
     set_aside_later_checkpoints,
 )
 from training.run import Run
 from training.saving import Saver
+from training.starting_weights import StartingWeights
 from training.step import seed_torch
 from training.stopping import REASONS
 from training.task import Task
-from training.zero_engine import ShardedEngine, StageZeroEngine
+from training.token_limit import find_token_limit
+from training.zero_engine import ShardedEngine, StageZeroEngine, gather_whole_blocks
 from trainyard import durable, run_folder
+from trainyard.cache_root import cache_root
 from trainyard.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 
 def train(run: Run[Any], task: Task) -> None:
+    # cuDNN plans its attention anew for each shape, which takes longer than the step when shapes vary.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     if run.options.prepare_only:
         _describe_run(run, task, asdict(run.options))
         _log_first_example(task)
+        _log_memory_estimate(run, task)
         _end(run, f"the data is ready; see {run.path / run_folder.DATA_REPORT}")
     elif run.options.eval_only:
         _evaluate_only(run, task)
@@ -64,6 +72,14 @@ def _log_first_example(task: Task) -> None:
         logger.info("%s, as the model gets it:%s", row.get("id", "The first example"), "".join(lines))
 
 
+def _log_memory_estimate(run: Run[Any], task: Task) -> None:
+    if task.skeleton is not None:
+        size = memory_estimate.ModelSize.of(task.skeleton())
+        logger.info(
+            "%s", memory_estimate.describe(size, run.options, run.deepspeed, run.world.size, local_world_size())
+        )
+
+
 def _train(run: Run[Any], task: Task) -> None:
     options, folder = run.options, run.folder
     assert task.train is not None
@@ -71,7 +87,11 @@ def _train(run: Run[Any], task: Task) -> None:
         raise UserError("--load_best_model_at_end needs evaluation data")
     course = course_of(options, task, run.world.size)
     finished = run.on_main(lambda: folder.finished)
-    if finished and finished["started_from"] != course.started_from and course.started_from:
+    if (
+        finished
+        and course.started_from
+        and not has_started_from(finished["started_from"], course.started_from, run.path)
+    ):
         finished = None  # the user goes back to a checkpoint of their choice
     checkpoint = None if finished else find_checkpoint(run)
     is_branch = checkpoint is not None and checkpoint.path.parent != run.path
@@ -104,7 +124,8 @@ def _train(run: Run[Any], task: Task) -> None:
     run.on_main(lambda: set_aside_later_checkpoints(run.path, progress.step))
     run.total_steps = course.total_steps
     options.lr_decay_steps = options.lr_decay_steps or [*map(plan.steps_in, options.lr_decay_epochs)]
-    engine = with_reference(run, task, plan, lambda: _build_engine(run, task))
+    run.compiles = _decide_on_compiling(run, task, plan, progress)
+    engine = with_reference(run, task, plan, lambda: _build_engine(run, task, resumes=checkpoint is not None))
     if checkpoint:
         load_checkpoint(checkpoint, engine, progress.updates, run.watchdog.beat)
         engine.restore_loss_scaler(progress.loss_scaler)
@@ -113,10 +134,11 @@ def _train(run: Run[Any], task: Task) -> None:
         f"{course.global_batch_size} examples" if course.global_batch_size else f"{course.global_batch_tokens} tokens"
     )
     logger.info("%d steps of up to %s, over %d examples", course.total_steps, batch, len(task.train.lengths))
+    max_tokens = find_token_limit(engine, task, course, progress) if options.max_tokens_per_device == "auto" else None
 
     saver = Saver(run, task, engine, course, progress, repository)
     with _reporter(run, config, range(progress.step, course.total_steps), progress.evaluated_step) as reporter:
-        stopped_by = Loop(run, task, engine, plan, course.total_steps, progress, saver, reporter).run()
+        stopped_by = Loop(run, task, engine, plan, course.total_steps, progress, saver, reporter, max_tokens).run()
     if stopped_by:
         _end(run, f"stopped at step {progress.step} by {stopped_by}; the same command goes on from there", stopped_by)
         return
@@ -124,6 +146,21 @@ def _train(run: Run[Any], task: Task) -> None:
     made_with = {"final_is_best": options.load_best_model_at_end, "export_settings": task.export_settings}
     folder.update_record(finished=asdict(course), uploaded_to=repository, **made_with)
     _end(run, f"finished after {progress.step} steps")
+
+
+def _decide_on_compiling(run: Run[Any], task: Task, plan: BatchPlan, progress: Progress) -> bool:
+    """A resumed run keeps its decision, since compiled code rounds differently."""
+    assert task.train is not None
+    if run.options.torch_compile is not None:
+        return run.options.torch_compile
+    device = run.world.device
+    if device.type not in progress.compiles_on:
+        tokens = 0.0
+        if task.throughput_unit == "tokens":
+            tokens = int(task.train.lengths.sum()) * run.total_steps / plan.steps_in(1)
+        is_worth_it = repays_compiling(device, run.total_steps, tokens / run.world.size)
+        progress.compiles_on[device.type] = is_worth_it and task.blocks is not None
+    return progress.compiles_on[device.type]
 
 
 def _wants_other_final(run: Run[Any], task: Task) -> bool:
@@ -161,6 +198,7 @@ def _evaluate_only(run: Run[Any], task: Task) -> None:
     if task.eval is None:
         raise UserError("--eval_only needs --eval_data")
     _describe_run(run, task, asdict(run.options))
+    run.compiles = bool(run.options.torch_compile)
     engine = with_reference(run, task, None, lambda: _build_engine(run, task))
     reason = 0
 
@@ -188,24 +226,24 @@ def _describe_run(run: Run[Any], task: Task, config: dict[str, Any]) -> None:
     run.on_main(write)
 
 
-def _build_engine(run: Run[Any], task: Task) -> Engine:
+def _build_engine(run: Run[Any], task: Task, resumes: bool = False) -> Engine:
     options, world, rule = run.options, run.world, task.update_rule
     seed_torch(options.seed)
-    run.compiles = bool(options.torch_compile)
     model = task.build_model().train()
-    if run.compiles and task.blocks:
-        compile_blocks(task.blocks(model))
+    if run.compiles:
+        _compile(run, task, model)
     run.watchdog.beat()
     if world.device.type == "cpu" and options.cpu_tuning:
         cpu_tuning.keep_freed_memory()
         cpu_tuning.use_onednn_on_amd()
+    start = StartingWeights(world, task.stored_weight, resumes)
     engine: Engine
     if run.deepspeed is None:
-        engine = (OwnOptimizerEngine if rule.optimizer else ReplicatedEngine)(model, options, world, rule)
+        engine = (OwnOptimizerEngine if rule.optimizer else ReplicatedEngine)(model, options, world, rule, start=start)
     else:
         assert rule.optimizer is None, "the script must refuse this"
         engine_class = ShardedEngine if run.deepspeed.stage else StageZeroEngine
-        engine = engine_class(model, options, world, rule, run.engine_config())
+        engine = engine_class(model, options, world, rule, run.engine_config(), start=start)
     run.folder.update_status(world_size=world.size, zero_stage=engine.zero_stage, precision=options.precision)
     logger.info(
         "%s trainable parameters; %d process(es) on %s, %s, %s",
@@ -216,6 +254,17 @@ def _build_engine(run: Run[Any], task: Task) -> Engine:
         f"ZeRO-{engine.zero_stage}" if run.deepspeed else "DDP" if world.size > 1 else "no wrapper",
     )
     return engine
+
+
+def _compile(run: Run[Any], task: Task, model: torch.nn.Module) -> None:
+    # A folder for each rank, since the compilers' locks are not safe on every shared file system.
+    keep_compiled_code_in(cache_root(run.options.cache_dir) / "compiled" / f"rank-{run.world.rank}")
+    blocks = list(task.blocks(model)) if task.blocks else []
+    if not blocks and run.world.is_main:
+        logger.warning("this model has no repeated blocks to compile")
+    if run.deepspeed and run.deepspeed.stage == 3:
+        gather_whole_blocks(blocks)
+    compile_blocks(blocks)
 
 
 def _reporter(run: Run[Any], config: dict[str, Any], steps: range, evaluated_step: int) -> Any:

@@ -2,19 +2,25 @@
 
 import logging
 import math
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from typing import Any
 
 import torch
 from torch import nn
 
+from training.checkpoint_format import StoredTensors
 from training.engine import WEIGHT, Caller, Engine, Objective, ReplicatedEngine
 from training.options import DTYPES, TrainingOptions
+from training.shards import Shard
+from training.starting_weights import StartingWeights
 from training.task import Batch, Sums, UpdateRule
 from training.world import World
-from trainyard.errors import UserError
+from trainyard.errors import ExplainedError, UserError
 
 _SCALER_COUNTERS = ("cur_iter", "last_overflow_iter", "cur_hysteresis")
+_CHECKED_ELEMENTS = 4096  # of each slice
 
 
 def start_deepspeed(config: dict[str, Any], source: str, world: World) -> None:
@@ -39,21 +45,37 @@ def _initialize(caller: Caller, optimizer: torch.optim.Optimizer, config: dict[s
     return deepspeed.initialize(model=caller, optimizer=optimizer, config=config)[0]
 
 
-def _on_device(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-    """Ready for a broadcast from rank 0."""
-    if tensor.is_meta:
-        return torch.empty(tensor.shape, dtype=dtype, device=device)
-    return tensor.to(device, dtype).contiguous()
+def _set_timeout_of_new_groups(seconds: float) -> None:
+    """DeepSpeed makes process groups of its own, and gives them no timeout. NCCL's default is ten minutes."""
+    c10d: Any = torch.distributed.distributed_c10d
+    c10d.default_pg_timeout = timedelta(seconds=seconds)
+    c10d.default_pg_nccl_timeout = timedelta(seconds=seconds)
+
+
+def gather_whole_blocks(blocks: Iterable[nn.Module]) -> None:
+    """Has ZeRO-3 fetch each block's weights at once, so that none of its hooks runs inside a compiled graph."""
+    from deepspeed.utils import set_z3_leaf_module
+
+    for block in blocks:
+        set_z3_leaf_module(block, True)
 
 
 class StageZeroEngine(ReplicatedEngine):
     """DeepSpeed averages the gradients. It would not skip a NaN step, so the update stays ours."""
 
     def __init__(
-        self, model: nn.Module, options: TrainingOptions, world: World, rule: UpdateRule, config: dict[str, Any]
+        self,
+        model: nn.Module,
+        options: TrainingOptions,
+        world: World,
+        rule: UpdateRule,
+        config: dict[str, Any],
+        *,
+        start: StartingWeights | None = None,
     ) -> None:
         self._config = config
-        super().__init__(model, options, world, rule)
+        _set_timeout_of_new_groups(options.ddp_timeout)
+        super().__init__(model, options, world, rule, start=start)
         self.zero_stage = self.wrapped.zero_optimization_stage()
 
     def _wrap(self, caller: Caller) -> Any:
@@ -70,13 +92,22 @@ class ShardedEngine(Engine):
     """ZeRO-1, 2 and 3: the optimizer updates flat fp32 partitions, of which each parameter owns slices."""
 
     def __init__(
-        self, model: nn.Module, options: TrainingOptions, world: World, rule: UpdateRule, config: dict[str, Any]
+        self,
+        model: nn.Module,
+        options: TrainingOptions,
+        world: World,
+        rule: UpdateRule,
+        config: dict[str, Any],
+        *,
+        start: StartingWeights | None = None,
     ) -> None:
         super().__init__(model, options, world, rule)
-        # DeepSpeed makes its master weights from the rounded 16-bit ones.
-        unrounded = {name: value.data for name, value in self.trainable.items() if options.precision != "fp32"}
+        start = start or StartingWeights(world)
+        _set_timeout_of_new_groups(options.ddp_timeout)
         if config["zero_optimization"]["stage"] == 3:
-            self._partition_from_main(config)
+            self._partition_from_main(config, start)
+        else:
+            self._place_working_weights(start)
         self.wrapped = _initialize(Caller(model, world.device, options.precision), self.optimizer, config)
         self.zero_stage = int(self.wrapped.zero_optimization_stage())
         self._zero = self.wrapped.optimizer
@@ -90,25 +121,33 @@ class ShardedEngine(Engine):
             self.wrapped.module.register_forward_hook(self._forget_outdated_trace)
         if options.precision == "fp16":
             self._zero.loss_scaler.raise_error_at_min_scale = False  # the loop reports that, with the cause
-        for name in list(unrounded):
-            value = _on_device(unrounded.pop(name), world.device, torch.float32)
-            world.copy_from_main(value)
-            self.write(name, WEIGHT, value)
+        self.check_partitions()
+        # DeepSpeed has made its master weights from the rounded 16-bit ones.
+        for name, value in start.unrounded(self.shapes):
+            self._write_own_slice(name, WEIGHT, value)
 
-    def _partition_from_main(self, config: dict[str, Any]) -> None:
+    def _place_working_weights(self, start: StartingWeights) -> None:
+        """Rounds one tensor at a time, so that the fp32 model is never on the device beside the 16-bit one."""
+        dtype = DTYPES[self.options.precision or "fp32"]
+        for name, parameter in self.model.named_parameters():
+            if parameter.is_meta or parameter.requires_grad:
+                start.place(name, parameter, dtype)
+
+    def _partition_from_main(self, config: dict[str, Any], start: StartingWeights) -> None:
         """Deals out rank 0's parameters one at a time. DeepSpeed would first put the whole model on every device."""
         import deepspeed
 
-        world, dtype = self.world, DTYPES[self.options.precision or "fp32"]
+        world = self.world
+        dtype = DTYPES[self.options.precision or "fp32"]
         for name, buffer in world.on_main(lambda: dict(self.model.named_buffers(remove_duplicate=False))).items():
             owner, _, attribute = name.rpartition(".")
             self.model.get_submodule(owner)._buffers[attribute] = buffer.to(world.device)
         first: Any = None
-        for parameter in self.model.parameters():
-            working = nn.Parameter(_on_device(parameter.data, world.device, dtype), parameter.requires_grad)
-            torch.utils.swap_tensors(parameter, working)  # in place, so that tied weights stay tied
+        for name, parameter in self.model.named_parameters():
+            start.place(name, parameter, dtype)
             if first is None:
-                deepspeed.zero.Init(nn.ParameterList([first := parameter]), config_dict_or_path=config, dtype=dtype)
+                first = parameter
+                deepspeed.zero.Init(nn.ParameterList([first]), config_dict_or_path=config, dtype=dtype)
             else:
                 first.convert_to_zero_parameters([parameter])
 
@@ -153,18 +192,85 @@ class ShardedEngine(Engine):
         return safe_get_full_grad(self.trainable[name]).float()
 
     def write(self, name: str, kind: str, value: torch.Tensor) -> None:
-        parameter: Any = self.trainable[name]
-        moment = None if kind == WEIGHT else kind
-        if self.zero_stage == 3:
-            # The setter for whole tensors fails on sizes that the rank count does not divide.
-            size = parameter.ds_tensor.numel()
-            own = value.flatten()[self.world.rank * size : (self.world.rank + 1) * size]
-            self._zero.set_local_hp_param(nn.functional.pad(own, (0, size - len(own))), parameter, moment)
-        else:
-            parameter.set_full_hp_param(value, moment)
-        if kind == WEIGHT:  # the setters leave the working copy alone
+        self._write_own_slice(name, kind, value)
+        if kind == WEIGHT:
+            parameter = self.trainable[name]
             with self._gathered(parameter, modifier_rank=0):
                 parameter.data.copy_(value)
+
+    def _write_own_slice(self, name: str, kind: str, whole: torch.Tensor) -> None:
+        shard = self._own_shard(name, kind)
+        shard.values.copy_(whole.flatten()[shard.start : shard.end])
+
+    def _own_shard(self, name: str, kind: str) -> Shard:
+        """A view of this rank's slice in the optimizer's partition. It is empty if other ranks hold the tensor."""
+        parameter: Any = self.trainable[name]
+        shape = self.shapes[name]
+        moment = None if kind == WEIGHT else kind
+        key = name if kind == WEIGHT else f"{kind}/{name}"
+        if self.zero_stage == 3:
+            # The public getter would copy an offloaded partition to the GPU.
+            padded, _ = self._zero._get_fp32_opt_state_partition(parameter, False, moment)
+            start = min(self.world.rank * len(padded), shape.numel())
+            return Shard(key, tuple(shape), start, padded.detach()[: shape.numel() - start])
+        mapping = parameter._hp_mapping
+        if mapping is None:
+            return Shard(key, tuple(shape), 0, torch.empty(0))
+        return Shard(key, tuple(shape), mapping.lp_fragment_address.start, mapping.get_hp_fragment(moment).detach())
+
+    def _working_slice(self, shard: Shard) -> torch.Tensor:
+        """The same elements in the weights that the forward pass uses."""
+        parameter: Any = self.trainable[shard.key]
+        if self.zero_stage == 3:
+            return parameter.ds_tensor.detach()[: len(shard.values)]
+        return parameter.detach().view(-1)[shard.start : shard.end]
+
+    def weight_shards(self) -> list[Shard]:
+        shards = [self._own_shard(name, WEIGHT) for name in self.trainable]
+        return [shard for shard in shards if len(shard.values)]
+
+    def optimizer_shards(self) -> list[Shard]:
+        shards = [self._own_shard(name, kind) for name in self.trainable for kind in self.moments]
+        return [shard for shard in shards if len(shard.values)]
+
+    def load(self, weights: StoredTensors, optimizer: StoredTensors, beat: Callable[[], None]) -> None:
+        for stored, shards in ((weights, self.weight_shards()), (optimizer, self.optimizer_shards())):
+            for shard in shards:
+                shard.values.copy_(stored.read(shard.key, shard.start, shard.end))
+                beat()
+        self._refresh_working_weights()
+        self.check_partitions()
+
+    def _refresh_working_weights(self) -> None:
+        """Rounds the partitions into the working weights, as the end of a step does."""
+        if self.zero_stage != 3:
+            self._zero.update_lp_params()
+            return
+        self._zero.empty_partition_cache()  # weights that are gathered now would keep their old values
+        for partition in range(len(self._partitions())):
+            self._zero._reassign_or_swap_out_partitioned_parameters(partition)
+
+    def check_partitions(self) -> None:
+        """Compares a sample of each master slice with the working weights.
+
+        Checkpoints and exports rely on DeepSpeed's map from parameters to partitions, which some settings get wrong.
+        """
+        shards = self.weight_shards()
+        matches = []
+        for shard in shards:
+            stride = math.ceil(len(shard.values) / _CHECKED_ELEMENTS)
+            working = self._working_slice(shard)[::stride]
+            master = shard.values[::stride].to(working.device, working.dtype)
+            matches.append(((master == working) | master.isnan()).all())  # a save refuses NaN with its own message
+        is_match = torch.stack(matches).tolist() if matches else []
+        own = [shard.key for shard, matched in zip(shards, is_match, strict=True) if not matched]
+        wrong = sorted({name for names in self.world.gather(own) for name in names})
+        if wrong:
+            raise ExplainedError(
+                f"DeepSpeed's optimizer does not hold the model's weights where it says it does, for {len(wrong)} "
+                f"tensor(s) such as {wrong[0]}. Nothing wrong was saved. Use a shipped --deepspeed file, such as "
+                f"zero{self.zero_stage}, with the tested version of DeepSpeed"
+            )
 
     def finish_writing(self, updates: int) -> None:
         for partition in self._partitions():

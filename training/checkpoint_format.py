@@ -1,0 +1,172 @@
+"""A checkpoint on disk, and how to verify and read it. docs/run-folder.md describes the format."""
+
+import itertools
+import json
+import math
+import re
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from training.shards import Shard
+from training.world import World
+from trainyard.errors import UserError
+
+FORMAT_VERSION = 2
+MANIFEST = "checkpoint.json"
+MODEL = "model"
+OPTIMIZER = "optimizer"
+_SLICE = re.compile(r"(?P<key>.+)\[(?P<start>\d+):(?P<end>\d+)\]")
+
+
+class DamagedCheckpoint(UserError):
+    pass
+
+
+def stored_name(shard: Shard) -> str:
+    """A whole tensor is stored under its key, and a slice as `key[start:end]`."""
+    return shard.key if shard.is_whole else f"{shard.key}[{shard.start}:{shard.end}]"
+
+
+@dataclass(frozen=True)
+class _StoredSlice:
+    file: Path
+    name: str
+    start: int
+    end: int
+
+    def values(self) -> torch.Tensor:
+        """[elements]. The file is mapped into memory, so only the elements that are used get read."""
+        with safe_open(self.file, "pt") as file:
+            return file.get_tensor(self.name).reshape(-1)
+
+
+class StoredTensors(Mapping[str, torch.Tensor]):
+    """The tensors of one part of a checkpoint. Each is read when it is asked for, and none is kept."""
+
+    def __init__(self, files: list[Path], sliced_shapes: Mapping[str, list[int]]) -> None:
+        self.shapes: dict[str, torch.Size] = {}
+        self._slices: dict[str, list[_StoredSlice]] = {}
+        for path in files:
+            with safe_open(path, "pt") as file:
+                for name in sorted(file.keys()):
+                    if match := _SLICE.fullmatch(name):
+                        key = match["key"]
+                        shape = torch.Size(sliced_shapes[key])
+                        stored = _StoredSlice(path, name, int(match["start"]), int(match["end"]))
+                    else:
+                        key = name
+                        shape = torch.Size(file.get_slice(name).get_shape())
+                        stored = _StoredSlice(path, name, 0, shape.numel())
+                    self.shapes[key] = shape
+                    self._slices.setdefault(key, []).append(stored)
+        for slices in self._slices.values():
+            slices.sort(key=lambda stored: stored.start)
+
+    def read(self, key: str, start: int, end: int) -> torch.Tensor:
+        """[end - start] elements of the flattened tensor, however they were sliced when they were saved."""
+        if start == end:
+            return self._slices[key][0].values()[:0]
+        pieces = [
+            stored.values()[max(0, start - stored.start) : end - stored.start]
+            for stored in self._slices[key]
+            if stored.start < end and start < stored.end
+        ]
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+    def __getitem__(self, key: str) -> torch.Tensor:
+        shape = self.shapes[key]
+        return self.read(key, 0, math.prod(shape)).view(shape)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.shapes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.shapes)
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+
+@dataclass
+class Checkpoint:
+    path: Path
+    state: dict[str, Any]
+    files: dict[str, dict[str, int]]
+    sliced_shapes: dict[str, dict[str, list[int]]] = field(default_factory=dict)
+    """By part and key, the shapes of the tensors that are stored in slices. Format 1 has none."""
+
+    def part(self, name: str) -> StoredTensors:
+        """MODEL or OPTIMIZER."""
+        files = [self.path / file_name for file_name in sorted(self.files) if file_name.startswith(name)]
+        return StoredTensors(files, self.sliced_shapes.get(name, {}))
+
+    @cached_property
+    def model(self) -> StoredTensors:
+        return self.part(MODEL)
+
+    def tensors(self, part: str) -> Iterator[tuple[str, torch.Tensor]]:
+        """The whole tensors of a part, one at a time."""
+        return iter(self.part(part).items())
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    """From its manifest alone. `open_checkpoint` also verifies the files."""
+    try:
+        state = json.loads((path / MANIFEST).read_text(encoding="utf-8"))
+        if state["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{path} has format {state['format_version']}, from a newer Trainyard: upgrade")
+        if not ({"course", "progress"} <= set(state) and state["files"]):
+            raise KeyError
+        files = state.pop("files")
+        sliced_shapes = state.pop("sliced_shapes") if state["format_version"] >= 2 else {}
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        raise DamagedCheckpoint(f"{path} is damaged: {MANIFEST} is missing or unreadable") from None
+    return Checkpoint(path, state, files, sliced_shapes)
+
+
+def open_checkpoint(path: Path, world: World) -> Checkpoint:
+    """Reads the manifest and verifies every file, with the reading spread over the ranks."""
+    checkpoint = world.on_main(lambda: read_checkpoint(path))
+    problems = []
+    for name, expected in checkpoint.files.items():
+        # On the layout that saved it, a rank verifies the files that it wrote, which are those that it loads next.
+        if _file_number(name) % world.size == world.rank and (problem := _verify(path / name, expected)):
+            problems.append(f"{name} {problem}")
+    problems = sorted(itertools.chain(*world.gather(problems)))
+    if problems:
+        raise DamagedCheckpoint(f"{path} is damaged: {', '.join(problems)}")
+    return checkpoint
+
+
+def file_name(part: str, number: int) -> str:
+    return f"{part}-{number:05d}.safetensors"
+
+
+def _file_number(name: str) -> int:
+    return int(re.sub(r"\D", "", name) or 0)
+
+
+def checksum(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(2**24):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+def _verify(path: Path, expected: dict[str, int]) -> str | None:
+    if not path.is_file():
+        return "is missing"
+    if path.stat().st_size != expected["bytes"]:
+        return f"has {path.stat().st_size} bytes instead of {expected['bytes']}"
+    try:
+        return None if checksum(path) == expected["crc32"] else "does not match its checksum"
+    except OSError as error:
+        return f"cannot be read ({error.strerror})"
