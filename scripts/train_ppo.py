@@ -108,8 +108,10 @@ class Objective:
 
 def main(run: Run[Options]) -> None:
     options = run.options
-    if (options.global_batch_size or math.inf) < options.num_mini_batches * run.world.size > run.world.size:
-        logger.warning("--num_mini_batches is cut to the number of prompts that a process has in a step")
+    if options.num_mini_batches > 1 and options.global_batch_size:
+        prompts_per_rank = options.global_batch_size / run.world.size
+        if prompts_per_rank < options.num_mini_batches:
+            logger.warning("--num_mini_batches is cut to the number of prompts that a process has in a step")
     rollouts = Rollouts(run, copies=options.num_generations, needs_reference=options.kl_coef > 0)
     objective = Objective(options, rollouts)
     task = rollouts.task(

@@ -1,4 +1,4 @@
-"""Samples completions for a batch of prompts, with a key-value cache."""
+"""Samples completions for a batch of prompts, with a key-value cache that grows. This works for every architecture."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from transformers import LogitsProcessorList, TopKLogitsWarper, TopPLogitsWarper
 
 from modeling.llm.forward import without_peft
 
@@ -19,6 +18,65 @@ class Sampling:
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
+
+    def draws(self, rows: int, device: torch.device) -> torch.Tensor:
+        """All the randomness of a rollout: a number in [0, 1) for each token, as [rows, max_tokens].
+
+        With these drawn first, a row's tokens depend neither on the kind of cache nor on when the other rows end.
+        """
+        return torch.rand(rows, self.max_tokens, device=device)
+
+    def choose(self, logits: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
+        """The tokens [rows, 1] at which the cumulative probability of [rows, vocabulary] passes the draws [rows, 1]."""
+        candidates = None
+        if self.top_k:
+            logits, candidates = logits.topk(min(self.top_k, logits.shape[1]))
+        elif self.top_p < 1:
+            logits, candidates = logits.sort(descending=True)
+        # A model that has diverged still gets an answer here, so that the step can name the cause.
+        logits = logits.float().nan_to_num(0, 1e4, -1e4)
+        probabilities = (logits / self.temperature).softmax(1)
+        if self.top_p < 1:
+            share_of_likelier = probabilities.cumsum(1) - probabilities
+            probabilities = probabilities.masked_fill(share_of_likelier >= self.top_p, 0)
+        cumulative = probabilities.cumsum(1)
+        chosen = torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)
+        chosen = chosen.clamp(max=logits.shape[1] - 1)
+        return chosen if candidates is None else candidates.gather(1, chosen)
+
+
+class CachedCall:
+    """Asks a model for the next token's logits, with the arguments that its architecture takes."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self.accepted = inspect.signature(without_peft(model).forward).parameters
+        own_names = [name for name in ("cache", "cache_params") if name in self.accepted]
+        self._cache_name = own_names[0] if own_names else "past_key_values"
+        # Under ZeRO-3, parameters may lie on the CPU between their uses.
+        self.device: torch.device = next(model.buffers(), next(model.parameters())).device
+
+    def __call__(
+        self, tokens: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor, cache: Any
+    ) -> tuple[torch.Tensor, Any]:
+        """Logits [rows, vocabulary], and the cache. `mask` covers the cached tokens too."""
+        optional = {"position_ids": positions, "logits_to_keep": 1}
+        arguments = {name: value for name, value in optional.items() if name in self.accepted}
+        arguments[self._cache_name] = cache
+        output = self._model(input_ids=tokens, attention_mask=mask, use_cache=True, **arguments)
+        return output.logits[:, -1], output[self._cache_name]
+
+
+def pad_prompts(prompts: Sequence[Sequence[int]], device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """The tokens and their mask, both [prompts, longest] and padded on the left."""
+    rows = [torch.tensor(prompt) for prompt in prompts]
+    tokens = pad_sequence(rows, batch_first=True, padding_side="left")
+    mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
+    return tokens.to(device), mask.to(device)
+
+
+def positions_of(mask: torch.Tensor) -> torch.Tensor:
+    return (mask.cumsum(1) - 1).clamp(min=0)
 
 
 @torch.no_grad()
@@ -34,36 +92,28 @@ def sample_completions(
     A prompt is read once for all its copies, and finished rows leave the batch. Where ranks must call the model equally
     often, `anyone_goes_on` asks them all, and one that has finished keeps a row running for nothing.
     """
-    device = next(model.buffers(), next(model.parameters())).device
-    accepted = inspect.signature(without_peft(model).forward).parameters
-    cache_name = next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
-    warpers = LogitsProcessorList([TopKLogitsWarper(sampling.top_k)] if sampling.top_k else [])
-    warpers += [TopPLogitsWarper(sampling.top_p)] if sampling.top_p < 1 else []
-    rows = [torch.tensor(prompt, device=device) for prompt in prompts]
-    tokens = pad_sequence(rows, batch_first=True, padding_side="left")
-    mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
-
-    completions: list[list[int]] = [[] for _ in range(len(prompts) * copies)]
-    running, cache = list(range(len(completions))), None
-    for length in range(1, sampling.max_tokens + 1):
-        extras = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :], "logits_to_keep": 1}
-        extras = {name: value for name, value in extras.items() if name in accepted}
-        output = model(input_ids=tokens, attention_mask=mask, use_cache=True, **{cache_name: cache}, **extras)
-        cache = output[cache_name]
-        sources = torch.arange(len(tokens), device=device).repeat_interleave(copies if length == 1 else 1)
-        # A model that has diverged still gets an answer here, so that the step can name the cause.
-        logits = warpers(None, output.logits[sources, -1].float().nan_to_num(0, 1e4, -1e4) / sampling.temperature)
-        tokens = torch.multinomial(logits.softmax(-1), 1)
+    call = CachedCall(model)
+    tokens, mask = pad_prompts(prompts, call.device)
+    draws = sampling.draws(len(prompts) * copies, call.device)
+    completions: list[list[int]] = [[] for _ in draws]
+    running = list(range(len(completions)))
+    cache = None
+    for index in range(sampling.max_tokens):
+        logits, cache = call(tokens, mask, positions_of(mask)[:, -tokens.shape[1] :], cache)
+        # For each running completion, the row of the batch that it continues.
+        sources = torch.arange(len(tokens), device=call.device).repeat_interleave(copies if index == 0 else 1)
+        tokens = sampling.choose(logits[sources], draws[running or [0], index, None])
         kept = []
-        for index, (completion, token) in enumerate(zip(running, tokens[:, 0].tolist(), strict=False)):
+        for row, (completion, token) in enumerate(zip(running, tokens[:, 0].tolist(), strict=False)):
             completions[completion].append(token)
             if token not in sampling.end_tokens:
-                kept.append(index)
-        running = [running[index] for index in kept]
-        if length == sampling.max_tokens or not anyone_goes_on(bool(running)):
+                kept.append(row)
+        running = [running[row] for row in kept]
+        if index + 1 == sampling.max_tokens or not anyone_goes_on(bool(running)):
             break
-        tokens, sources = tokens[kept or [0]], sources[kept or [0]]
-        if length == 1 or len(sources) < len(mask):
+        tokens = tokens[kept or [0]]
+        sources = sources[kept or [0]]
+        if index == 0 or len(sources) < len(mask):
             cache.reorder_cache(sources)
         mask = torch.nn.functional.pad(mask[sources], (0, 1), value=1)
     return completions

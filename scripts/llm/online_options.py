@@ -1,7 +1,7 @@
 """The options that GRPO and PPO share."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any, ClassVar
 
@@ -40,6 +40,12 @@ class OnlineOptions(LanguageModelOptions):
     temperature: float = _sampling(0.9, "Of the policy, in sampling and in the loss", at_least=1e-3)
     top_p: float = _sampling(0.9, "Share of the probability to draw from", at_least=1e-6, at_most=1)
     top_k: int = _sampling(50, "Most tokens to draw from; 0: all", at_least=0)
+
+    _: KW_ONLY  # so that the positions of the scripts' own options keep their meaning
+    rollout_cuda_graph: bool = _sampling(False, "Replay the step for a token as a CUDA graph", sets_course=False)
+    rollout_weight_copy: bool | None = _sampling(
+        None, "Sample from a whole, merged copy of the weights (default: if it fits)", sets_course=False
+    )
 
     @classmethod
     def defaults_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:

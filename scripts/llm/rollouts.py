@@ -1,8 +1,6 @@
 """What GRPO and PPO do before a step: sample completions, reward them, and ask the reference model about them."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,20 +12,22 @@ from data_prep.llm.collator import Row, extra
 from modeling.devices import on_device
 from modeling.llm.blocks import switch_off_dropout
 from modeling.llm.export import end_token_ids
-from modeling.llm.forward import Forward, pack, without_peft
+from modeling.llm.forward import Forward, pack
 from modeling.llm.rewards import SOLUTION_COLUMNS
-from modeling.llm.rollout import Sampling, sample_completions
+from modeling.llm.rollout import Sampling
 from scripts.llm.data import load_data
 from scripts.llm.judge import Judge
 from scripts.llm.loading import load_frozen, open_reference, open_source
 from scripts.llm.model import TunedModel
 from scripts.llm.online_options import OnlineOptions
+from scripts.llm.sampler import Sampler
 from training.run import Run
 from training.task import Batch, Sums, Task
 from trainyard import durable, run_folder
 from trainyard.errors import UserError
 
 _SHOWN_COMPLETIONS = 32
+_THOUGHT_OPENING_TOKENS = 9  # enough for `<think>` and two line breaks, even as single bytes
 
 
 class Rollouts:
@@ -50,8 +50,9 @@ class Rollouts:
     def task(self, loss_weights: dict[str, float], **script_parts: Any) -> Task:
         for split in filter(None, (self._data.train, self._data.eval)):  # a prompt is computed once for its copies
             split.lengths = split.lengths + self._copies * self._options.max_completion_length
-        parts = {"collate": _collate, "build_model": self.build, "throughput_unit": "samples", **script_parts}
-        return self.tuned.task(self._data, loss_weights, **parts)
+        # Much of a step is sampling, which waits for memory and not for arithmetic, so no `mfu` is logged.
+        parts = {"collate": _collate, "build_model": self.build, "throughput_unit": "samples", "flops": None}
+        return self.tuned.task(self._data, loss_weights, **{**parts, **script_parts})
 
     def build(self) -> Any:
         options, model, companions = self._options, self.tuned.build(), nn.ModuleDict()
@@ -69,16 +70,14 @@ class Rollouts:
         self._sampling = Sampling(
             options.max_completion_length, end_tokens, options.temperature, options.top_p, options.top_k
         )
+        self._sample = Sampler(self._run, model, self.tuned.cached_attention, self._sampling)
         return model
 
     def roll_out(self, model: Any, prompts: Batch) -> Batch:
         """The packed prompts and completions, with their `rewards`, and `reference` log-probabilities if needed."""
-        world, rows = self._run.world, [row for row in prompts["rows"] for _ in range(self._copies)]
-        anyone = (lambda mine: bool(world.max([mine])[0])) if self.tuned.is_sharded else bool
-        with _generating(model, self.tuned.cached_attention):
-            completions = sample_completions(
-                model, [row["tokens"] for row in prompts["rows"]], self._copies, self._sampling, anyone
-            )
+        world = self._run.world
+        rows = [row for row in prompts["rows"] for _ in range(self._copies)]
+        completions = self._sample(model, [row["tokens"] for row in prompts["rows"]], self._copies)
         tokens = [np.array(row["tokens"] + completion) for row, completion in zip(rows, completions, strict=True)]
         written = [np.arange(len(whole)) >= len(row["tokens"]) for whole, row in zip(tokens, rows, strict=True)]
         batch = on_device(pack(tokens, written), world.device)
@@ -117,7 +116,10 @@ class Rollouts:
     def _text_of(self, prompt: list[int], completion: list[int]) -> str:
         """With the `<think>` that some templates put into the prompt."""
         decode = partial(self._source.tokenizer.decode, clean_up_tokenization_spaces=False)
-        return "<think>" * decode(prompt[-9:]).rstrip().endswith("<think>") + decode(completion)
+        text = decode(completion)
+        if decode(prompt[-_THOUGHT_OPENING_TOKENS:]).rstrip().endswith("<think>"):
+            return "<think>" + text
+        return text
 
     def _ask_reference(self, model: Any, batch: Batch) -> torch.Tensor:
         if "reference" in model.companions:
@@ -143,17 +145,3 @@ class Rollouts:
 
 def _collate(rows: list[Row], _: list[np.random.Generator]) -> Batch:
     return {"rows": rows}
-
-
-@contextmanager
-def _generating(model: Any, attention: str) -> Iterator[None]:
-    """Cached decoding of padded prompts needs masks, and gradient checkpointing would switch the cache off."""
-    config, was_training = without_peft(model).config, model.training
-    packed, config._attn_implementation = config._attn_implementation, attention
-    model.eval()
-    try:
-        with torch.compiler.set_stance("force_eager"):  # the cache would need a graph for each layer
-            yield
-    finally:
-        config._attn_implementation = packed
-        model.train(was_training)

@@ -1,0 +1,142 @@
+"""Samples from the policy by the fastest way that its architecture, the device's memory and the options allow."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from modeling.cuda_graphs import CaptureFailed
+from modeling.llm.forward import without_peft
+from modeling.llm.rollout import Sampling, sample_completions
+from modeling.llm.sampling_copy import sampling_copy, weights_to_copy
+from modeling.llm.static_rollout import obstacle_to_static_cache, sample_with_static_cache
+from scripts.llm.online_options import OnlineOptions
+from training.options import DTYPES
+from training.run import Run
+
+logger = logging.getLogger(__name__)
+_SHARE_FOR_WEIGHTS = 0.7  # of a device's memory. The rest is for the key-value cache and for reading the prompts
+_OPTIMIZER_BYTES = 12  # for each trained weight: its gradient and Adam's two moments
+_MASTER_BYTES = 4
+
+
+class Sampler:
+    """Make it once the policy has its companions, and before ZeRO-3 hides the sizes of their weights."""
+
+    def __init__(self, run: Run[Any], model: Any, attention: str, sampling: Sampling) -> None:
+        options: OnlineOptions = run.options
+        self._world = run.world
+        self._attention = attention
+        self._sampling = sampling
+        self._dtype = DTYPES[options.precision or "fp32"]
+        self._is_sharded = bool(run.deepspeed and run.deepspeed.stage == 3)
+
+        self._copies_weights = options.rollout_weight_copy
+        if self._copies_weights is None:
+            self._copies_weights = _copy_fits(run, model, self._dtype)
+        self._gathers_per_token = self._is_sharded and not self._copies_weights
+        if self._gathers_per_token:
+            logger.info("Rollouts gather the weights for every token, which is slow")
+
+        obstacle = obstacle_to_static_cache(model, attention)
+        self._has_static_cache = obstacle is None
+        if obstacle:
+            logger.info("Rollouts cannot use a static cache (%s), so theirs grows", obstacle)
+        self._in_cuda_graph = options.rollout_cuda_graph
+        if run.world.device.type != "cuda":
+            self._do_without_graph("there is no GPU")
+        if self._gathers_per_token or obstacle:
+            self._do_without_graph("it needs a static cache and whole weights")
+
+    def __call__(self, model: Any, prompts: Sequence[Sequence[int]], copies: int) -> list[list[int]]:
+        """`copies` completions for each prompt in turn. Under ZeRO-3 all ranks must call this together."""
+        anyone_goes_on = self._any_rank if self._gathers_per_token else bool
+        with _generating(model, self._attention):
+            if self._copies_weights:
+                gather = partial(_gather, device=self._world.device) if self._is_sharded else None
+                model = sampling_copy(model, self._dtype, gather)
+            if self._has_static_cache:
+                return self._with_static_cache(model, prompts, copies, anyone_goes_on)
+            return sample_completions(model, prompts, copies, self._sampling, anyone_goes_on)
+
+    def _with_static_cache(
+        self, model: Any, prompts: Sequence[Sequence[int]], copies: int, anyone_goes_on: Callable[[bool], bool]
+    ) -> list[list[int]]:
+        draws = self._sampling.draws(len(prompts) * copies, self._world.device)
+        sample = partial(sample_with_static_cache, model, prompts, self._sampling, draws, anyone_goes_on)
+        if self._in_cuda_graph:
+            try:
+                return sample(in_cuda_graph=True)
+            except CaptureFailed as error:
+                self._do_without_graph(f"capturing it failed: {error}")
+        return sample()
+
+    def _do_without_graph(self, reason: str) -> None:
+        if self._in_cuda_graph:
+            logger.warning("Rollouts go on without a CUDA graph, since %s", reason)
+        self._in_cuda_graph = False
+
+    def _any_rank(self, mine: bool) -> bool:
+        return bool(self._world.max([mine])[0])
+
+
+def _gather(parameter: Any, device: torch.device) -> torch.Tensor:
+    """Joins ZeRO-3's shards in a new tensor. DeepSpeed's own gathering would cross its prefetching."""
+    shard = parameter.ds_tensor.to(device)
+    whole = shard.new_empty(len(shard) * dist.get_world_size(parameter.ds_process_group))
+    dist.all_gather_into_tensor(whole, shard, parameter.ds_process_group)
+    return whole[: parameter.ds_numel].view(parameter.ds_shape)
+
+
+def _copy_fits(run: Run[Any], model: Any, dtype: torch.dtype) -> bool:
+    """From sizes alone, never from the memory that happens to be free, so that a resumed run decides alike."""
+    is_sharded = run.deepspeed and run.deepspeed.stage == 3
+    copied = set(model.parameters()) if is_sharded else weights_to_copy(model, dtype)
+    copied -= set(model.companions.parameters())
+    copy_bytes = dtype.itemsize * sum(weight.numel() for weight in copied)
+    room = _SHARE_FOR_WEIGHTS * _memory_of(run.world.device) - _resident_bytes(run, model, dtype)
+    is_short_anywhere = run.world.max([copy_bytes > max(room, 0)])[0]
+    if is_short_anywhere:
+        logger.info("Rollouts have no room for a copy of the weights (%.1f GB)", copy_bytes / 1e9)
+    return not is_short_anywhere
+
+
+def _resident_bytes(run: Run[Any], model: Any, dtype: torch.dtype) -> float:
+    """What the weights and the optimizer take on each device."""
+    trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    if not (run.deepspeed and run.deepspeed.stage):
+        return sum(weight.nbytes for weight in model.parameters()) + trained * _OPTIMIZER_BYTES
+    weights: float = sum(weight.numel() * min(weight.itemsize, dtype.itemsize) for weight in model.parameters())
+    if run.deepspeed.stage == 3:
+        weights /= run.world.size
+    if run.deepspeed.get("zero_optimization.offload_optimizer.device") == "cpu":
+        return weights
+    return weights + trained * (_MASTER_BYTES + _OPTIMIZER_BYTES) / run.world.size
+
+
+def _memory_of(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+@contextmanager
+def _generating(model: Any, attention: str) -> Iterator[None]:
+    """Cached decoding of padded prompts needs masks, and gradient checkpointing would switch the cache off."""
+    config = without_peft(model).config
+    attention_in_training = config._attn_implementation
+    was_training = model.training
+    config._attn_implementation = attention
+    model.eval()
+    try:
+        with torch.compiler.set_stance("force_eager"):  # the cache would need a graph for each layer
+            yield
+    finally:
+        config._attn_implementation = attention_in_training
+        model.train(was_training)
