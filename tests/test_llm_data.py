@@ -163,7 +163,7 @@ TEMPLATES = {
     ),
     "opens reasoning in the prompt": (
         TURN.replace("ANSWER", "{{ m.content }}<|im_end|>") + "{{ '<think>' if add_generation_prompt }}",
-        ["[a]«b$»[c]«d$»"],
+        ["[a]<think>«\n</think>\n\nb$»", "[a]b$[c]<think>«\n</think>\n\nd$»"],
     ),
     "closes the whole chat": (
         TURN.replace("ANSWER", "{{ m.content }}<|im_end|>") + "{{ '<|endoftext|>' if not add_generation_prompt }}",
@@ -363,7 +363,9 @@ def test_self_cognition_fills_in_both_languages_and_is_not_held_out(prepared):
         assert ("Pip {0} Jr" if text.partition("«")[0].isascii() else "小皮") in text.partition("«")[2]
 
 
-@pytest.mark.parametrize(("answer", "marked"), [("<think>T</think>A", "<think>«T</think>A$»"), ("<b>", "«<b>$»")])
+@pytest.mark.parametrize(
+    ("answer", "marked"), [("<think>T</think>A", "<think>«T</think>A$»"), ("<b>", "<think>«\n</think>\n\n<b>$»")]
+)
 def test_reasoning_is_trained_even_if_the_template_strips_it(answer, marked, prepared):
     template = (
         TURN.replace("ANSWER", "{{ m.content.split('</think>')[-1] }}<|im_end|>")
@@ -403,3 +405,15 @@ def test_a_folder_is_read_without_its_runs_and_through_each_link_once(tmp_path):
     (tmp_path / "rows.jsonl").write_text('{"query": "a", "response": "b"}')
     (tmp_path / "again").symlink_to(tmp_path)
     assert Prepared(tmp_path).report["train"]["rows_read"] == 1
+
+
+@pytest.mark.parametrize("cache", ["data/cache", "data", "."])
+@pytest.mark.parametrize("source", ["data", "data/**/*.json*", "data/*"])
+def test_a_cache_among_the_data_is_not_read(source, cache, tmp_path, monkeypatch):
+    (tmp_path / "data").mkdir()
+    write_rows(tmp_path / "data/rows.jsonl", [{"query": "a", "response": "b"}])
+    monkeypatch.setenv("TRAINYARD_CACHE", str(tmp_path / cache))
+    first = Prepared(tmp_path / source)
+    if cache == "data/cache":
+        write_rows(tmp_path / cache / "kernel.json", [{"text": "what else a cache holds"}])
+    assert Prepared(tmp_path / source).folder == first.folder

@@ -33,6 +33,7 @@ class Encoded:
     place: str
     rows: list[TokenRow] = field(default_factory=list)
     cut: str | None = None
+    trains_empty_thought: bool = False
 
 
 @dataclass
@@ -63,13 +64,15 @@ class Encoder:
                 results.append(passages)
                 continue
             rows = [self._token_row(passage, *next(tokenized)) for passage in passages]
-            if (
-                highest := max((int(row.tokens.max(initial=0)) for row in rows), default=0)
-            ) >= self._settings.embeddings:
+            highest = max((int(row.tokens.max(initial=0)) for row in rows), default=0)
+            if highest >= self._settings.embeddings:
                 token = self._tokenizer.convert_ids_to_tokens(highest)
                 results.append(LeftOut(place, f"the model has no embedding for the token {token}"))
-            else:
-                results.append(self._finish(place, example, rows))
+                continue
+            result = self._finish(place, example, rows)
+            if isinstance(result, Encoded):
+                result.trains_empty_thought = any(passage.trains_empty_thought for passage in passages)
+            results.append(result)
         return results
 
     def _render(self, place: str, example: Example) -> list[Passage] | LeftOut:

@@ -55,7 +55,9 @@ class DataSettings(Sources):
 def prepare(
     settings: DataSettings, tokenizer: Any, template: ChatTemplate, cache_dir: str | None, workers: int | None
 ) -> Path:
-    sources = {split: [resolve(spelled, split) for spelled in names] for split, names in settings.by_split.items()}
+    sources = {
+        split: [resolve(spelled, split, cache_dir) for spelled in names] for split, names in settings.by_split.items()
+    }
     if tokenizer.is_fast:
         tokenizer.backend_tokenizer.no_truncation()
         tokenizer.backend_tokenizer.no_padding()
@@ -69,6 +71,8 @@ def prepare(
         "tokenizer": [hashlib.sha256(vocabulary.encode()).hexdigest(), repr(tokenizer.special_tokens_map)],
         "template": template.source,
     }
+    if template.version > 1:  # so that the first release's runs still find the data that it prepared
+        identity["template_version"] = template.version
 
     def write(folder: Path, watch: Watch, pool: Workers) -> Report:
         for source in itertools.chain(*sources.values()):
@@ -98,6 +102,7 @@ class _Preparation:
         self._cut: dict[str, list[dict[str, str]]] = {split: [] for split in SPLITS}
         self._trained_tokens = dict.fromkeys(SPLITS, 0)
         self._good_answers = dict.fromkeys(SPLITS, 0)
+        self._empty_thoughts = dict.fromkeys(SPLITS, 0)
         self._has_conversations = False
 
     def write(self, sources: dict[str, list[Source]]) -> Report:
@@ -184,6 +189,8 @@ class _Preparation:
 
     def _add(self, result: Encoded, split: str, writer: SplitWriter, copies: int) -> None:
         self._reports[split].rows_kept += 1
+        if result.trains_empty_thought:
+            self._empty_thoughts[split] += 1
         if result.cut:
             self._cut[split].append({"place": result.place, "reason": result.cut})
         for _, row in itertools.product(range(copies), result.rows):
@@ -204,6 +211,8 @@ class _Preparation:
                 rows.lengths = length_statistics(lengths[split])
                 counts = {"examples": len(lengths[split]), "trained_tokens": self._trained_tokens[split]}
                 report[split] = {**rows.as_dict(), **counts, "cut": self._cut[split]}
+                if self._empty_thoughts[split]:
+                    report[split]["rows_with_empty_thought"] = self._empty_thoughts[split]
                 if self._settings.encoding.purpose == "labelled":
                     report[split]["good_answers"] = self._good_answers[split]
         if "eval" in report:

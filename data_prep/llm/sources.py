@@ -1,21 +1,25 @@
 """Turns what `--train_data` names (a file, folder, glob or hub id, with `#N`) into files."""
 
 import glob
+import itertools
 import logging
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from data_prep.cache import ignore
+from data_prep.cache import cache_root, ignore
 from data_prep.folders import files_below
+from data_prep.llm.hub_data import download_split
 from data_prep.llm.records import SUFFIXES
 from trainyard.errors import DataError, UserError
 
 logger = logging.getLogger(__name__)
 MAX_COUNT = 10**9
+_DEFAULT_SPLITS = {"train": ["train"], "eval": ["validation", "test", "dev"]}
 _HUB_ID = re.compile(r"(?P<id>\w[\w.-]*/[\w.-]+)(:(?P<subsets>[\w./-]+))?(@(?P<split>[\w.]+))?")
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)\.\w+|dataset_(infos?|dict)\.json|state\.json", re.IGNORECASE)
+_CACHE_ENTRY = re.compile(r"[\w-]+-[0-9a-f]{16}-[0-9a-f]{8}")
 _FOR_TESTING = re.compile(r"(^|[^a-z])(test|valid|validation|val|dev|eval)([^a-z]|$)")
 
 
@@ -45,33 +49,44 @@ def with_absolute_path(spelled: str) -> str:
     return f"{name}#{count}" if count else name
 
 
-def resolve(spelled: str, split: str) -> Source:
+def resolve(spelled: str, split: str, cache_dir: str | None = None) -> Source:
     """Hub data is downloaded here."""
     name, count = split_count(spelled)
-    path = Path(name).expanduser()
     if name.startswith("ms::"):
         raise UserError(f"{name}: ModelScope is not supported. Download the data and give its path")
-    if paths := [path] if path.exists() else _matches(name):
-        files = [file for path in paths for file in (_data_files(path, split) if path.is_dir() else [path])]
-        return Source(name, {str(file): str(file) for file in files}, count)
+    path = Path(name).expanduser()
+    local_files = _local_files(path, split, cache_root(cache_dir).resolve())
+    if local_files:
+        return Source(name, {str(file): str(file) for file in local_files}, count)
     hub = _HUB_ID.fullmatch(name.removeprefix("hf::"))
     if not hub or (not name.startswith("hf::") and (path.suffix.lower() in SUFFIXES or Path(path.parts[0]).exists())):
         raise DataError(f"{name} {'matches no file' if glob.escape(name) != name else 'does not exist'}")
-    files_by_subset = (
-        _download(hub["id"], subset, hub["split"], split) for subset in (hub["subsets"] or "").split("/")
-    )
-    return Source(name, {file: shown for files in files_by_subset for file, shown in files.items()}, count)
+    wanted = [hub["split"]] if hub["split"] else _DEFAULT_SPLITS[split]
+    files: dict[str, str] = {}
+    for subset in (hub["subsets"] or "").split("/"):
+        files.update(download_split(hub["id"], subset, wanted))
+    return Source(name, files, count)
+
+
+def _local_files(path: Path, split: str, cache: Path) -> list[Path]:
+    """Of a file, a folder or a glob."""
+    matches = [path]
+    if not path.exists():
+        searched = Path(*itertools.takewhile(lambda part: glob.escape(part) == part, path.parts))
+        matches = [match for match in _matches(str(path)) if not _is_cached(match, searched, cache)]
+        matches = [match for match in matches if match.resolve() != cache]
+    return [file for match in matches for file in (_data_files(match, split, cache) if match.is_dir() else [match])]
 
 
 def _matches(pattern: str) -> list[Path]:
     return sorted(map(Path, glob.glob(str(Path(pattern).expanduser()), recursive=True)))  # noqa: PTH207
 
 
-def _data_files(folder: Path, split: str) -> list[Path]:
+def _data_files(folder: Path, split: str, cache: Path) -> list[Path]:
     found = [
         file
         for file in files_below(folder, ignore)
-        if not (file.name.startswith("~$") or _NOT_DATA.fullmatch(file.name))
+        if not (file.name.startswith("~$") or _NOT_DATA.fullmatch(file.name) or _is_cached(file, folder, cache))
         and not any(part.startswith("__") for part in file.relative_to(folder).parts[:-1])
     ]
     files = sorted(file for file in found if file.suffix.lower() in SUFFIXES)
@@ -85,17 +100,8 @@ def _data_files(folder: Path, split: str) -> list[Path]:
     return files
 
 
-def _download(hub_id: str, subset: str, chosen: str | None, purpose: str) -> dict[str, str]:
-    from datasets import config, load_dataset
-
-    config.HF_UPDATE_DOWNLOAD_COUNTS = config.USE_PARQUET_EXPORT = False  # each would call a host beside the hub
-    try:
-        splits = load_dataset(hub_id, subset or None)
-    except Exception as error:  # the client raises its HTTP library's errors as well as its own
-        cause = " ".join(str(error).split())[:300] if type(error) is ValueError else type(error).__name__
-        raise DataError(f"{hub_id} does not exist as a path, nor could the hub give it ({cause})") from None
-    wanted = [chosen] if chosen else ["train"] if purpose == "train" else ["validation", "test", "dev"]
-    if (name := next((name for name in wanted if name in splits), None)) is None:
-        raise DataError(f"{hub_id} has no split {' or '.join(wanted)}. Add one of: @{', @'.join(map(str, splits))}")
-    shown, files = f"{hub_id}{':' + subset if subset else ''}@{name}", splits[name].cache_files
-    return {file["filename"]: f"{shown}/{index}" if len(files) > 1 else shown for index, file in enumerate(files)}
+def _is_cached(file: Path, searched: Path, cache: Path) -> bool:
+    """Whether a search from this folder found the file only because a cache lies there, this run's or another's."""
+    if _CACHE_ENTRY.fullmatch(file.parent.name) or _CACHE_ENTRY.fullmatch(file.name):
+        return True
+    return file.parent.resolve().is_relative_to(cache) and not searched.resolve().is_relative_to(cache)

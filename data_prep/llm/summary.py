@@ -37,6 +37,13 @@ def log_data(report: dict[str, Any], first_row: dict[str, Any], tokenizer: Any) 
             logger.info("%s: %d examples with %d trained tokens", split, report[split]["examples"], trained)
         if cut := report[split]["cut"]:
             logger.warning("%s: %d row(s) were cut. The first is %s: %s", split, len(cut), *cut[0].values())
+    empty_thoughts = report.get("train", {}).get("rows_with_empty_thought")
+    if empty_thoughts:
+        logger.warning(
+            "%d row(s) have an answer without reasoning, before which the chat template puts an empty thought. "
+            "Training on it teaches the model not to think: see docs/llm-data.md, on reasoning",
+            empty_thoughts,
+        )
     if shared := report.get("eval", {}).get("rows_also_in_train"):
         logger.warning("%d row(s) of --eval_data are in --train_data too", shared)
     if unused := report["other_columns"]:

@@ -9,11 +9,15 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
+from modeling.llm import template_habits
+from modeling.llm.call_ids import with_call_ids
+from modeling.llm.template_habits import ANSWER, QUESTION, Message, opens_thought
 from trainyard.errors import UserError
 from trainyard.text_files import read_text
 
-Message = dict[str, Any]
-LossScale = Literal["default", "last_round", "all"]
+LossScale = Literal["default", "last_round", "all", "ignore_empty_think"]
+VERSION = 2
+"""Of the rules by which conversations become text. Version 1 stays, for the runs that began with it."""
 _ROLES = ("system", "user", "assistant")
 _BUILT_IN = {
     "plain": {
@@ -26,8 +30,8 @@ _BUILT_IN = {
         "answer_closing": "<|im_end|>\n",
     },
 }
-_QUESTION, _ANSWER = {"role": "user", "content": "probeQuestion"}, {"role": "assistant", "content": "probeAnswer"}
 _MARK = "probeMark"
+_EMPTY_THOUGHT = re.compile(r"\s*(<think>)?\s*</think>\s*")
 
 
 class UnfitConversation(Exception):
@@ -39,23 +43,27 @@ class Passage:
     text: str
     trained: list[tuple[int, int]]
     """Ranges of characters."""
+    trains_empty_thought: bool = False
 
 
 class ChatTemplate:
     """`source` is whole: with it alone, plain transformers builds the prompts that the model was trained on."""
 
-    def __init__(self, tokenizer: Any, name: str | None = None, system: str | None = None) -> None:
+    def __init__(
+        self, tokenizer: Any, name: str | None = None, system: str | None = None, version: int = VERSION
+    ) -> None:
         self._tokenizer = tokenizer
+        self._has_default_system = system is not None
+        self.version = version
         self.name = name or ("the tokenizer's own" if tokenizer.chat_template else "plain")
         self.source = _read_source(tokenizer, name)
         try:
-            if (bos := added_bos(tokenizer)) and not self.render([_QUESTION]).startswith(bos):
+            bos = added_bos(tokenizer)
+            if bos and not self.render([QUESTION]).startswith(bos):
                 self.source = "{{- bos_token }}" + self.source
             if system is not None:
-                first = json.dumps([{"role": "system", "content": system}], ensure_ascii=False)
-                insertion = f"{{%- set messages = {first} + messages %}}"
-                self.source = f"{{%- if messages[0].role != 'system' %}}{insertion}{{%- endif %}}{self.source}"
-            _, shown, after_answer = self.render([_QUESTION, _ANSWER]).rpartition(_ANSWER["content"])
+                self.source = _default_system(system) + self.source
+            _, shown, after_answer = self.render([QUESTION, ANSWER]).rpartition(ANSWER["content"])
         except UnfitConversation as error:
             raise UserError(f"{'--template' if system is None else '--template or --system'}: {error}") from None
         if not shown:
@@ -66,8 +74,12 @@ class ChatTemplate:
         self._closes_answers = bool(closers)
         self.end_token: str = min(closers, key=after_answer.index, default=tokenizer.eos_token)
         self._trailer = after_answer.partition(self.end_token)[2] if closers else after_answer
-        self._dropped = self._find_dropped_parts()
-        if system and "system" in self._dropped:
+        if version == 1:
+            self._habits = template_habits.find_first_version_habits(self._try_render)
+        else:
+            self._habits = template_habits.find_habits(self._try_render, self.source, markers)
+        self.call_end_token: str = self._habits.call_end_token or self.end_token
+        if system and "`system`" in self._habits.dropped:
             raise UserError(f"--system: the template ({self.name}) has no place for a system prompt")
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, as_prompt: bool = False) -> str:
@@ -87,73 +99,136 @@ class ChatTemplate:
 
         That is one passage, unless the template rewrites earlier turns, as those do that drop old reasoning.
         """
-        self._check_fit(messages, tools)
+        messages = self._fitted(messages, tools)
         turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         turns = [index for index in turns if messages[index].get("weight", 1)]
         passages: list[Passage] = []
-        for index in turns if loss_scale == "default" else turns[-1:]:
+        for index in turns[-1:] if loss_scale in ("last_round", "all") else turns:
             text, start = self._up_to_answer(messages[: index + 1], tools)
-            earlier = passages.pop().trained if passages and text.startswith(passages[-1].text) else []
-            passages.append(Passage(text, [*earlier, (0 if loss_scale == "all" else start, len(text))]))
+            empty_thought = _EMPTY_THOUGHT.match(text, start)
+            if empty_thought and loss_scale == "ignore_empty_think":
+                start = empty_thought.end()
+                empty_thought = None
+            passage = Passage(text, [(0 if loss_scale == "all" else start, len(text))], bool(empty_thought))
+            if passages and text.startswith(passages[-1].text):
+                earlier = passages.pop()
+                passage.trained = earlier.trained + passage.trained
+                passage.trains_empty_thought |= earlier.trains_empty_thought
+            passages.append(passage)
         return passages
 
     def whole(self, messages: list[Message], tools: list[Any] | None, as_prompt: bool = False) -> str:
         """As `render`, but nothing may get lost."""
-        self._check_fit(messages, tools)
+        messages = self._fitted(messages, tools)
+        has_system = self._has_default_system or messages[0]["role"] == "system"
+        if has_system and self._habits.forgets_system and messages[-1]["role"] == "assistant" and not as_prompt:
+            return self._up_to_answer(messages, tools)[0] + self._trailer
         return self.render(messages, tools, as_prompt)
+
+    def _try_render(self, messages: list[Message], tools: list[Any] | None = None, as_prompt: bool = False) -> Any:
+        try:
+            return self.render(messages, tools, as_prompt)
+        except UnfitConversation:
+            return None
+
+    def _fitted(self, messages: list[Message], tools: list[Any] | None) -> list[Message]:
+        """The conversation as this template needs it. It is refused if a part of it would not show."""
+        habits = self._habits
+        lost = sorted(_parts_of(messages, tools) & habits.dropped)
+        if lost:
+            raise UnfitConversation(
+                f"the chat template ({self.name}) would drop {lost[0]}. --template chatml and plain keep it"
+            )
+        if habits.takes_reasoning_inline:
+            messages = [_with_reasoning_inline(message) for message in messages]
+        if habits.reads_call_ids or habits.limits_call_ids:
+            messages = with_call_ids(messages, habits.limits_call_ids)
+        return messages
 
     def _up_to_answer(self, messages: list[Message], tools: list[Any] | None) -> tuple[str, int]:
         """The text through the last answer's end token, and where that answer starts."""
         *history, answer = messages
-        prompt, text = self.render(history, tools, as_prompt=True), self.render(messages, tools)
-        content, start = answer["content"].strip(), len(prompt)
+        prompt = self.render(history, tools, as_prompt=True)
+        text = self.render(messages, tools)
+        start = len(prompt)
         if not text.startswith(prompt):
-            # The history or the answer's header changes once there is an answer. Compare what follows the history.
-            marked = [*history[:-1], {**history[-1], "content": history[-1]["content"] + _MARK}]
-            header = self.render(marked, tools, as_prompt=True).rpartition(_MARK)[2]
-            _, is_marked, rest = self.render([*marked, answer], tools).partition(_MARK)
-            if not (is_marked and prompt.endswith(header)):
-                raise UnfitConversation(f"the chat template ({self.name}) hides where the answer starts")
-            shared = len(os.path.commonprefix([header, rest]))  # noqa: RUF071 (these are not paths)
-            shared -= shared < len(header) and header[shared - 1] == "<"  # not half of a `<think>`
-            text, start = prompt.removesuffix(header) + rest, len(prompt) - len(header) + shared
-        text = text.removesuffix(self._trailer) + ("" if self._closes_answers else self.end_token)
+            text, start = self._joined(prompt, history, answer, tools)
+        text = text.removesuffix(self._trailer)
+        if not self._closes_answers:
+            text += self.call_end_token if answer.get("tool_calls") else self.end_token
+        content = answer["content"].strip()
         if all(part.strip() in text[start:] for part in content.removeprefix("<think>").split("</think>")):
             return text, start
         if answer.get("tool_calls"):
             raise UnfitConversation(f"the chat template ({self.name}) would drop the text beside a tool call")
         # The template strips reasoning even from the last turn, which is where the model must learn it.
-        content = content.removeprefix("<think>").lstrip() if prompt.rstrip().endswith("<think>") else content
+        if opens_thought(prompt):
+            content = content.removeprefix("<think>").lstrip()
         return prompt + content + self.end_token, len(prompt)
 
-    def _find_dropped_parts(self) -> set[str]:
-        """Many templates skip what they do not know, without a word."""
-        call = {"type": "function", "id": "a1b2c3d4e", "function": {"name": "probeCall", "arguments": {}}}
-        tool = {"name": "probeTool", "description": "-", "parameters": {"type": "object", "properties": {}}}
-        calling = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]
-        result = {"role": "tool", "content": "probeResult", "name": "probeCall", "tool_call_id": call["id"]}
-        probes: dict[str, tuple[list[Any], list[Any] | None, str]] = {
-            "system": ([{"role": "system", "content": "probeSystem"}, _QUESTION], None, "probeSystem"),
-            "tools": ([_QUESTION], [{"type": "function", "function": tool}], "probeTool"),
-            "tool_calls": (calling, None, "probeCall"),
-            "tool": ([*calling, result], None, "probeResult"),
-            "reasoning_content": ([_QUESTION, {**_ANSWER, "reasoning_content": "probeThought"}], None, "probeThought"),
-        }
-        dropped = set()
-        for part, (messages, tools, sign) in probes.items():
-            try:
-                if sign not in self.render(messages, tools):
-                    dropped.add(part)
-            except UnfitConversation:
-                continue  # a row that has this part gets the template's own complaint
-        return dropped
+    def _joined(self, prompt: str, history: list[Message], answer: Message, tools: list[Any] | None) -> tuple[str, int]:
+        """For a template whose history, or whose header for an answer, changes once the answer is there."""
+        # A mark on the last turn of the history shows what follows it: `header` in a prompt, and else `rest`.
+        marked = [*history[:-1], {**history[-1], "content": history[-1]["content"] + _MARK}]
+        header = self.render(marked, tools, as_prompt=True).rpartition(_MARK)[2]
+        _, is_marked, rest = self.render([*marked, answer], tools).partition(_MARK)
+        if not (is_marked and prompt.endswith(header)):
+            raise UnfitConversation(f"the chat template ({self.name}) hides where the answer starts")
+        continuation = self._after_prefill(header, rest, answer) if self._habits.keeps_prefill else None
+        if continuation is not None:
+            return prompt + continuation, len(prompt)
+        shared = len(os.path.commonprefix([header, rest]))  # noqa: RUF071 (these are not paths)
+        if shared < len(header) and header[shared - 1] == "<":  # not half of a `<think>`
+            shared -= 1
+        return prompt.removesuffix(header) + rest, len(prompt) - len(header) + shared
 
-    def _check_fit(self, messages: list[Message], tools: list[Any] | None) -> None:
-        parts = {part for message in messages for part in (message["role"], *message)} | ({"tools"} if tools else set())
-        if lost := sorted(parts & self._dropped):
-            raise UnfitConversation(
-                f"the chat template ({self.name}) would drop `{lost[0]}`. --template chatml and plain keep it"
-            )
+    def _after_prefill(self, header: str, rest: str, answer: Message) -> str | None:
+        """What must follow a prompt that ends in more than the header of a finished answer. None for other prompts."""
+        if rest.startswith(header):
+            return None
+        if opens_thought(header):
+            bare_header = header.rstrip().removesuffix("<think>")
+            if not rest.startswith(bare_header):
+                return None
+            body = rest.removeprefix(bare_header).lstrip().removeprefix("<think>").lstrip()
+            return body if "</think>" in body else "\n</think>\n\n" + body
+        # A closed thought is the prompt for an answer without reasoning. One with reasoning is asked for otherwise.
+        prefill = self._habits.closed_prefill
+        has_reasoning = answer.get("reasoning_content") or "</think>" in answer["content"]
+        bare_header = header.removesuffix(prefill)
+        if bare_header != header and rest.startswith(bare_header) and not has_reasoning:
+            return rest.removeprefix(bare_header)
+        return None
+
+
+def _parts_of(messages: list[Message], tools: list[Any] | None) -> set[str]:
+    """By the names in `Habits.dropped`."""
+    parts = {"`tools`"} if tools else set()
+    for message in messages:
+        parts.add(f"`{message['role']}`")
+        calls = message.get("tool_calls") or []
+        if calls:
+            parts.add("`tool_calls`")
+        if len(calls) > 1:
+            parts.add(template_habits.SECOND_CALL)
+        if message.get("reasoning_content"):
+            parts.add(template_habits.REASONING_BESIDE_CALL if calls else template_habits.REASONING)
+    return parts
+
+
+def _with_reasoning_inline(message: Message) -> Message:
+    if not message.get("reasoning_content"):
+        return message
+    message = dict(message)
+    reasoning = message.pop("reasoning_content").strip()
+    return {**message, "content": f"<think>\n{reasoning}\n</think>\n\n{message['content']}"}
+
+
+def _default_system(system: str) -> str:
+    """Jinja that gives this system prompt to a conversation without one."""
+    first = json.dumps([{"role": "system", "content": system}], ensure_ascii=False)
+    first = first.replace("strftime_now", "strftime\\u005fnow")  # the same text, but no call for `_with_fixed_date`
+    return f"{{%- if messages[0].role != 'system' %}}{{%- set messages = {first} + messages %}}{{%- endif %}}"
 
 
 @lru_cache(maxsize=16)
