@@ -18,6 +18,7 @@ from modeling.llm.static_rollout import StaticDecoder, obstacle_to_static_cache,
 from scripts.llm import sampler
 from tests.launching import GRPO, assert_layout, assert_same_run, run
 from tests.tiny_llms import chat, make_model, save_model, write_rows
+from training.compiling import compile_blocks
 
 CPU = torch.device("cpu")
 PROMPTS = [list(range(10, 22)), [40], [7, 8, 9], [99, 5]]
@@ -205,9 +206,12 @@ def test_the_copy_takes_only_the_memory_that_is_reckoned_with():
     assert sum(map(torch.numel, new)) == sum(map(torch.numel, weights_to_copy(model, torch.float32))) == 2 * 32 * 32
 
 
-def test_a_method_that_was_replaced_on_a_module_uses_the_copys_weights():
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_method_that_was_replaced_on_a_module_uses_the_copys_weights(compiled):
     model = decoding_model()
     model.model.norm.forward = MethodType(lambda self, _: self.weight, model.model.norm)
+    if compiled:
+        compile_blocks([model.model.norm])
     assert sampling_copy(model, torch.bfloat16).model.norm(None).dtype == torch.bfloat16
 
 

@@ -1,9 +1,10 @@
 """A copy of the policy that is quick to sample from: whole weights, adapters merged, and nothing left to cast."""
 
 import copy
+import inspect
 from collections import OrderedDict
 from collections.abc import Callable
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -94,8 +95,11 @@ def _rebuilt(
     for name, value in vars(module).items():
         if type(value) in (list, dict):  # buffers, and what an adapter notes down when it is merged
             vars(twin)[name] = value.copy()
-        elif isinstance(value, MethodType) and value.__self__ is module:  # Liger replaces `forward` in this way
-            vars(twin)[name] = MethodType(value.__func__, twin)
+        elif isinstance(value, FunctionType | MethodType):
+            # Liger and compiling replace `forward` on the instance, by something that would call the original module.
+            method = inspect.unwrap(value, stop=inspect.ismethod)
+            if inspect.ismethod(method) and method.__self__ is module:
+                vars(twin)[name] = MethodType(method.__func__, twin)
     twin._forward_hooks = OrderedDict()
     twin._forward_pre_hooks = OrderedDict()
     twin._modules = {name: None if child is None else new_child(child) for name, child in module._modules.items()}

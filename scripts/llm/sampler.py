@@ -1,7 +1,6 @@
 """Samples from the policy by the fastest way that its architecture, the device's memory and the options allow."""
 
 import logging
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -17,6 +16,7 @@ from modeling.llm.rollout import Sampling, sample_completions
 from modeling.llm.sampling_copy import sampling_copy, weights_to_copy
 from modeling.llm.static_rollout import obstacle_to_static_cache, sample_with_static_cache
 from scripts.llm.online_options import OnlineOptions
+from training.host_memory import local_world_size
 from training.options import DTYPES
 from training.run import Run
 
@@ -123,7 +123,7 @@ def _resident_bytes(run: Run[Any], model: Any, dtype: torch.dtype) -> float:
 def _memory_of(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return psutil.virtual_memory().total / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return psutil.virtual_memory().total / local_world_size()
 
 
 @contextmanager
