@@ -1,12 +1,14 @@
 """Stops, non-finite steps, and failures that must end every rank with their cause."""
 
+import shutil
 import signal
 from functools import partial
 
 import pytest
+import torch
 
 from tests import faults
-from tests.launching import TOY, Launch, assert_layout, assert_same_run, run, wait_until
+from tests.launching import TOY, Launch, RunFolder, assert_layout, assert_same_run, run, wait_until
 from training import startup
 from trainyard import durable
 
@@ -102,7 +104,7 @@ def test_a_run_of_nan_steps_ends_with_a_good_checkpoint(tmp_path):
     [
         (faults.crash, [1, 1], "rank 1: ZeroDivisionError: planted"),
         (faults.exhaust_memory, [1, 1], "lower --max_tokens_per_device"),
-        (faults.die, [1, -signal.SIGKILL], "died without a message"),
+        (faults.die, [1, -signal.SIGKILL], "rank 1 died without a message"),
     ],
 )
 def test_a_failing_rank_ends_all_with_the_cause(action, statuses, cause, deepspeed, tmp_path):
@@ -164,3 +166,44 @@ def test_overflows_are_failures_once_the_scale_cannot_fall(tmp_path):
     )
     settings = {"deepspeed": tmp_path / "ds.json", "max_nonfinite_steps": 2, "before": nan_under_fp16}
     assert "body.1" in run(TOY, tmp_path / "run", expect=1, **settings).status["message"]
+
+
+def out_of_gpu_memory(*_arguments, **_keywords):
+    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+
+def model_does_not_fit(rank):
+    torch.nn.Module.to = out_of_gpu_memory
+
+
+def optimizer_does_not_fit(rank):
+    torch.optim.AdamW._init_group = out_of_gpu_memory
+
+
+@pytest.mark.parametrize("fault", [model_does_not_fit, optimizer_does_not_fit])
+def test_a_model_that_does_not_fit_is_not_blamed_on_the_batch(fault, tmp_path):
+    message = run(TOY, tmp_path, before=fault, expect=1).status["message"]
+    assert "do not fit on the GPU" in message and "zero3" in message
+    assert "max_tokens_per_device" not in message and "accumulation" not in message
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_folder_that_is_moved_under_its_run_says_where_to_go_on(ranks, tmp_path):
+    settings = {"ranks": ranks, "save_steps": 5, "save_total_limit": 0, **ENDLESS}
+    live = Launch(TOY, tmp_path / "before", **settings)
+    wait_until(lambda: 5 in live.checkpoints)
+    moved = RunFolder(live.path.rename(tmp_path / "after"))
+    assert "Traceback" not in live.wait(1).console
+    assert moved.status["state"] == "failed" and f"--output_dir {moved.path}" in moved.status["message"]
+    shutil.rmtree(live.path, ignore_errors=True)
+    assert run(TOY, moved.path, stop_at_step=moved.checkpoints[-1] + 1, **settings).status["state"] == "stopped"
+
+
+def crash_with_an_escape():
+    raise ValueError("column \x1b]0;title\x07 and \x9b2J, 你好")
+
+
+def test_escape_sequences_reach_neither_the_console_nor_the_log(tmp_path):
+    failed = run(TOY, tmp_path, before=partial(faults.at_step, 1, 0, crash_with_an_escape), expect=1)
+    for text in (failed.console, (tmp_path / "logs/rank-0.log").read_text()):
+        assert r"column \x1b]0;title\x07 and \x9b2J, 你好" in text and "\x1b" not in text

@@ -24,6 +24,10 @@ from tests.launching import (
     run,
     wait_until,
 )
+from training import startup
+from training.launcher import Launcher
+from training.options import TrainingOptions
+from trainyard.errors import UserError
 from trainyard.launcher_flags import complete_launcher_flags
 
 BIN = Path(sys.executable).parent
@@ -57,8 +61,9 @@ def finish(process, expected=0):
 
 def test_two_nodes_equal_one(start, tmp_path):
     cluster = flags(num_machines=2, num_processes=2, main_process_ip="127.0.0.1", main_process_port=free_port())
+    cluster = complete_launcher_flags([*cluster, "--multi_gpu"])
     script = [TOY, *flags(output_dir=tmp_path / "nodes", deepspeed="zero2")]
-    for node in [start(*LAUNCH, "--multi_gpu", *cluster, "--machine_rank", str(rank), *script) for rank in (0, 1)]:
+    for node in [start(*LAUNCH, *cluster, "--machine_rank", str(rank), *script) for rank in (0, 1)]:
         finish(node)
     assert_layout(RunFolder(tmp_path / "nodes"), 2, 2)
     assert_same_run(RunFolder(tmp_path / "nodes"), run(TOY, tmp_path / "node", ranks=2, deepspeed="zero2"))
@@ -126,8 +131,59 @@ def test_the_command_completes_launcher_flags(monkeypatch, tmp_path):
     assert complete_launcher_flags([]) == ["--quiet"]
     assert complete_launcher_flags(["--num-processes=2"])[2:] == ["--multi_gpu", "--main_process_port", "0"]
     added = complete_launcher_flags(["--num_machines", "4", "--num_processes", "8"])[5:]
-    assert added == ["--multi_gpu", "--machine_rank", "3", "--deepspeed_multinode_launcher", "standard"]
+    assert (
+        " ".join(added)
+        == "--multi_gpu --machine_rank 3 --deepspeed_multinode_launcher standard --rdzv_conf timeout=1800"
+    )
+    for flag in (["--zero_stage", "3"], ["--deepspeed-config-file=ds.json"]):
+        completed = complete_launcher_flags([*flag, "--num_processes", "2"])
+        assert "--use_deepspeed" in completed and "--multi_gpu" not in completed
     assert "--multi_gpu" not in complete_launcher_flags(["--use_deepspeed", "--num_processes", "2"])
     (tmp_path / "accelerate").mkdir()
     (tmp_path / "accelerate/default_config.yaml").write_text("debug: false\ndistributed_type: DEEPSPEED\n")
     assert "--multi_gpu" not in complete_launcher_flags(["--num_processes", "2"])
+
+
+def test_a_hostfile_that_nobody_would_read_is_refused(monkeypatch, tmp_path):
+    monkeypatch.delenv("SLURM_NODEID", raising=False)
+    config = tmp_path / "accelerate.yaml"
+    config.write_text("distributed_type: DEEPSPEED\ndeepspeed_config:\n  deepspeed_hostfile: /job/hosts\n")
+    nodes = ["--use_deepspeed", "--num_machines", "2"]
+    for hostfile in (["--deepspeed_hostfile", "hosts"], ["--config_file", str(config)]):
+        with pytest.raises(UserError, match="deepspeed_hostfile"):
+            complete_launcher_flags([*nodes, *hostfile])
+        assert "standard" not in complete_launcher_flags([*nodes, *hostfile, "--deepspeed_multinode_launcher", "pdsh"])
+
+
+def test_deepspeed_flags_that_accelerate_passes_over_are_refused(start, tmp_path):
+    console = finish(start(*LAUNCH, "--zero_stage", "3", TOY, "--output_dir", tmp_path / "run"), expected=1)
+    assert "--zero_stage does nothing without --use_deepspeed" in console
+
+
+@pytest.mark.parametrize("local_rank", [["--local_rank=1"], ["--local-rank", "1"]])
+def test_the_flag_of_deepspeeds_launcher_is_passed_over(local_rank):
+    assert startup.resolve_options(TrainingOptions, [*local_rank, "--seed", "3"], "", "")[0].seed == 3
+
+
+@pytest.mark.parametrize(("typed", "precision"), [([], "bf16"), (["--mixed_precision", "no"], "fp32")])
+def test_an_explicit_no_to_mixed_precision_holds_on_a_gpu(typed, precision, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
+    monkeypatch.setattr(sys, "argv", ["script.py"])
+    monkeypatch.setattr("training.launcher._launcher", lambda: Launcher(["accelerate", *typed, "script.py"], {}))
+    monkeypatch.setattr(startup, "uses_gpu", lambda: True)
+    assert startup.resolve_options(TrainingOptions, [], "", "")[0].precision == precision
+
+
+WORKER = """
+import pathlib, signal, sys
+pathlib.Path(sys.argv[1]).touch()
+sys.exit(signal.sigwait([signal.SIGUSR1, signal.SIGTERM]))
+"""
+
+
+def test_a_warning_file_reaches_the_workers_as_sigusr1(start, tmp_path):
+    launcher = f"import subprocess, sys; sys.exit(subprocess.call([sys.executable, '-c', {WORKER!r}, sys.argv[1]]))"
+    supervisor = "import sys; from trainyard.supervisor import supervise; sys.exit(supervise(sys.argv[1:], 75))"
+    warning = tmp_path / "warned"
+    command = [sys.executable, "-c", supervisor, sys.executable, "-c", launcher, warning]
+    finish(start(*command, TRAINYARD_WARNING_FILE=str(warning)), expected=signal.SIGUSR1)

@@ -1,6 +1,7 @@
 """The command line, config files, DeepSpeed's JSON and the schedules."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,10 +9,11 @@ import transformers
 
 from tests.launching import TOY, run
 from training import startup
+from training.model_card import write_model_card
 from training.optimization import build_optimizer, learning_rate_at
 from training.options import TrainingOptions
 from training.task import UpdateRule
-from trainyard.errors import UserError
+from trainyard.errors import UserError, exit_on_explained_error
 from trainyard.shipped import shipped_names
 
 
@@ -64,6 +66,42 @@ def test_mistakes_in_a_config_have_their_line(second_line, tmp_path):
     (tmp_path / "recipe.yaml").write_text(f"seed: 1\n{second_line}\n")
     with pytest.raises(UserError, match=r"recipe\.yaml:2: "):
         resolve("--config", tmp_path / "recipe.yaml")
+
+
+@pytest.mark.parametrize("depth", [300, 100_000])
+@pytest.mark.parametrize(
+    ("flag", "start", "opening", "closing"),
+    [
+        ("--config", "seed: ", "[", "]"),
+        ("--config", "? ", "[", "]"),
+        ("--deepspeed", "", '{"zero_optimization": ', "}"),
+        ("--deepspeed", "", "[", "]"),
+    ],
+)
+def test_deep_nesting_is_a_mistake_like_any_other(flag, start, opening, closing, depth, tmp_path):
+    (tmp_path / "deep").write_text(start + opening * depth + "1" + closing * depth)
+    with pytest.raises(UserError, match="deep"):
+        resolve(flag, tmp_path / "deep")
+
+
+def test_a_message_spells_out_escape_sequences(capsys):
+    with pytest.raises(SystemExit), exit_on_explained_error():
+        resolve("--\x1b[2J", "1")
+    assert "--\\x1b[2J" in capsys.readouterr().err
+
+
+def test_the_model_card_keeps_text_and_hides_folders(tmp_path):
+    options = {
+        "model": str(tmp_path / "base"),
+        "system": "/no_think",
+        "reward_funcs": ["accuracy", f"{tmp_path}/mine.py:score"],
+        "template": f"{tmp_path}/chat.jinja",
+    }
+    course = SimpleNamespace(options=options, global_batch_size=4, global_batch_tokens=None)
+    write_model_card(tmp_path, "train_grpo", "", course, 1, {})
+    card = (tmp_path / "README.md").read_text()
+    assert all(part in card for part in ("system: /no_think", "- mine.py:score", "template: chat.jinja"))
+    assert tmp_path.name not in card
 
 
 def test_a_mistake_reaches_the_status_file(tmp_path):
@@ -121,6 +159,9 @@ def test_values_in_the_json_become_options(tmp_path, monkeypatch):
     assert (options.optim, options.adam_beta1, options.adam_beta2, options.adam_epsilon) == ("adam", 0.8, 0.9, 1e-6)
 
 
+WARMUP = {"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 5}}}
+
+
 @pytest.mark.parametrize(
     ("content", "arguments", "both"),
     [
@@ -138,7 +179,10 @@ def test_values_in_the_json_become_options(tmp_path, monkeypatch):
         ({"bf16": {"enabled": False}}, "--precision bf16", ["bf16.enabled", "--precision"]),
         ({"train_batch_size": 8}, "--global_batch_tokens 100", ["train_batch_size", "--global_batch_tokens"]),
         ({"train_micro_batch_size_per_gpu": 5}, "--global_batch_size 8", ["micro_batch", "--global_batch_size"]),
-        ({"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 5}}}, "", ["scheduler", "--warmup_steps"]),
+        (WARMUP, "--warmup_steps 6", ["warmup_num_steps", "--warmup_steps"]),
+        (WARMUP, "--warmup_ratio 0.1", ["warmup_num_steps", "--warmup_ratio"]),
+        (WARMUP, "--lr_scheduler_type cosine", ["WarmupLR", "--lr_scheduler_type"]),
+        ({"scheduler": {"type": "OneCycle"}}, "", ["OneCycle", "--lr_scheduler_type"]),
         ({"optimizer": {"type": "Lamb"}}, "", ["Lamb", "--optim"]),
         ({"gradient_cliping": 1}, "", ["gradient_cliping"]),
     ],
@@ -150,8 +194,8 @@ def test_contradictions_name_both_sides(content, arguments, both, tmp_path):
 
 
 def test_deepspeed_checks_its_own_keys_before_weights_load(tmp_path):
-    (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 2, "overlap_com": true}}')
-    assert "overlap_com" in run(TOY, tmp_path / "run", deepspeed=tmp_path / "ds.json", expect=2).console
+    (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 2, "overlap_comm": "often"}}')
+    assert "overlap_comm" in run(TOY, tmp_path / "run", deepspeed=tmp_path / "ds.json", expect=2).console
 
 
 @pytest.mark.parametrize("name", ["constant", "linear", "cosine", "noam"])

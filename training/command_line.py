@@ -15,6 +15,7 @@ from typing import Any, Literal, TypeVar
 import jsonargparse
 import yaml
 
+from training.logs import log_warnings_plainly
 from trainyard.errors import UserError, exit_on_explained_error
 from trainyard.shipped import find_file, shipped_names
 from trainyard.text_files import read_text
@@ -76,6 +77,8 @@ def read_given(options_class: type, arguments: Sequence[str], description: str =
         flags = parser.parse_args(list(arguments), defaults=False).as_dict()
     except argparse.ArgumentError as error:
         raise UserError(_shorten(error)) from None
+    except RecursionError:
+        raise UserError("an option's value is nested too deeply") from None
     given: dict[str, Any] = {}
     for name in flags.pop("config", None) or []:
         given = overlay(options_class, given, _read_config(name, parser, options_class))
@@ -116,6 +119,7 @@ def parse(options_class: type[Options], arguments: Sequence[str], description: s
 
 def run_command(options_class: type[Options], main: Callable[[Options], None], description: str | None) -> None:
     """Calls the `main` of a script that has no run folder."""
+    log_warnings_plainly()
     with exit_on_explained_error():
         main(parse(options_class, sys.argv[1:], description or ""))
 
@@ -193,6 +197,8 @@ def _read_config(name: str, parser: jsonargparse.ArgumentParser, options_class: 
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         raise UserError(f"{path}:{mark.line + 1 if mark else 1}: {getattr(error, 'problem', error)}") from None
+    except RecursionError:
+        raise UserError(f"{path}:1: it is nested too deeply; expected lines of the form `option: value`") from None
     if document is None:
         return {}
     if not isinstance(document, yaml.MappingNode):
@@ -203,7 +209,10 @@ def _read_config(name: str, parser: jsonargparse.ArgumentParser, options_class: 
     values: dict[str, Any] = {}
     translate = getattr(options_class, "translate_config", lambda entries, _: entries)  # for an upstream's own files
     for key, node in translate(document.value, path):
-        place, option_name = f"{path}:{key.start_mark.line + 1}", str(key.value)
+        place = f"{path}:{key.start_mark.line + 1}"
+        if not isinstance(key, yaml.ScalarNode):
+            raise UserError(f"{place}: expected lines of the form `option: value`")
+        option_name = key.value
         if option_name not in fields_of(options_class):
             raise UserError(f"{place}: {_unknown(option_name, fields_of(options_class))}")
         if option_name in values:
@@ -220,6 +229,8 @@ def _read_config(name: str, parser: jsonargparse.ArgumentParser, options_class: 
             parsed = parser.parse_object({option_name: texts if takes_list else texts[0]}, defaults=False)
         except argparse.ArgumentError as error:
             raise UserError(f"{place}: {_shorten(error)}") from None
+        except RecursionError:
+            raise UserError(f"{place}: the value of {option_name} is nested too deeply") from None
         values[option_name] = parsed[option_name]
     return values
 

@@ -1,45 +1,34 @@
 """Reconciles a DeepSpeed JSON with the options, and derives the copy that the engine gets."""
 
 import copy
+import difflib
 import json
+import math
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from training import deepspeed_keys as keys
+from training.deepspeed_file import read_deepspeed_file
+from training.deepspeed_keys import ZERO
 from training.options import TrainingOptions
 from trainyard.errors import UserError
 from trainyard.shipped import find_file, shipped_names
-from trainyard.text_files import read_text
 
-_NUMBERS = {  # JSON key: the option that it sets, and its type
-    "gradient_accumulation_steps": ("gradient_accumulation_steps", int),
-    "train_batch_size": ("global_batch_size", int),
-    "train_micro_batch_size_per_gpu": ("per_device_train_batch_size", int),
-    "gradient_clipping": ("max_grad_norm", float),
-    "optimizer.params.lr": ("learning_rate", float),
-    "optimizer.params.eps": ("adam_epsilon", float),
-    "optimizer.params.weight_decay": ("weight_decay", float),
-}
+Setting = tuple[str, str, Any]  # a JSON key, the option that it decides, and that option's value
+
 _BATCH_OPTIONS = ("global_batch_size", "global_batch_tokens", "per_device_train_batch_size")
-_OPTIMIZER_PARAMS = {"lr", "eps", "weight_decay", "betas", "amsgrad", "adam_w_mode", "torch_adam"}
-_PASSED_ON = {
-    "zero_optimization", "bf16", "fp16", "data_types", "communication_data_type", "steps_per_print",
-    "wall_clock_breakdown", "memory_breakdown", "dump_state", "flops_profiler", "comms_logger",
-    "zero_allow_untested_optimizer",
-}  # fmt: skip
-_TAKEN_OVER = {"optimizer", "scheduler", *_NUMBERS}
-_ONLY_VALUE: dict[str, tuple[Any, str]] = {  # JSON key: the one value that can be honoured, and why
-    "zero_force_ds_cpu_optimizer": (False, "torch's fused Adam runs the offloaded step"),
-    "prescale_gradients": (False, "the loss is already divided by its global count"),
-    "data_types.grad_accum_dtype": ("fp32", "gradients accumulate in fp32"),
-    "bf16.check_grad_overflow": (True, "non-finite steps must be noticed"),
-    "zero_optimization.compute_grad_norm": (True, "non-finite steps must be noticed"),
-    "zero_optimization.offload_optimizer.ratio": (1, "checkpoints need the whole optimizer in one place"),
-    "zero_optimization.zero_quantized_weights": (False, "it would change the result"),
-    "zero_optimization.zero_quantized_gradients": (False, "it would change the result"),
-    "zero_optimization.zenflow": (None, "it would change the result"),
+_OFFLOADS = {"offload_optimizer": 1, "offload_param": 3}  # with the lowest stage that has it
+_SCHEDULERS = {  # DeepSpeed's class: our schedule, and its parameters beside the warm-up's length and type
+    "WarmupLR": ("constant", ("warmup_min_lr", "warmup_max_lr")),
+    "WarmupDecayLR": ("linear", ("warmup_min_lr", "warmup_max_lr", "total_num_steps")),
+    "WarmupCosineLR": ("cosine", ("warmup_min_ratio", "cos_min_ratio", "total_num_steps")),
 }
+_EVERY_SCHEDULER_TAKES = ("warmup_num_steps", "warmup_type", "last_batch_iteration")
+_DISPLACED = {"warmup_steps": "warmup_ratio", "max_steps": "num_train_epochs"}  # the first would void the second
+_DTYPE_NAMES = ("fp32", "bf16", "fp16")
+_REDUCE_BUCKET_SIZE = 50_000_000  # DeepSpeed's own default would take 2 GB of each GPU in fp32
 
 
 @dataclass
@@ -49,7 +38,7 @@ class DeepSpeedConfig:
 
     @property
     def stage(self) -> int:
-        return self.get("zero_optimization.stage") or 0
+        return self.get(f"{ZERO}.stage") or 0
 
     def get(self, dotted_key: str) -> Any:
         value: Any = self.content
@@ -61,93 +50,229 @@ class DeepSpeedConfig:
         """The user's options together with those that the JSON sets."""
         merged = dict(given)
         origins = {name: f"--{name} {value}" for name, value in given.items()}
-        for key, name, value in self._settings():
+
+        def adopt(key: str, name: str, value: Any) -> None:
             theirs = merged.get(name, value)
-            if (theirs.partition("_")[0] if name == "optim" else theirs) != value:
+            if name in ("optim", "lr_scheduler_type"):  # Hugging Face's names add to ours, as in adamw_torch
+                theirs = theirs.partition("_")[0]
+            if theirs != value:
                 raise self._conflict(key, origins[name])
+            if name not in given and _DISPLACED.get(name) in given:
+                raise self._conflict(key, origins[_DISPLACED[name]])
             merged[name] = value
             origins.setdefault(name, self._describe(key))
+
+        for setting in self._settings():
+            adopt(*setting)
+        if self.get("scheduler.params"):
+            for setting in self._schedule_settings(merged.get("learning_rate")):
+                adopt(*setting)
         precision = merged.get("precision")
         if precision and self.get(f"{precision}.enabled") is False:
             raise self._conflict(f"{precision}.enabled", origins["precision"])
+        if "report_to" not in merged and self._trackers():
+            merged["report_to"] = list(dict.fromkeys(["tensorboard", *self._trackers()]))
         _settle_batch(merged, origins, world_size)
         return merged
 
+    def default_schedule(self) -> dict[str, Any]:
+        """The options for a scheduler that leaves all values on "auto". A schedule that the user chooses wins."""
+        if not self.get("scheduler") or self.get("scheduler.params"):
+            return {}
+        return {name: value for _, name, value in self._schedule_settings(learning_rate=None)}
+
     def for_engine(self, options: TrainingOptions, on_gpu: bool) -> dict[str, Any]:
-        config = {key: copy.deepcopy(value) for key, value in self.content.items() if key in _PASSED_ON}
+        config: dict[str, Any] = {ZERO: {"reduce_bucket_size": _REDUCE_BUCKET_SIZE}}
+        for key, value in self._entries():
+            if key in keys.PASSED_ON:
+                *sections, name = key.split(".")
+                target = config
+                for section in sections:
+                    target = target.setdefault(section, {})
+                target[name] = copy.deepcopy(value)
+
         # Stage 0 cannot keep fp32 gradients beside 16-bit weights, so there the core casts, scales and clips.
         sharded = self.stage > 0
         config.update(
             train_micro_batch_size_per_gpu=1,  # real sizes vary freely
             gradient_accumulation_steps=1,  # the core drives the boundary
             gradient_clipping=options.max_grad_norm if sharded else 0.0,
+            communication_data_type=self._reduction_dtype(options),
             zero_force_ds_cpu_optimizer=False,
         )
         for precision in ("bf16", "fp16"):
             config.setdefault(precision, {})["enabled"] = sharded and options.precision == precision
-        if config["bf16"]["enabled"]:
-            config.setdefault("data_types", {})["grad_accum_dtype"] = "fp32"
-        if not on_gpu:
-            for offload in ("offload_optimizer", "offload_param"):
-                if self.get(f"zero_optimization.{offload}"):
-                    config["zero_optimization"][offload]["pin_memory"] = False
+        if sharded and options.precision != "fp32":
+            config["data_types"] = {"grad_accum_dtype": "fp32"}
+        for offload, lowest_stage in _OFFLOADS.items():
+            if self.stage < lowest_stage or not self._offloads(offload):
+                config[ZERO].pop(offload, None)
+            elif not on_gpu:
+                config[ZERO][offload]["pin_memory"] = False
         return config
 
-    def check_supported(self) -> None:
-        for key, value in self.content.items():
-            switched_off = isinstance(value, dict) and value.get("enabled") is False
-            if key not in {*_PASSED_ON, *_TAKEN_OVER, *_ONLY_VALUE} and not switched_off:
-                raise UserError(f'{self.source}: "{key}" is not a setting that Trainyard can honour; remove it')
-        for key in ("zero_optimization", "bf16", "fp16", "data_types", "optimizer", "optimizer.params", "scheduler"):
-            if not isinstance(self.get(key), dict | None):
-                raise UserError(f'{self.source}: "{key}" must be an object')
-        for key, (allowed, reason) in _ONLY_VALUE.items():
-            if self.get(key) not in (None, allowed):
-                raise UserError(f"{self._describe(key)} cannot be honoured: {reason}")
-        if self.stage not in (0, 1, 2, 3):
-            raise UserError(f"{self._describe('zero_optimization.stage')} is not 0, 1, 2 or 3")
-        for key in ("zero_optimization.offload_optimizer.device", "zero_optimization.offload_param.device"):
-            if self.get(key) == "nvme":
-                raise UserError(f'{self._describe(key)} cannot be honoured: use "cpu"')
-        if self.get("scheduler.params"):
-            raise UserError(
-                f'{self._describe("scheduler.params")} cannot be honoured: leave them on "auto" or remove the '
-                "scheduler, and use --lr_scheduler_type and --warmup_steps"
+    def tracker_variables(self) -> dict[str, str]:
+        """The environment variables that stand for the settings of the enabled monitors."""
+        variables = {}
+        for key, variable in keys.MONITOR_VARIABLES.items():
+            section = key.partition(".")[0]
+            if self.get(f"{section}.enabled") and self.get(key) is not None:
+                variables[variable] = str(self.get(key))
+        return variables
+
+    def notes(self, options: TrainingOptions) -> list[str]:
+        """A sentence for each setting of the file that this run does not follow."""
+        reasons = {}
+        for key, value in self._entries():
+            if key in keys.OVERRIDDEN and value != keys.OVERRIDDEN[key][0]:
+                reasons[key] = keys.OVERRIDDEN[key][1]
+        for offload, lowest_stage in _OFFLOADS.items():
+            if self._offloads(offload) and self.stage < lowest_stage:
+                reasons[f"{ZERO}.{offload}"] = f"ZeRO-{self.stage} does not have it"
+        if self.get("communication_data_type") not in (None, self._reduction_dtype(options)):
+            reasons["communication_data_type"] = f"it is not the run's precision, {options.precision}"
+        if self.get("optimizer.params.lr") not in (None, options.learning_rate):
+            reasons["optimizer.params.lr"] = "the scheduler's warmup_max_lr wins, as in DeepSpeed"
+        if any(getattr(options, name) != value for name, value in self.default_schedule().items()):
+            reasons["scheduler"] = (
+                f"the run's own schedule wins ({options.lr_scheduler_type}, after a {options.warmup_type} warm-up)"
             )
+        for section, tracker in keys.MONITORS.items():
+            if self.get(f"{section}.enabled") and tracker not in options.report_to:
+                reasons[section] = "--report_to leaves it out"
+        return [f'{self.source}: "{key}" is not applied: {reason}' for key, reason in reasons.items()]
+
+    def check_supported(self) -> None:
+        if self.get("scheduler"):
+            self._check_scheduler()
+        for key, value in self._entries():
+            if key not in keys.KNOWN:
+                raise self._unknown(key)
+            if key in keys.ONLY_VALUE and value != keys.ONLY_VALUE[key][0]:
+                raise UserError(f"{self._describe(key)} cannot be honoured: {keys.ONLY_VALUE[key][1]}")
+        stage = self.get(f"{ZERO}.stage")
+        if stage is not None and (type(stage) is not int or stage not in (0, 1, 2, 3)):
+            raise UserError(f"{self._describe(f'{ZERO}.stage')} is not 0, 1, 2 or 3")
+        for offload in _OFFLOADS:
+            self._check_choice(f"{ZERO}.{offload}.device", ("cpu", "none"))
+        self._check_choice("communication_data_type", _DTYPE_NAMES)
+        for section in ("bf16", "fp16", *keys.MONITORS):
+            self._check_switch(f"{section}.enabled")
+        for name in ("amsgrad", "adam_w_mode"):
+            self._check_switch(f"optimizer.params.{name}")
         if self.get("optimizer") and str(self.get("optimizer.type")).lower() not in ("adam", "adamw"):
             raise UserError(f"{self._describe('optimizer.type')} cannot be honoured: --optim is adamw or adam")
-        for name in set(self.get("optimizer.params") or ()) - _OPTIMIZER_PARAMS:
-            raise UserError(f"{self._describe(f'optimizer.params.{name}')} cannot be honoured by --optim")
 
-    def _settings(self) -> Iterator[tuple[str, str, Any]]:
-        """(JSON key, option, value) for each option that the JSON decides."""
-        for key, (name, kind) in _NUMBERS.items():
-            if (value := self.get(key)) is not None:
-                yield key, name, self._number(key, value, kind)
-        if (betas := self.get("optimizer.params.betas")) is not None:
+    def _check_scheduler(self) -> None:
+        kind = self.get("scheduler.type")
+        if str(kind) not in _SCHEDULERS:
+            raise UserError(
+                f"{self._describe('scheduler.type')} cannot be honoured: use one of {', '.join(_SCHEDULERS)}, or "
+                "remove the scheduler and use --lr_scheduler_type"
+            )
+        self._check_choice("scheduler.params.warmup_type", ("linear", "log"))
+        _, own_parameters = _SCHEDULERS[kind]
+        for name in self.get("scheduler.params") or ():
+            if name not in (*own_parameters, *_EVERY_SCHEDULER_TAKES):
+                raise UserError(f"{self._describe(f'scheduler.params.{name}')} is not a parameter of {kind}")
+
+    def _check_choice(self, key: str, choices: tuple[str, ...]) -> None:
+        if self.get(key) not in (None, *choices):
+            raise UserError(f"{self._describe(key)} cannot be honoured: use {' or '.join(map(json.dumps, choices))}")
+
+    def _check_switch(self, key: str) -> None:
+        if not isinstance(self.get(key), bool | None):
+            raise UserError(f'{self._describe(key)} must be true, false or "auto"')
+
+    def _entries(self, section: str = "") -> Iterator[tuple[str, Any]]:
+        """Each dotted key with its value, but for nulls and for sections that are switched off."""
+        content = self.get(section) if section else self.content
+        for name, value in content.items():
+            key = f"{section}.{name}" if section else name
+            if "." in name:
+                raise UserError(f'{self.source}: "{name}" has a dot. Put each level into an object of its own')
+            switched_off = isinstance(value, dict) and value.get("enabled") is False and not section
+            if value is None or switched_off:
+                continue
+            if not keys.is_section(key):
+                yield key, value
+            elif isinstance(value, dict):
+                yield from self._entries(key)
+            else:
+                raise UserError(f'{self.source}: "{key}" must be an object')
+
+    def _offloads(self, offload: str) -> bool:
+        return self.get(f"{ZERO}.{offload}.device") == "cpu"
+
+    def _trackers(self) -> list[str]:
+        return [tracker for section, tracker in keys.MONITORS.items() if self.get(f"{section}.enabled")]
+
+    def _reduction_dtype(self, options: TrainingOptions) -> str:
+        """Sums in 16 bits lose more with every rank, so they are used only where the file asks for them."""
+        asked = self.get("communication_data_type")
+        return asked if asked and asked == options.precision else "fp32"
+
+    def _settings(self) -> Iterator[Setting]:
+        """The options that the JSON decides, but for the shape of the schedule."""
+        for key, (name, kind) in keys.NUMBERS.items():
+            if key == "optimizer.params.lr" and self.get("scheduler.params.warmup_max_lr") is not None:
+                continue
+            if self.get(key) is not None:
+                yield key, name, self._number(key, self.get(key), kind)
+        betas = self.get("optimizer.params.betas")
+        if betas is not None:
             if not isinstance(betas, list) or len(betas) != 2:
                 raise UserError(f"{self._describe('optimizer.params.betas')} must be two numbers")
             for name, beta in zip(("adam_beta1", "adam_beta2"), betas, strict=True):
                 yield "optimizer.params.betas", name, self._number("optimizer.params.betas", beta, float)
-        if (amsgrad := self.get("optimizer.params.amsgrad")) is not None:
-            yield "optimizer.params.amsgrad", "amsgrad", bool(amsgrad)
-        if kind := self.get("optimizer.type"):
+        if self.get("optimizer.params.amsgrad") is not None:
+            yield "optimizer.params.amsgrad", "amsgrad", self.get("optimizer.params.amsgrad")
+        if self.get("optimizer.type"):
             # DeepSpeed's "Adam" decouples the decay unless told not to.
-            coupled = str(kind).lower() == "adam" and self.get("optimizer.params.adam_w_mode") is False
+            is_adam = self.get("optimizer.type").lower() == "adam"
+            coupled = is_adam and self.get("optimizer.params.adam_w_mode") is False
             yield "optimizer.type", "optim", "adam" if coupled else "adamw"
         for precision in ("bf16", "fp16"):
-            enabled = self.get(f"{precision}.enabled")
-            if not isinstance(enabled, bool | None):
-                raise UserError(f'{self._describe(f"{precision}.enabled")} must be true, false or "auto"')
-            if enabled:
+            if self.get(f"{precision}.enabled"):
                 yield f"{precision}.enabled", "precision", precision
         if self.get("bf16.enabled") is False and self.get("fp16.enabled") is False:
             yield "bf16.enabled", "precision", "fp32"
 
+    def _schedule_settings(self, learning_rate: float | None) -> Iterator[Setting]:
+        """The shape of the schedule. Where the JSON is silent, DeepSpeed's defaults hold."""
+        kind = self.get("scheduler.type")
+        yield "scheduler.type", "lr_scheduler_type", _SCHEDULERS[kind][0]
+        yield "scheduler", "warmup_type", self.get("scheduler.params.warmup_type") or "log"
+        if kind == "WarmupCosineLR":
+            start = self._scheduler_number("warmup_min_ratio", default=0.0)
+            end = self._scheduler_number("cos_min_ratio", default=1e-4)
+        else:
+            start = self._lowest_rate_as_share(learning_rate)
+            end = start if kind == "WarmupDecayLR" else 0.0
+        yield "scheduler", "warmup_min_ratio", start
+        yield "scheduler", "min_lr_ratio", end
+
+    def _lowest_rate_as_share(self, learning_rate: float | None) -> float:
+        lowest_rate = self._scheduler_number("warmup_min_lr", default=0.0)
+        if lowest_rate == 0:
+            return 0.0
+        if learning_rate is None or lowest_rate > learning_rate:
+            raise UserError(
+                f"{self._describe('scheduler.params.warmup_min_lr')} needs a warmup_max_lr or a --learning_rate "
+                "that is at least as high"
+            )
+        return lowest_rate / learning_rate
+
+    def _scheduler_number(self, name: str, default: float) -> float:
+        key = f"scheduler.params.{name}"
+        return default if self.get(key) is None else self._number(key, self.get(key), float)
+
     def _number(self, key: str, value: Any, kind: Any) -> Any:
-        if isinstance(value, bool) or not isinstance(value, int | float) or kind(value) != value:
-            raise UserError(f'{self._describe(key)} must be a {"whole " if kind is int else ""}number or "auto"')
-        if kind is int and value < 1:
+        is_number = type(value) in (int, float) and 0 <= value < math.inf
+        if not is_number or kind(value) != value:
+            wanted = "a whole number" if kind is int else "a number"
+            raise UserError(f'{self._describe(key)} must be {wanted}, not below 0, or "auto"')
+        if kind is int and value < 1 and key != "scheduler.params.warmup_num_steps":
             raise UserError(f"{self._describe(key)} must be at least 1")
         return kind(value)
 
@@ -156,6 +281,13 @@ class DeepSpeedConfig:
 
     def _conflict(self, key: str, other: str) -> UserError:
         return UserError(f'{self._describe(key)} contradicts {other}. Set it to "auto", or make them agree')
+
+    def _unknown(self, key: str) -> UserError:
+        section, _, name = key.rpartition(".")
+        neighbours = [known.rpartition(".")[2] for known in keys.KNOWN if known.rpartition(".")[0] == section]
+        close = difflib.get_close_matches(name, neighbours, n=1, cutoff=0.8)
+        advice = f'Did you mean "{close[0]}"?' if close else "Remove it"
+        return UserError(f'{self.source}: "{key}" is not a setting that Trainyard can honour. {advice}')
 
 
 def _settle_batch(merged: dict[str, Any], origins: Mapping[str, str], world_size: int) -> None:
@@ -182,7 +314,7 @@ def load_deepspeed_config(name: str | None) -> DeepSpeedConfig | None:
         launcher_stage = os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE") if from_launcher else None
         if launcher_file != "none" and _read(launcher_file).content != config.content:
             raise UserError(f"--deepspeed {name} contradicts Accelerate's deepspeed_config_file {launcher_file}")
-        if launcher_stage is not None:
+        if launcher_stage is not None and isinstance(config.content.get(ZERO, {}), dict):
             config.content.setdefault("zero_optimization", {}).setdefault("stage", int(launcher_stage))
             if config.stage != int(launcher_stage):
                 raise UserError(
@@ -200,13 +332,7 @@ def _read(name: str) -> DeepSpeedConfig:
     path = find_file(name, "ds_configs", ".json")
     if path is None:
         raise UserError(f"--deepspeed: no file {name}. Shipped: {', '.join(shipped_names('ds_configs', '.json'))}")
-    try:
-        content = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise UserError(f"{path}:{error.lineno}: not JSON: {error.msg}") from None
-    if not isinstance(content, dict):
-        raise UserError(f"{path}:1: expected a JSON object")
-    return DeepSpeedConfig(str(path), _without_auto(content))
+    return DeepSpeedConfig(str(path), read_deepspeed_file(path))
 
 
 def _from_launcher_variables() -> dict[str, Any]:
@@ -219,11 +345,3 @@ def _from_launcher_variables() -> dict[str, Any]:
         if (value := os.environ.get(f"ACCELERATE_{key.upper()}", "auto")) not in ("auto", "none"):
             content[key] = float(value)
     return content
-
-
-def _without_auto(content: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _without_auto(value) if isinstance(value, dict) else value
-        for key, value in content.items()
-        if value not in ("auto", ["auto", "auto"])
-    }

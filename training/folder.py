@@ -87,6 +87,7 @@ class Folder:
         self._guard = threading.RLock()
         self._ending_path = path / run_folder.LOGS / f".ending-{record['launch_id']}"
         self._ended = False
+        self._descriptor: int | None = None
         blank = {"step": 0, "max_steps": None, "world_size": None, "zero_stage": None, "precision": None}
         state = "finished" if self.finished else "running"
         self.status: dict[str, Any] = {"state": state, **blank, **last_status}
@@ -100,6 +101,39 @@ class Folder:
     def is_visible(self) -> bool:
         """Whether this process sees the record that rank 0 wrote for this launch."""
         return durable.read_object(self.path / run_folder.RECORD).get("launch_id") == self.record["launch_id"]
+
+    def keep_track(self) -> None:
+        """From now on, `moved_away` notices if the folder is moved or removed."""
+        self._descriptor = os.open(self.path, os.O_RDONLY)
+
+    def moved_away(self) -> Ending | None:
+        """The ending of a run whose folder is no longer under its path."""
+        if self._is_in_place():
+            return None
+        new_path = self._current_path()
+        if new_path == self.path:
+            return Ending("failed", f"{self.path} was removed while the run was using it", 1)
+        message = f"{self.path} was moved while the run was using it. To go on, give --output_dir {new_path}"
+        return Ending("failed", message, 1)
+
+    def _is_in_place(self) -> bool:
+        if self._descriptor is None:
+            return True
+        try:
+            (self.path / run_folder.RECORD).stat()
+        except FileNotFoundError:
+            return False
+        except OSError:
+            pass  # a network file system may have a bad moment
+        return True
+
+    def _current_path(self) -> Path:
+        """Where the folder is now, if Linux knows that."""
+        with suppress(OSError):
+            path = Path(f"/proc/self/fd/{self._descriptor}").readlink()
+            if path.is_dir() and path != self.path.resolve():
+                return path
+        return self.path
 
     def update_record(self, **changes: Any) -> None:
         self.record.update(changes)
@@ -127,11 +161,12 @@ class Folder:
             self.status.update(message=ending.message, stopped_by=ending.stopped_by)
             if self.status["state"] != "finished":  # a refused launch does not undo a finished run
                 self.status["state"] = ending.state
+            status_path = (self.path if self._is_in_place() else self._current_path()) / run_folder.STATUS
             try:
-                durable.write_json(self.path / run_folder.STATUS, self.status)
+                durable.write_json(status_path, self.status)
             except OSError:
                 if self._is_main:  # a full disk has no room for a new file, but the old one's block can be reused
-                    with suppress(OSError), (self.path / run_folder.STATUS).open("r+") as status:
+                    with suppress(OSError), status_path.open("r+") as status:
                         json.dump(self.status, status)
                         status.truncate()
             return ending

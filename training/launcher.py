@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from trainyard.errors import UserError
-from trainyard.launcher_flags import flag_value
+from trainyard.launcher_flags import deepspeed_flag_among, flag_value, without_flag
 from trainyard.supervisor import FOLDER_NOTE, SUPERVISOR_PID
 
 
@@ -19,6 +19,11 @@ class Launcher:
     arguments: list[str]
     environment: dict[str, str]
 
+    @property
+    def flags(self) -> list[str]:
+        """Its own arguments, without the script's."""
+        return self.arguments[: len(self.arguments) - len(sys.argv[1:])]
+
 
 def under_launcher() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ or _one_process_launcher() is not None
@@ -26,13 +31,39 @@ def under_launcher() -> bool:
 
 def _one_process_launcher() -> Launcher | None:
     """The `accelerate launch` that started this script without torchrun, if there is one."""
-    if "RANK" in os.environ or "ACCELERATE_DYNAMO_BACKEND" not in os.environ:
+    return None if "RANK" in os.environ else _launcher()
+
+
+def _launcher() -> Launcher | None:
+    """The `accelerate launch` or `torchrun` that started this script, with the environment that it was given."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ and "ACCELERATE_DYNAMO_BACKEND" not in os.environ:
         return None
     try:
         parent = psutil.Process(os.getppid())
         return Launcher(parent.cmdline(), parent.environ())
     except psutil.Error:
         return None
+
+
+def launcher_flag(flag: str) -> str | None:
+    """The value that the user typed for one of the launcher's flags. Its variables do not tell that from a default."""
+    launcher = _launcher()
+    return flag_value(launcher.flags, flag) if launcher else None
+
+
+def without_local_rank(arguments: list[str]) -> list[str]:
+    """DeepSpeed's launcher adds this flag. LOCAL_RANK says the same."""
+    return without_flag(arguments, "--local_rank")
+
+
+def check_deepspeed_flags_apply() -> None:
+    """For a run without DeepSpeed. Accelerate passes over its DeepSpeed flags unless it has --use_deepspeed."""
+    launcher = _launcher()
+    flag = deepspeed_flag_among(launcher.flags) if launcher else None
+    if flag:
+        raise UserError(
+            f"the launcher's {flag} does nothing without --use_deepspeed. Add that, in place of --multi_gpu"
+        )
 
 
 def check_launch() -> None:
@@ -60,8 +91,8 @@ def check_launch() -> None:
 
 
 def launcher_limited_threads() -> bool:
-    """Whether OMP_NUM_THREADS=1 is only Accelerate's default, which would leave a CPU run on one core."""
-    launcher = _one_process_launcher()
+    """Whether OMP_NUM_THREADS=1 is only the launcher's default, and not the user's choice."""
+    launcher = _launcher()
     return (
         launcher is not None
         and os.environ.get("OMP_NUM_THREADS") == "1"

@@ -10,8 +10,17 @@ from typing import TextIO
 
 from tqdm import tqdm
 
+from trainyard.terminal import printable
+
 _LOGGERS = ("__main__", "data_prep", "modeling", "scripts", "training")
 FILE_ONLY = {"file_only": True}
+
+
+class _Formatter(logging.Formatter):
+    """Messages quote users' files, which may hold a terminal's escape sequences."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
 
 
 class _Console(logging.Handler):
@@ -46,13 +55,21 @@ def log_to_console(rank: int) -> None:
     logging.raiseExceptions = False  # a full disk is reported once, not with every line
     for name in ("broadcast_buffers", "torch.distributed.*"):  # Accelerate's and DeepSpeed's calls, not the user's
         warnings.filterwarnings("ignore", f"`{name}` is deprecated", FutureWarning)
-    _attach(_Console(logging.INFO if rank == 0 else logging.WARNING))
+    console = _Console(logging.INFO if rank == 0 else logging.WARNING)
+    console.setFormatter(_Formatter())
+    _attach(console)
+
+
+def log_warnings_plainly() -> None:
+    """For scripts without a run folder, whose warnings reach the console through Python's fallback handler."""
+    if logging.lastResort:
+        logging.lastResort.setFormatter(_Formatter())
 
 
 def log_to_file(folder: Path, rank: int) -> TextIO:
     file = (folder / f"rank-{rank}.log").open("a", encoding="utf-8", errors="backslashreplace")
     handler = logging.StreamHandler(file)
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s"))
     _attach(handler)
     faulthandler.enable(file)  # for crashes in native code
     return file

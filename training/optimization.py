@@ -36,7 +36,7 @@ def learning_rate_at(step: int, total_steps: int, options: TrainingOptions) -> f
     """The rate of a step, counted from 1. No step gets a rate of zero, which would waste it."""
     warmup = options.warmup_steps if options.warmup_ratio is None else math.ceil(options.warmup_ratio * total_steps)
     if step <= warmup:
-        return options.learning_rate * step / warmup
+        return _warming_rate(step, warmup, options)
     progress = (step - 1 - warmup) / (total_steps - warmup)
     drops = options.lr_decay_steps or [math.ceil(total_steps / 2), math.ceil(total_steps * 3 / 4)]
     factors = {
@@ -46,4 +46,13 @@ def learning_rate_at(step: int, total_steps: int, options: TrainingOptions) -> f
         "noam": math.sqrt(warmup / step),
         "step": options.lr_decay_factor ** sum(step > drop for drop in drops),
     }
-    return options.learning_rate * factors[options.lr_scheduler_type]
+    lowest = options.learning_rate * options.min_lr_ratio
+    return lowest + (options.learning_rate - lowest) * factors[options.lr_scheduler_type]
+
+
+def _warming_rate(step: int, warmup: int, options: TrainingOptions) -> float:
+    """Reaches the full rate in step `warmup`, or one step sooner on the logarithmic curve."""
+    lowest = options.learning_rate * options.warmup_min_ratio
+    if options.warmup_type == "log" and step < warmup:
+        return lowest + (options.learning_rate - lowest) * math.log(step + 1) / math.log(warmup)
+    return lowest + (options.learning_rate - lowest) * step / warmup

@@ -57,6 +57,7 @@ class TrainingOptions:
     deepspeed: str | None = _layout(None, "DeepSpeed JSON, or a shipped one such as zero2", is_path=True)
     precision: Precision | None = _layout(None, "Default: bf16 where a GPU has it, else fp32")
     gradient_checkpointing: bool = _layout(False, "Recompute activations in the backward pass, to save memory")
+    use_cpu: bool = _by_keyword(_layout(False, "Train on the CPU, even where there is a GPU"))
     deterministic: bool = _layout(False, "Use only deterministic CUDA kernels, for bit-identical runs")
     per_device_eval_batch_size: int = _layout(8, "Examples per process in one evaluation pass", at_least=1)
     dataloader_num_workers: int | None = _layout(
@@ -76,8 +77,15 @@ class TrainingOptions:
     lr_scheduler_type: Literal["constant", "constant_with_warmup", "linear", "cosine", "noam", "step"] = _optimisation(
         "cosine", "What follows the warm-up"
     )
-    warmup_steps: int = _optimisation(0, "Steps of linear warm-up", at_least=0, one_of="warm-up")
+    warmup_steps: int = _optimisation(0, "Steps of warm-up", at_least=0, one_of="warm-up")
     warmup_ratio: float | None = _optimisation(None, "Warm-up as a share", at_least=0, at_most=1, one_of="warm-up")
+    warmup_type: Literal["linear", "log"] = _by_keyword(_optimisation("linear", "How the rate rises in the warm-up"))
+    warmup_min_ratio: float = _by_keyword(
+        _optimisation(0.0, "The share of the rate that the warm-up starts from", at_least=0, at_most=1)
+    )
+    min_lr_ratio: float = _by_keyword(
+        _optimisation(0.0, "The share of the rate that the schedule falls towards", at_least=0, at_most=1)
+    )
     lr_decay_steps: list[int] = _optimisation([], "For the step schedule; default: at 1/2 and 3/4", at_least=1)
     lr_decay_epochs: list[float] = _optimisation([], "The same in epochs; the steps win", at_least=0)
     lr_decay_factor: float = _optimisation(0.1, "For the step schedule: the factor of each drop", at_least=0)

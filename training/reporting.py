@@ -142,7 +142,8 @@ def _start_tracker(name: str, folder: Folder, config: dict[str, Any]) -> Any:
     }
     tracker_class = LOGGER_TYPE_TO_CLASS[name]
     directory = [str(folder.path)] if tracker_class.requires_logging_directory else []
-    project = os.environ.get("WANDB_PROJECT", "trainyard") if name == "wandb" else "trainyard"
+    projects = {"wandb": os.environ.get("WANDB_PROJECT"), "comet_ml": os.environ.get("COMET_PROJECT_NAME")}
+    project = projects.get(name) or "trainyard"
     tracker = tracker_class(project, *directory, **settings.get(name, {}))
     tracker.start()
     if name == "mlflow":  # it chooses the id itself

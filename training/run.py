@@ -12,9 +12,9 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 from training import logs
 from training.deepspeed_config import DeepSpeedConfig
-from training.failures import explain
+from training.failures import explain, lost_a_peer
 from training.folder import Ending, Folder, claim
-from training.launcher import check_launch, tell_supervisor
+from training.launcher import check_deepspeed_flags_apply, check_launch, tell_supervisor
 from training.options import TrainingOptions
 from training.reporting import check_trackers
 from training.startup import check_ranks_agree, resolve_options
@@ -58,6 +58,7 @@ class Run(Generic[Options]):
     def start(self) -> None:
         options, world = self.options, self.world
         check_ranks_agree(world, options, self.folder)
+        self.folder.keep_track()
         log = logs.log_to_file(self.path / run_folder.LOGS, world.rank)
         self.watchdog = Watchdog(self.folder, log, world, options.ddp_timeout, self.leave)
         tell_supervisor(self.path)
@@ -68,6 +69,10 @@ class Run(Generic[Options]):
             stage = self.deepspeed.stage if self.deepspeed else None
             self.folder.update_status(world_size=world.size, zero_stage=stage, precision=options.precision)
         if self.deepspeed:
+            for note in self.deepspeed.notes(options):
+                logger.info("%s", note)
+            for variable, value in self.deepspeed.tracker_variables().items():
+                os.environ.setdefault(variable, value)
             start_deepspeed(self.engine_config(), self.deepspeed.source, world)
 
     def engine_config(self) -> dict[str, Any]:
@@ -79,7 +84,7 @@ class Run(Generic[Options]):
             return self.world.on_main(work)
 
     def prepare(self, work: Callable[[], T]) -> T:
-        """`on_main` for downloads and data preparation. With nothing to save yet, a stop request ends it."""
+        """`on_main` for work that the next launch can do again, such as preparing data. A stop request ends it."""
         asked_at: list[float] = []
 
         def stop_if_asked() -> Ending | None:
@@ -89,7 +94,8 @@ class Run(Generic[Options]):
             if asked_at[-1] - asked_at[0] < _PREPARATION_GRACE_SECONDS:
                 return None
             self.stop.honoured(REASONS[reason])
-            return Ending("stopped", f"stopped by {REASONS[reason]} while preparing the data", 0, REASONS[reason])
+            message = f"stopped by {REASONS[reason]} with nothing to save; the same command goes on from there"
+            return Ending("stopped", message, 0, REASONS[reason])
 
         def work_and_report() -> T:
             try:
@@ -111,10 +117,16 @@ class Run(Generic[Options]):
         self.prepare(lambda: own.append(work()))
         return own[0] if own else work()
 
+    def cause_elsewhere(self, error: Exception) -> Ending | None:
+        """A broken connection does not say which rank is gone. The watchdog of this rank or of another may."""
+        if lost_a_peer(error) and hasattr(self, "watchdog"):
+            return self.watchdog.wait_for_cause()
+        return None
+
     def leave(self, ending: Ending) -> NoReturn:
         """Ends this rank at once, from any thread. An orderly exit could wait for ever on ranks that are gone."""
         self._leaving.acquire()
-        ending = self.folder.end(ending)
+        ending = self.folder.end(self.folder.moved_away() or ending)
         quiet = logs.FILE_ONLY if os.environ.get("LOCAL_RANK", "0") != "0" else None
         logger.log(logging.ERROR if ending.exit_status else logging.INFO, "%s", ending.message, extra=quiet)
         os._exit(ending.exit_status)
@@ -132,6 +144,8 @@ def run_script(options_class: type[Options], main: Callable[[Run[Options]], None
         options, deepspeed = resolve_options(options_class, arguments, script, description or "")
         output_dir = options.output_dir
         check_launch()
+        if deepspeed is None:
+            check_deepspeed_flags_apply()
         check_trackers(options.report_to)
         run = Run(script, options, deepspeed, stop)
     except ExplainedError as error:
@@ -147,7 +161,7 @@ def run_script(options_class: type[Options], main: Callable[[Run[Options]], None
         run.watchdog.close()
         run.world.close()
     except Exception as error:
-        ending = explain(error, rank, options.ddp_timeout)
+        ending = run.folder.moved_away() or run.cause_elsewhere(error) or explain(error, rank, options.ddp_timeout)
         if not isinstance(error, ExplainedError):
             follows_another = run.folder.read_ending() is not None
             logger.exception("rank %d failed", rank, extra=logs.FILE_ONLY if ending or follows_another else None)

@@ -11,12 +11,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
+import yaml
+
 from training import command_line
 from training.deepspeed_config import DeepSpeedConfig, load_deepspeed_config
+from training.devices import keep_to_cpu, unusable_gpus
 from training.folder import Folder
-from training.options import TrainingOptions
+from training.launcher import launcher_flag, without_local_rank
+from training.options import Precision, TrainingOptions
 from training.world import World, supports, uses_gpu
-from trainyard import __version__
+from trainyard import __version__, run_folder
 from trainyard.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -29,32 +33,57 @@ def resolve_options(
     options_class: type[Options], arguments: Sequence[str], script: str, description: str
 ) -> tuple[Options, DeepSpeedConfig | None]:
     """Flags, then config files, then the DeepSpeed JSON, then the launcher's precision, then defaults."""
-    given = command_line.read_given(options_class, arguments, description)
+    given = command_line.read_given(options_class, without_local_rank(list(arguments)), description)
     if "precision" not in given and (launched := os.environ.get("ACCELERATE_MIXED_PRECISION", "no")) != "no":
         if launched not in ("bf16", "fp16"):
             raise UserError(f"Accelerate's mixed_precision {launched} is not supported: use bf16 or fp16")
         given["precision"] = launched
     options, deepspeed = settle_options(options_class, given, script, int(os.environ.get("WORLD_SIZE", "1")))
-    bf16_allowed = not deepspeed or deepspeed.get("bf16.enabled") is not False
-    options.precision = options.precision or ("bf16" if uses_gpu() and supports("bf16") and bf16_allowed else "fp32")
-    if not supports(options.precision):
+    if options.use_cpu:
+        keep_to_cpu()
+    options.precision = options.precision or _default_precision(deepspeed)
+    if not supports(options.precision) and not unusable_gpus():  # `World` reports those, to all ranks
         device, instead = ("GPU", "fp16 or fp32") if uses_gpu() else ("CPU", "bf16 or fp32")
         raise UserError(f"this {device} does not support {options.precision}. Use --precision {instead}")
     return options, deepspeed
+
+
+def _default_precision(deepspeed: DeepSpeedConfig | None) -> Precision:
+    ruled_out_by_json = deepspeed is not None and deepspeed.get("bf16.enabled") is False
+    if ruled_out_by_json or launcher_flag("--mixed_precision") == "no":
+        return "fp32"
+    return "bf16" if uses_gpu() and supports("bf16") else "fp32"
 
 
 def settle_options(
     options_class: type[Options], given: Mapping[str, Any], script: str, processes: int
 ) -> tuple[Options, DeepSpeedConfig | None]:
     """The part that does not depend on the device, which a launcher can check beforehand."""
-    if deepspeed := load_deepspeed_config(given.get("deepspeed")):
-        given = deepspeed.adopt_into(dict(given), processes)
-    defaults = {"output_dir": str(Path("outputs", script)), **options_class.defaults_for(given)}
+    deepspeed = load_deepspeed_config(given.get("deepspeed"))
+    output_dir = str(Path("outputs", script))
+    if deepspeed:
+        given = deepspeed.adopt_into(given, processes)
+        if "lr_scheduler_type" not in given:
+            folder = Path(given.get("output_dir") or output_dir).expanduser()
+            given = {**_unless_begun_otherwise(deepspeed.default_schedule(), folder), **given}
+    defaults = {"output_dir": output_dir, **options_class.defaults_for(given)}
     options = command_line.build(options_class, command_line.overlay(options_class, defaults, given))
     options.output_dir = str(Path(options.output_dir).expanduser().resolve())
     if options.resume_from_checkpoint:  # spelled the same after it has been pruned
         options.resume_from_checkpoint = str(Path(options.resume_from_checkpoint).expanduser().resolve())
     return options, deepspeed
+
+
+def _unless_begun_otherwise(schedule: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Runs from before `--warmup_type` existed passed over a scheduler without values. They go on as they began."""
+    if not schedule or not run_folder.holds_training(folder):
+        return schedule
+    try:
+        stored = yaml.safe_load((folder / run_folder.CONFIG).read_text(encoding="utf-8"))
+        began_with = (stored["lr_scheduler_type"], stored.get("warmup_type", "linear"))
+    except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError):
+        return schedule
+    return schedule if began_with == (schedule["lr_scheduler_type"], schedule["warmup_type"]) else {}
 
 
 def check_ranks_agree(world: World, options: TrainingOptions, folder: Folder) -> None:

@@ -17,6 +17,7 @@ from training.world import World
 from trainyard.errors import death_message
 
 _POLL_SECONDS = 0.5
+_CAUSE_SECONDS = 3.0
 
 
 class Watchdog:
@@ -30,6 +31,7 @@ class Watchdog:
         self._log = log
         self._timeout = timeout
         self._alone = world.size == 1
+        self._is_main = world.is_main
         self._neighbours = _ranks_on_this_node(world)
         self._leave = leave
         self._last_beat: float | None = None
@@ -57,10 +59,22 @@ class Watchdog:
         self._closed.set()
         faulthandler.cancel_dump_traceback_later()
 
+    def wait_for_cause(self) -> Ending | None:
+        """A dying process closes its connections a moment before it can be seen to be dead."""
+        deadline = time.monotonic() + _CAUSE_SECONDS
+        while time.monotonic() < deadline:
+            ending = self._folder.read_ending() or self._death()
+            if ending:
+                return ending
+            time.sleep(0.05)
+        return None
+
     def _watch(self) -> None:
         while not self._closed.wait(_POLL_SECONDS):
             check = self.also_check
             ending = self._folder.read_ending() or self._death() or self._stall() or (check and check())
+            if ending is None and self._is_main:
+                ending = self._folder.moved_away()
             if ending and not self._closed.is_set():
                 self._leave(ending)
 

@@ -1,6 +1,8 @@
 """The processes of one run: how they connect, and the few ways in which they talk outside the model."""
 
+import json
 import os
+import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
@@ -10,17 +12,14 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DistributedDataParallelKwargs
 
-from training.launcher import launcher_limited_threads
+from training.devices import claim_device
+from training.devices import uses_gpu as uses_gpu
 from training.options import Precision, TrainingOptions
-from trainyard.cores import usable_cores
+from training.threads import Threads
 from trainyard.errors import ExplainedError, UserError
+from trainyard.launcher_flags import RENDEZVOUS_SECONDS
 
 T = TypeVar("T")
-_RENDEZVOUS_TIMEOUT = timedelta(minutes=30)
-
-
-def uses_gpu() -> bool:
-    return torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_CPU", "").lower() not in ("true", "1")
 
 
 def supports(precision: Precision) -> bool:
@@ -38,14 +37,15 @@ class World:
         self.rank = int(os.environ.get("RANK", "0"))
         self.size = int(os.environ.get("WORLD_SIZE", "1"))
         self.is_main = self.rank == 0
-        self.device = _claim_device()
-        os.environ["DS_ACCELERATOR"] = self.device.type  # read when DeepSpeed is imported, by us or by transformers
-        self._store: dist.Store | None = None
+        self._store = self._meet() if self.size > 1 or with_deepspeed else None
         self._patient_calls = 0
-        if self.size > 1 or with_deepspeed:
+        self.device = self._agree_on_device()
+        os.environ["DS_ACCELERATOR"] = self.device.type  # read when DeepSpeed is imported, by us or by transformers
+        if self._store is not None:
             self._connect(timedelta(seconds=options.ddp_timeout))
-        if self.device.type == "cpu" and launcher_limited_threads():
-            torch.set_num_threads(min(usable_cores(), 16))
+        self._threads = Threads(on_gpu=self.device.type == "cuda")
+        if options.precision == "fp32":
+            torch.backends.cudnn.allow_tf32 = False  # or convolutions would keep only 10 bits of each factor
         if options.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
@@ -62,13 +62,30 @@ class World:
         if self.accelerator.num_processes != self.size:
             raise UserError(f"{self.size} processes were started, but Accelerate sees {self.accelerator.num_processes}")
 
-    def _connect(self, timeout: timedelta) -> None:
+    def _meet(self) -> dist.Store:
         if self.size == 1:  # DeepSpeed wants a process group even then
             os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
             store: dist.Store = dist.HashStore()
         else:
-            store, _, _ = next(dist.rendezvous("env://", timeout=_RENDEZVOUS_TIMEOUT))
-        self._store = dist.PrefixStore(f"trainyard/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
+            store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=RENDEZVOUS_SECONDS)))
+        return dist.PrefixStore(f"trainyard/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
+
+    def _agree_on_device(self) -> torch.device:
+        """Through the store, because ranks on different kinds of device cannot even form a process group."""
+        if self._store is None or self.size == 1:
+            return claim_device()
+        report = {"host": socket.gethostname()}
+        try:
+            device = claim_device()
+            report["device"] = device.type
+        except UserError as error:
+            report["problem"] = str(error)
+        self._store.set(f"device/{self.rank}", json.dumps(report))
+        keys = [f"device/{rank}" for rank in range(self.size)]
+        _check_devices([json.loads(text) for text in self._store.multi_get(keys)])
+        return device
+
+    def _connect(self, timeout: timedelta) -> None:
         on_gpu = self.device.type == "cuda"
         dist.init_process_group(
             "nccl" if on_gpu else "gloo",
@@ -113,7 +130,8 @@ class World:
         outcome: list[Any] = [None, None]
         if self.is_main:
             try:
-                outcome[0] = work()
+                with self._threads.all_cores():
+                    outcome[0] = work()
             except ExplainedError as error:
                 outcome[1] = error
             self._store.set(done, "")
@@ -132,13 +150,13 @@ class World:
             dist.destroy_process_group()
 
 
-def _claim_device() -> torch.device:
-    if not uses_gpu():
-        return torch.device("cpu")
-    index = int(os.environ.get("LOCAL_RANK", "0"))
-    if index >= torch.cuda.device_count():
-        raise UserError(
-            f"more processes than the {torch.cuda.device_count()} GPU(s) of this node: lower --num_processes"
-        )
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+def _check_devices(reports: list[dict[str, str]]) -> None:
+    for rank, report in enumerate(reports):
+        if "problem" in report:
+            raise UserError(f"rank {rank} on {report['host']}: {report['problem']}")
+    for rank, report in enumerate(reports):
+        if report["device"] != reports[0]["device"]:
+            raise UserError(
+                f"rank {rank} on {report['host']} would train on {report['device']}, but rank 0 on "
+                f"{reports[0]['host']} on {reports[0]['device']}. Check the GPUs of both nodes, or add --use_cpu true"
+            )

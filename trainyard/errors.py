@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from trainyard.terminal import printable
+
 
 class ExplainedError(Exception):
     """The run cannot go on, and the message says why."""
@@ -35,5 +37,5 @@ def exit_on_explained_error() -> Iterator[None]:
     try:
         yield
     except ExplainedError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         sys.exit(error.exit_status)

@@ -7,6 +7,7 @@ itself. The workers inherit the blocked signals, and unblock them once they can 
 import json
 import os
 import signal
+import socket
 import subprocess
 import tempfile
 from contextlib import suppress
@@ -21,6 +22,7 @@ from trainyard.signals import STOP_SIGNALS, ignore_stop_signals, stop_signals_bl
 
 SUPERVISOR_PID = "TRAINYARD_SUPERVISOR_PID"
 FOLDER_NOTE = "TRAINYARD_FOLDER_NOTE"  # names a file into which the workers write their run folder's path
+WARNING_FILE = "TRAINYARD_WARNING_FILE"  # names a file whose appearance counts as SIGUSR1
 
 
 def supervise(command: list[str], requeue_status: int) -> int:
@@ -35,12 +37,14 @@ def supervise(command: list[str], requeue_status: int) -> int:
             if exit_status == 0 and status.get("stopped_by") == "SIGUSR1":
                 return requeue_status
             if exit_status != 0 and status["state"] == "running":
-                durable.write_json(path, {**status, "state": "failed", "message": death_message("a rank")})
+                message = death_message(f"a rank on {socket.gethostname()}")
+                durable.write_json(path, {**status, "state": "failed", "message": message})
     return exit_status
 
 
 def _run(command: list[str], environment: dict[str, str]) -> int:
     received: list[int] = []
+    warning_file = os.environ.get(WARNING_FILE)
 
     def remember(number: int, _frame: FrameType | None) -> None:
         received.append(number)
@@ -53,6 +57,8 @@ def _run(command: list[str], environment: dict[str, str]) -> int:
         with suppress(subprocess.TimeoutExpired):
             status = launcher.wait(timeout=0.2)
             break
+        if warning_file and signal.SIGUSR1 not in received and Path(warning_file).exists():
+            received.append(signal.SIGUSR1)
         if received:  # again and again, since the workers may not exist yet
             with suppress(psutil.NoSuchProcess):
                 for worker in psutil.Process(launcher.pid).children():
