@@ -1,12 +1,14 @@
 """Prepared data, made once and made again when any file that it came from changes."""
 
+import errno
 import hashlib
 import json
 import os
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -14,6 +16,7 @@ from trainyard import durable
 from trainyard.errors import UserError
 
 _INPUTS = "inputs.jsonl"
+_CONTENTS = ".contents.json"
 _ABANDONED_SECONDS = 7 * 24 * 3600
 Watch = Callable[[Path], None]
 
@@ -27,26 +30,31 @@ def cache_root(chosen: str | None) -> Path:
     return Path(chosen or os.environ.get("TRAINYARD_CACHE") or default).expanduser().absolute()
 
 
-def cached(cache_dir: str | None, name: str, settings: Mapping[str, Any], build: Callable[[Path, Watch], None]) -> Path:
+def cached(
+    cache_dir: str | None,
+    name: str,
+    settings: Mapping[str, Any],
+    build: Callable[[Path, Watch], None],
+    is_whole: Callable[[Path], bool] = Path.is_dir,
+) -> Path:
     """The folder that `build(folder, watch)` filled. It must `watch` each file and folder before it looks at it.
 
-    Entries never change once they have their name, so runs can share a cache and need no lock.
+    Entries never change once they have their name, so runs can share a cache and need no lock. One that is no longer
+    whole, as after a scratch file system's purge, is passed over.
     """
     root = cache_root(cache_dir)
     key = f"{name}-{hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]}"
-    for entry in root.glob(f"{key}-*"):
-        if _is_current(entry):
-            return entry
-
     draft = root / f".{key}-{uuid.uuid4().hex}.partial"
-    try:
+    with writing_to_cache(root):
+        for entry in root.glob(f"{key}-*"):
+            if _has_its_files(entry) and is_whole(entry) and _is_current(entry):
+                return entry
         draft.mkdir(parents=True)
-    except (PermissionError, NotADirectoryError, FileExistsError) as error:
-        raise UserError(f"the cache {root} cannot be written: {error.strerror}. Choose another --cache_dir") from None
     _remove_abandoned_drafts(root)
     try:
         with (draft / _INPUTS).open("w") as inputs:
             build(draft, lambda path: _note(inputs, path))
+        (draft / _CONTENTS).write_text(json.dumps(sorted(path.name for path in draft.iterdir())))
         for path in draft.iterdir():
             durable.flush_to_disk(path)
         entry = root / f"{key}-{uuid.uuid4().hex[:8]}"
@@ -54,6 +62,16 @@ def cached(cache_dir: str | None, name: str, settings: Mapping[str, Any], build:
         return entry
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextmanager
+def writing_to_cache(root: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise  # a full disk has a message of its own
+        raise UserError(f"the cache {root} cannot be written: {error.strerror}. Choose another --cache_dir") from None
 
 
 def _signature(path: str) -> list[int] | None:
@@ -66,6 +84,15 @@ def _signature(path: str) -> list[int] | None:
 
 def _note(inputs: TextIO, path: Path) -> None:
     inputs.write(json.dumps([str(path), _signature(str(path))]) + "\n")
+
+
+def _has_its_files(entry: Path) -> bool:
+    try:
+        return all((entry / name).exists() for name in json.loads((entry / _CONTENTS).read_text()))
+    except FileNotFoundError:
+        return True  # older entries have no list
+    except (OSError, ValueError):
+        return False
 
 
 def _is_current(entry: Path) -> bool:

@@ -98,11 +98,22 @@ def open_split(folder: Path, name: str) -> PreparedSplit | None:
         if len(rows) != len(lengths):
             raise ValueError(f"{len(rows)} of {len(lengths)} rows")
     except (OSError, ValueError, EOFError) as error:
-        if not folder.exists():
-            raise UserError(f"this node does not see {folder}. --cache_dir must be on a shared file system") from None
-        raise UserError(f"the prepared data is damaged ({error}). Remove {folder} and it is made again") from None
+        raise _unreadable(folder, error) from None
     return PreparedSplit(rows, lengths, fingerprint)
 
 
 def read_report(folder: Path) -> dict[str, Any]:
-    return json.loads((folder / REPORT).read_text(encoding="utf-8"))
+    try:
+        return json.loads((folder / REPORT).read_text(encoding="utf-8"))
+    except (OSError, ValueError) as error:
+        raise _unreadable(folder, error) from None
+
+
+def has_report(folder: Path) -> bool:
+    return (folder / REPORT).is_file()
+
+
+def _unreadable(folder: Path, error: Exception) -> UserError:
+    if not folder.exists():
+        return UserError(f"this node does not see {folder}. --cache_dir must be on a shared file system")
+    return UserError(f"the prepared data is damaged ({error}). Remove {folder} and it is made again")

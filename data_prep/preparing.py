@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from data_prep.cache import Watch, cached
 from data_prep.parallel import Workers, start_workers
-from data_prep.prepared import REPORT, SPLITS, read_report
+from data_prep.prepared import REPORT, SPLITS, has_report, read_report
 from data_prep.rows import log_summary
 from trainyard import durable
 
@@ -57,7 +57,7 @@ def prepare_once(
         with start_workers(workers) as pool:
             durable.write_json(folder / REPORT, write(folder, watch, pool))
 
-    folder = cached(cache_dir, name, identity, build)
+    folder = cached(cache_dir, name, identity, build, has_report)
     logger.info("Prepared data is in %s", folder)
     report = read_report(folder)
     for split in filter(report.__contains__, SPLITS):

@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 
+from data_prep.cache import writing_to_cache
 from data_prep.rows import BadRow, LeftOut
 from data_prep.speech.audio import Clip
 from data_prep.speech.corpus import ROWS_ALWAYS_WITH_AUDIO
@@ -43,7 +44,9 @@ class TokenSource:
     @cached_property
     def _official(self) -> tuple[OfficialSpeechTokenizer, TokenMemo]:
         assert self.onnx_file is not None and self.identity is not None
-        return OfficialSpeechTokenizer(self.onnx_file), TokenMemo(self._cache_root / self.identity.replace(":", "-"))
+        with writing_to_cache(self._cache_root):
+            memo = TokenMemo(self._cache_root / self.identity.replace(":", "-"))
+        return OfficialSpeechTokenizer(self.onnx_file), memo
 
     def takes_audio(self, row: Utterance) -> bool:
         return self._choice == "audio" or (self._choice == "auto" and row.speech_tokens is None)
