@@ -11,10 +11,10 @@ RUN apt-get update \
 
 # The dependencies get a layer of their own, so that a change to the code does not download torch again.
 WORKDIR /opt/trainyard
-COPY requirements.txt ./
+COPY requirements.txt requirements-extras.txt ./
 RUN python3 -m venv /opt/venv \
     && grep -v '^-e' requirements.txt > pinned.txt \
-    && /opt/venv/bin/pip install --no-cache-dir -r pinned.txt
+    && /opt/venv/bin/pip install --no-cache-dir -r pinned.txt -r requirements-extras.txt
 COPY . .
 RUN /opt/venv/bin/pip install --no-cache-dir --no-deps .
 

@@ -2,15 +2,18 @@
 
 import ast
 import os
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 import zipfile
 
 import pytest
 import soundfile
+from packaging.requirements import Requirement
 
 from tests.launching import ROOT, TIMEOUT, RunFolder, assert_layout
 
@@ -61,6 +64,17 @@ def test_the_command_works_from_a_git_url_in_a_folder_with_clashing_names(tmp_pa
     assert soundfile.info(home / "speech.wav").duration > 0
     call(command, "train_llm", "--max_steps", "1", **settings)
     assert RunFolder(home / "outputs/train_llm").status["state"] == "finished"
+
+
+def test_the_image_installs_every_extra():
+    install = re.search(r"pip install .*-r pinned\.txt.*", (ROOT / "Dockerfile").read_text())[0]
+    files = [name.replace("pinned", "requirements") for name in re.findall(r"-r (\S+)", install)]
+    assert all(f"!{name}\n" in (ROOT / ".dockerignore").read_text() for name in files)
+    pins = dict(re.findall(r"(?m)^([\w-]+)==(\S+)", "".join((ROOT / name).read_text() for name in files)))
+    pins["onnxruntime"] = pins["onnxruntime-gpu"]  # the same module, which also runs on CPUs
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    for requirement in (Requirement(text) for extra in extras.values() for text in extra):
+        assert requirement.specifier.contains(pins[requirement.name]), requirement
 
 
 @pytest.mark.parametrize(
