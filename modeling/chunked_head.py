@@ -1,5 +1,6 @@
 """A linear head and its softmax, a chunk of positions at a time, so that whole logits never exist."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -7,7 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from trainyard.compiled import compile_or_go_on
+
 LOGITS_PER_CHUNK = 2**25
+_TENSOR_CORE_ROWS = 8  # the fast 16-bit kernels need a multiple of this
+_PADDED_ROWS = 64
 _GPU_BYTES_PER_LOGIT = 256  # of its whole memory. A chunk then takes about a twentieth, and has rows enough to fill it
 
 
@@ -57,15 +62,35 @@ class Softmax:
         bias: torch.Tensor | None,
         targets: torch.Tensor,
         with_errors: bool,
+        classes: int | None = None,
     ) -> Iterator[tuple[slice, Scores]]:
-        """In the dtype of `hidden`, which `weight` must have too."""
+        """In the dtype of `hidden`, which `weight` must have too. Its rows beyond `classes` are padding."""
         rows = max(1, _logits_per_chunk(hidden.device) // len(weight))
-        bias = None if bias is None else bias.to(hidden.dtype)
+        classes = classes or len(weight)
+        bias = None if bias is None else _pad_rows(bias.to(hidden.dtype), len(weight))
         score = _compiled_score() if self.compiled else _score
         for start in range(0, len(hidden), rows):
             part = slice(start, start + rows)
             output = torch.nn.functional.linear(hidden[part], weight, bias)
-            yield part, score(output, targets[part, None], self.shape, self.smoothing, with_errors)
+            yield part, score(output, targets[part, None], classes, self.shape, self.smoothing, with_errors)
+
+
+def padded_head(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """[classes, width] in `dtype`, with rows of zeros added where tensor cores would otherwise go unused."""
+    weight = weight.to(dtype)
+    if dtype.itemsize != 2 or len(weight) % _TENSOR_CORE_ROWS == 0:
+        return weight
+    return _pad_rows(weight, math.ceil(len(weight) / _PADDED_ROWS) * _PADDED_ROWS)
+
+
+def without_padding(gradient: torch.Tensor | None, classes: int) -> torch.Tensor | None:
+    return None if gradient is None else gradient[:classes]
+
+
+def _pad_rows(tensor: torch.Tensor, rows: int) -> torch.Tensor:
+    if len(tensor) == rows:
+        return tensor
+    return torch.cat([tensor, tensor.new_zeros(rows - len(tensor), *tensor.shape[1:])])
 
 
 def _logits_per_chunk(device: torch.device) -> int:
@@ -75,8 +100,9 @@ def _logits_per_chunk(device: torch.device) -> int:
 
 
 def _score(
-    output: torch.Tensor, labels: torch.Tensor, shape: LogitShape, smoothing: float, with_errors: bool
+    padded: torch.Tensor, labels: torch.Tensor, classes: int, shape: LogitShape, smoothing: float, with_errors: bool
 ) -> Scores:
+    output = padded[:, :classes]
     logits = shape.apply_(output.to(summing_dtype(output.dtype)))
     hits = logits.argmax(1) == labels[:, 0]
     log_probs, elsewhere = logits.log_softmax(1), smoothing / (output.shape[1] - 1)
@@ -89,12 +115,26 @@ def _score(
     # p - q. The targets' go in last, so that a compiler can write the others without a wide copy.
     at_targets = shape.pull_back_(chosen.expm1() + smoothing, logits.gather(1, labels))
     errors = shape.pull_back_(log_probs.exp_().sub_(elsewhere) if smoothing else log_probs.exp_(), logits)
-    return Scores(losses, hits, errors.to(output.dtype).scatter_(1, labels, at_targets.to(output.dtype)))
+    errors = errors.to(output.dtype)
+    if classes < padded.shape[1]:
+        errors = torch.nn.functional.pad(errors, (0, padded.shape[1] - classes))
+    return Scores(losses, hits, errors.scatter_(1, labels, at_targets.to(output.dtype)))
 
 
 @cache
 def _compiled_score() -> Callable[..., Scores]:
-    return torch.compile(_score)
+    compiled = compile_or_go_on(_score, dynamic=False)
+
+    def score(output: torch.Tensor, labels: torch.Tensor, *settings: Any) -> Scores:
+        # Only the number of positions varies. A single one would get a graph of its own, so it runs as it is.
+        if len(output) < 2:
+            return _score(output, labels, *settings)
+        labels = labels.clone()  # a slice's offset would be part of the graph
+        for tensor in (output, labels):
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return compiled(output, labels, *settings)
+
+    return score
 
 
 def matmul_dtype(weight: torch.Tensor) -> torch.dtype:

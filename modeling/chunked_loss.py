@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from modeling.chunked_head import Softmax, add_product_, matmul_dtype, summing_dtype
+from modeling.chunked_head import Softmax, add_product_, matmul_dtype, padded_head, summing_dtype, without_padding
 
 
 def linear_cross_entropy(
@@ -38,15 +38,18 @@ class _LinearCrossEntropy(torch.autograd.Function):
         with_gradients: bool,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         wide = summing_dtype(dtype)
-        hidden_grad, weight_grad, bias_grad = (
-            torch.zeros_like(tensor, dtype=wide) if tensor is not None and with_gradients and needed else None
-            for tensor, needed in zip((hidden, weight, bias), context.needs_input_grad, strict=False)
-        )
         context.dtypes = [tensor.dtype if tensor is not None else None for tensor in (hidden, weight, bias)]
-        hidden, weight = hidden.to(dtype), weight.to(dtype)
-        loss, hits = hidden.new_zeros((), dtype=wide), targets.new_zeros(())
+        classes = len(weight)
+        hidden = hidden.to(dtype)
+        weight = padded_head(weight, dtype)
+        for_hidden, for_weight, for_bias = (with_gradients and needed for needed in context.needs_input_grad[:3])
+        hidden_grad = torch.zeros_like(hidden, dtype=wide) if for_hidden else None
+        weight_grad = torch.zeros_like(weight, dtype=wide) if for_weight else None
+        bias_grad = weight.new_zeros(len(weight), dtype=wide) if for_bias else None
+        loss = hidden.new_zeros((), dtype=wide)
+        hits = targets.new_zeros(())
 
-        for part, scores in softmax.chunks(hidden, weight, bias, targets, with_gradients):
+        for part, scores in softmax.chunks(hidden, weight, bias, targets, with_gradients, classes):
             loss += scores.losses.sum()
             hits += scores.hits.sum()
             if hidden_grad is not None:
@@ -57,8 +60,10 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 bias_grad += scores.errors.sum(0, dtype=wide)
 
         if spread := softmax.smoothing:
-            loss += len(hidden) * ((1 - spread) * math.log(1 - spread) + spread * math.log(spread / (len(weight) - 1)))
-        context.save_for_backward(hidden_grad, weight_grad, bias_grad)
+            loss += len(hidden) * ((1 - spread) * math.log(1 - spread) + spread * math.log(spread / (classes - 1)))
+        context.save_for_backward(
+            hidden_grad, without_padding(weight_grad, classes), without_padding(bias_grad, classes)
+        )
         context.mark_non_differentiable(hits)
         return loss, hits
 

@@ -155,7 +155,7 @@ def _attend_with_flash(
 ) -> torch.Tensor:
     q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     boundaries, longest = packing.boundaries, packing.longest
-    reach = (window - 1 if window and window < longest else -1, 0)
+    reach = (window - 1 if window else -1, 0)  # the kernel ignores a window that is wider than every sequence
     attended: Any = varlen_attn(
         q, k, v, boundaries, boundaries, longest, longest, scale=scaling, window_size=reach, **_SHARED_HEADS
     )

@@ -26,6 +26,7 @@ from modeling.cosyvoice.config import BUILT_IN_CODEC, FROM_DATA, OFFICIAL_CODES,
 from modeling.cosyvoice.decoding import generate
 from modeling.cosyvoice.folder import ModelFolder
 from modeling.cosyvoice.model import CosyVoiceLM
+from modeling.decoder_flops import DecoderFlops
 from modeling.model_source import check_new_shape
 from training.command_line import option
 from training.compiling import CompilingOptions
@@ -106,13 +107,18 @@ def new_model(options: Options, data: PreparedData) -> ModelFolder:
     return ModelFolder.new(*shape, codes=codec or options.speech_token_size)
 
 
-def build_model(source: ModelFolder, options: Options) -> CosyVoiceLM:
+def build_model(source: ModelFolder, options: Options, compiles: bool = False) -> CosyVoiceLM:
     if options.attention_dropout is not None:
         source.config.backbone["attention_dropout"] = options.attention_dropout
     model = source.build_model()
+    model.compiles_softmax = compiles
     if options.gradient_checkpointing:
         model.backbone.gradient_checkpointing_enable({"use_reentrant": False})
     return model
+
+
+def count_flops(skeleton: CosyVoiceLM) -> DecoderFlops:
+    return DecoderFlops.of(skeleton.backbone.layers, skeleton.llm_decoder, skeleton.backbone.config)
 
 
 def compute_loss(model: CosyVoiceLM, batch: Batch, smoothing: float) -> Sums:
@@ -136,6 +142,8 @@ def main(run: Run[Options]) -> None:
     data = PreparedData.open(run.prepare(lambda: prepare(settings, start, options.cache_dir, workers)))
     logger.info("Speech tokens: %s", data.report["speech_tokenizer"])
     source = start or new_model(options, data)
+    with torch.device("meta"):
+        skeleton = CosyVoiceLM(source.config)
     first_rows = [split.rows[0] for split in (data.train, data.eval) if split]
     sample_row, preview_row = first_rows[0], first_rows[-1]
 
@@ -150,9 +158,11 @@ def main(run: Run[Options]) -> None:
         eval=Split.of(data.eval),
         data_report=data.report,
         collate=Collator(source.config, options.bistream_prob),
-        build_model=partial(build_model, source, options),
+        build_model=lambda: build_model(source, options, run.compiles),
         compute_loss=partial(compute_loss, smoothing=options.lsm_weight),
         blocks=lambda model: model.backbone.layers,
+        flops=count_flops(skeleton),
+        skeleton=lambda: skeleton,
         export=export,
         preview=(lambda weights: {"speech": say(weights, source, preview_row)}) if source.codec else None,
         description=DESCRIPTIONS[source.config.speech_tokenizer_kind],

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import shutil
+import signal
 import time
 from functools import partial
 
@@ -14,6 +15,7 @@ import yaml
 from tests import faults
 from tests.launching import COSYVOICE, GOLDEN, ROWS, TOY, Launch, assert_layout, assert_same_run, run, wait_until
 from tests.speech_files import write_jsonl
+from trainyard import durable
 
 # Three steps an epoch; records, evaluations and saves all fall on different steps.
 SPEECH = {
@@ -249,8 +251,45 @@ def test_the_same_command_outlives_the_checkpoint_that_it_names(stopped):
     assert "already finished" in run(TOY, stopped, **settings).console
 
 
+def test_a_moved_run_does_not_go_back_again(stopped, tmp_path):
+    run(TOY, stopped, resume_from_checkpoint=stopped / "checkpoint-2", stop_at_step=5, **SHORT)
+    moved = stopped.rename(tmp_path / "moved")
+    settings = {**SHORT, "resume_from_checkpoint": moved / "checkpoint-2"}
+    assert f"Resuming from {moved / 'checkpoint-5'}" in run(TOY, moved, **settings).console
+    moved = moved.rename(tmp_path / "moved again")
+    assert "already finished" in run(TOY, moved, resume_from_checkpoint=moved / "checkpoint-2", **SHORT).console
+
+
+def export_slowly(rank):
+    def signal_and_linger(_draft, folder):
+        if folder.name == "final":
+            os.kill(os.getpid(), signal.SIGUSR1)
+            faults.hang()
+
+    faults._wrap(durable, "publish_folder", signal_and_linger)
+
+
+def test_a_stop_is_heard_during_the_export(unbroken, tmp_path):
+    stopped = run(TOY, tmp_path, ranks=2, before=export_slowly, **SHORT)
+    assert (stopped.status["state"], stopped.status["stopped_by"]) == ("stopped", "SIGUSR1")
+    assert not (tmp_path / "final").exists()
+    assert_same_run(run(TOY, tmp_path, **SHORT), unbroken, 1e-4)
+
+
+def die_after_exporting(rank):
+    publish = durable.publish_folder
+
+    def publish_and_die(draft, folder):
+        publish(draft, folder)
+        if folder.name == "final":
+            faults.die()
+
+    durable.publish_folder = publish_and_die
+
+
 def test_a_final_that_the_user_changed_is_kept(unbroken, tmp_path):
-    folder = shutil.copytree(unbroken.path, tmp_path / "run")
+    folder = shutil.copytree(unbroken.path, tmp_path / "run", copy_function=shutil.copy)  # with new times, as `cp -r`
+    run(TOY, folder, max_steps=7, before=die_after_exporting, expect=None)
     run(TOY, folder, max_steps=7)
     assert not (folder / "unused-final").exists()
     (folder / "final/notes.txt").write_text("mine")

@@ -14,10 +14,13 @@ Result = TypeVar("Result")
 _MOST_GRAPHS = 32  # training and evaluation, kinds of layer, adapters on and off: together they pass torch's 8
 
 
-def compile_or_go_on(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """If compiling fails, this warns once, and all that is not compiled yet runs as it is written."""
+def compile_or_go_on(function: Callable[Arguments, Result], dynamic: bool = True) -> Callable[Arguments, Result]:
+    """If compiling fails, this warns once, and all that is not compiled yet runs as it is written.
+
+    Without `dynamic`, only the sizes that the caller marks may vary.
+    """
     _configure()
-    compiled = torch.compile(function, dynamic=True)
+    compiled = torch.compile(function, dynamic=dynamic)
 
     @wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:

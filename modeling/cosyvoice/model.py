@@ -10,6 +10,7 @@ from transformers import Qwen2Config, Qwen2Model
 from modeling.chunked_head import Softmax
 from modeling.chunked_loss import linear_cross_entropy
 from modeling.cosyvoice.config import CosyVoiceConfig
+from modeling.cosyvoice.fused_layer import FusedLayer
 from modeling.packed_attention import PACKED, Packing
 from trainyard.errors import UserError
 
@@ -23,6 +24,9 @@ class CosyVoiceLM(nn.Module):
         backbone_config = Qwen2Config(**settings, attn_implementation=PACKED)
         width = backbone_config.hidden_size
         self.backbone = Qwen2Model(backbone_config)  # without the text head, whose logits upstream throws away
+        for layer in self.backbone.layers:
+            layer.__class__ = FusedLayer
+        self.compiles_softmax = False
         self.llm_embedding = nn.Embedding(2, width)
         self.speech_embedding = nn.Embedding(config.speech_vocabulary, width)
         self.llm_decoder = nn.Linear(width, config.speech_vocabulary)
@@ -61,4 +65,5 @@ class CosyVoiceLM(nn.Module):
             use_cache=False,
         ).last_hidden_state[0]
         scored, head = hidden.index_select(0, batch["scored"]), self.llm_decoder
-        return linear_cross_entropy(scored, head.weight, head.bias, batch["targets"], Softmax(smoothing=smoothing))
+        softmax = Softmax(smoothing=smoothing, compiled=self.compiles_softmax)
+        return linear_cross_entropy(scored, head.weight, head.bias, batch["targets"], softmax)

@@ -15,7 +15,7 @@ from modeling.chunked_log_probs import linear_log_probs
 from modeling.chunked_loss import linear_cross_entropy
 from modeling.packed_attention import Packing, share_prefixes
 
-_WORTH_SHARING = 0.03  # the least saving that pays for the copies in attention
+_WORTH_SHARING = 0.06  # the least saving that pays for the copies in attention, which cost 5% of a step on an H100
 
 
 def pack(rows: Sequence[np.ndarray], trained: Sequence[np.ndarray]) -> dict[str, Any]:
@@ -61,6 +61,8 @@ class Forward:
     with_router_loss: bool = False
     compiled: bool = False
     """Whether to compile the softmax."""
+    shares_prefixes: bool | None = None
+    """Whether rows that open alike are computed once. None decides for each batch, which compiled blocks cannot."""
 
     def loss(self, model: Any, batch: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Sums of the cross-entropy and the hits over the targets, and of the experts' balance loss over all tokens."""
@@ -97,12 +99,22 @@ class Forward:
         if self.attention == "flash":
             inputs = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), packing.boundaries)
             inputs.update(max_length_q=packing.longest, max_length_k=packing.longest)
-        elif batch["shared"] and not (self.neftune_alpha or self.with_router_loss):  # both count each row's tokens
-            packing.shared = distinct, stand_ins = batch["shared"]
+        elif shared := self._shared_prefixes(batch):
+            packing.shared = distinct, stand_ins = shared
             tokens, positions, scored = tokens[distinct], positions[distinct], stand_ins[scored]
         inputs.update(input_ids=tokens[None], position_ids=positions[None])
         output, router_loss = self._call(model, inputs, lengths, lengths)
         return output[0].index_select(0, scored), router_loss
+
+    def _shared_prefixes(self, batch: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tensor] | None:
+        if self.shares_prefixes is False or self.neftune_alpha or self.with_router_loss:  # both count each row's tokens
+            return None
+        if batch["shared"]:
+            return tuple(batch["shared"])
+        if self.shares_prefixes:  # every token stands for itself, which takes the same graph
+            count, device = len(batch["tokens"]), batch["tokens"].device
+            return torch.arange(count, device=device), torch.arange(count, device=device)
+        return None
 
     def _run_padded(self, model: Any, batch: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
         tokens, lengths = batch["tokens"], batch["lengths"]

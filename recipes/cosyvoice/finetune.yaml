@@ -6,7 +6,7 @@ lsm_weight: 0
 
 # Upstream's 4 GPUs x 2 accumulation steps x about 1,000 tokens.
 global_batch_tokens: 8000
-max_tokens_per_device: 4000
+max_tokens_per_device: auto
 optim: adam
 learning_rate: 1e-5
 lr_scheduler_type: constant

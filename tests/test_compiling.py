@@ -1,0 +1,157 @@
+"""Compiling changes no result, happens once, is decided once, and may fail."""
+
+import json
+import os
+from functools import partial
+
+import pytest
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from tests import faults
+from tests.launching import COSYVOICE, GOLDEN, LLM, PREFERENCE, ROWS, assert_layout, assert_same_run, run
+from tests.tiny_llms import save_model, uneven_chats, write_rows
+from training import compiling, train
+
+SPEECH = {"model": GOLDEN / "model", "train_data": ROWS, "eval_data": ROWS, "learning_rate": 1e-3}
+SHORT = {"max_steps": 6, "global_batch_size": 4, "logging_steps": 1, "eval_steps": 3, "report_to": "none"}
+
+
+def note_graphs(note, rank):
+    """Notes the step in which each graph is traced, and its linear layers. Generating C++ would take minutes."""
+    step = [0]
+    faults._before_step(lambda number, _engine: step.__setitem__(0, number))
+
+    def backend(graph, inputs):
+        products = sum("linear" in str(node.target) for node in graph.graph.nodes)
+        with note.open("a") as file:
+            file.write(json.dumps({"step": step[0], "products": products}) + "\n")
+        return graph
+
+    torch.compile = partial(torch.compile, backend=backend)
+
+
+def graphs_in(note):
+    return [json.loads(line) for line in note.read_text().splitlines()] if note.exists() else []
+
+
+def language_settings(folder):
+    """Some batches have rows that open alike, and others have none."""
+    rows = uneven_chats()
+    for row in rows[::2]:
+        row["messages"] = [{"role": "system", "content": "Answer in a few words. " * 3}, *row["messages"][-2:]]
+    rows = write_rows(folder / "rows.jsonl", [{**row, "rejected_response": "no"} for row in rows])
+    return {"model": save_model(folder / "model", "llama"), "train_data": rows, "eval_data": rows}
+
+
+@pytest.mark.parametrize(
+    ("script", "ranks", "stage", "options"),
+    [
+        (COSYVOICE, 2, 3, {}),
+        (LLM, 1, None, {"train_type": "lora", "gradient_accumulation_steps": 2, "gradient_checkpointing": True}),
+        (PREFERENCE, 1, 2, {"train_type": "full", "deepspeed": "zero2"}),
+    ],
+    ids=["cosyvoice", "lora", "dpo"],
+)
+def test_a_run_compiles_before_its_first_step_and_trains_alike(
+    script, ranks, stage, options, zero3_without_reuse, tmp_path
+):
+    settings = {**SHORT, **(SPEECH if script == COSYVOICE else language_settings(tmp_path)), **options, "ranks": ranks}
+    if stage == 3:
+        settings["deepspeed"] = zero3_without_reuse
+    noting = partial(note_graphs, tmp_path / "note")
+    compiled = run(script, tmp_path / "compiled", torch_compile=True, before=noting, **settings)
+    assert_layout(compiled, ranks, stage)
+    assert "compiling failed" not in compiled.console
+    assert {graph["step"] for graph in graphs_in(tmp_path / "note")} == {0}
+    assert_same_run(compiled, run(script, tmp_path / "plain", **settings), 1e-4, near_zero=1e-6)
+
+
+def note_weights_left_gathered(note, rank):
+    """Counts the blocks' matrices whose gathered memory is still held when the backward pass begins."""
+    torch.compile = partial(torch.compile, backend="aot_eager")  # it decides what the backward pass keeps
+    gathered = []
+
+    def watch(block, _arguments):
+        matrices = [weight for weight in block.parameters() if weight.ndim == 2]
+        gathered.extend(StorageWeakRef(weight.untyped_storage()) for weight in matrices)
+
+    def count(*_):
+        if rank == 0:
+            note.write_text(json.dumps([len(gathered), sum(not storage.expired() for storage in gathered)]))
+
+    def plant(_number, engine):
+        for block in engine.model.backbone.layers:
+            block.register_forward_pre_hook(watch)
+        engine.wrapped.module.register_forward_hook(count)
+
+    faults._before_step(plant)
+
+
+def test_compiled_blocks_let_go_of_their_weights_under_zero3(zero3_without_reuse, tmp_path):
+    settings = {"model": GOLDEN / "model", "train_data": ROWS, "eval_ratio": 0, "max_steps": 1, "report_to": "none"}
+    noting = partial(note_weights_left_gathered, tmp_path / "note")
+    result = run(
+        COSYVOICE,
+        tmp_path / "run",
+        ranks=2,
+        deepspeed=zero3_without_reuse,
+        torch_compile=True,
+        before=noting,
+        **settings,
+    )
+    assert_layout(result, 2, 3)
+    assert json.loads((tmp_path / "note").read_text()) == [14, 0]
+
+
+def as_if_it_repaid(note, rank):
+    note_graphs(note, rank)
+    train.repays_compiling = lambda *_: True
+
+
+def test_a_resumed_run_decides_as_it_did_and_ends_bit_identical(tmp_path):
+    settings = {**SHORT, **SPEECH, "precision": "bf16", "attention_dropout": 0.1}
+    unbroken = run(COSYVOICE, tmp_path / "unbroken", before=partial(as_if_it_repaid, tmp_path / "first"), **settings)
+    # On a CPU, attention cuts the layer's graph in two: one product comes before it, and three after it.
+    assert {graph["products"] for graph in graphs_in(tmp_path / "first")} == {0, 1, 3}
+
+    folder = tmp_path / "resumed"
+    run(COSYVOICE, folder, stop_at_step=2, before=partial(as_if_it_repaid, tmp_path / "second"), **settings)
+    resumed = run(COSYVOICE, folder, before=partial(note_graphs, tmp_path / "third"), **settings)
+    assert graphs_in(tmp_path / "third")
+    assert_same_run(resumed, unbroken)
+
+    refusing = partial(as_if_it_repaid, tmp_path / "fourth")
+    eager = run(COSYVOICE, tmp_path / "eager", torch_compile=False, before=refusing, **settings)
+    assert not graphs_in(tmp_path / "fourth")
+    assert unbroken.series("loss") == pytest.approx(eager.series("loss"), rel=0.02)
+
+
+def test_without_a_compiler_the_run_says_so_and_goes_on(tmp_path):
+    settings = {**SHORT, **SPEECH, "gradient_checkpointing": True}
+    result = run(COSYVOICE, tmp_path / "failed", torch_compile=True, before=lose_the_compiler, **settings)
+    assert result.console.count("compiling failed") == 1 and "Traceback" not in result.console
+    assert_same_run(result, run(COSYVOICE, tmp_path / "plain", **settings), 1e-5)
+
+
+def lose_the_compiler(rank):
+    torch._inductor.config.cpp.cxx = (None, "no-such-compiler")
+
+
+@pytest.mark.parametrize(
+    ("device", "steps", "tokens", "expected"),
+    [("cuda", 500, 0, True), ("cuda", 20, 4e6, True), ("cuda", 100, 8e5, False), ("cpu", 10**6, 1e9, False)],
+)
+def test_long_runs_on_a_gpu_compile(device, steps, tokens, expected):
+    assert compiling.repays_compiling(torch.device(device), steps, tokens) is expected
+
+
+def test_compiled_code_is_kept_unless_the_user_chose_a_place(tmp_path, monkeypatch):
+    from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", default_cache_dir())
+    compiling.keep_compiled_code_in(tmp_path / "ours")
+    assert cache_dir() == str(tmp_path / "ours")
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path / "theirs")
+    compiling.keep_compiled_code_in(tmp_path / "ours")
+    assert cache_dir() == str(tmp_path / "theirs")
