@@ -114,6 +114,20 @@ def test_the_users_vocoder(edit, tmp_path):
     onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), tmp_path / "v.onnx")
     assert np.median(edit("k d", task="continue", vocoder=str(tmp_path / "v.onnx"))[1]) == pytest.approx(-16384, abs=2)
 
+    # Upstream's graphs standardise the mel themselves, and must not get it done twice.
+    means, deviations = np.linspace(-5, -3, 80, dtype=np.float32), np.full(80, 20, np.float32)
+    np.save(tmp_path / "feats_stats.npy", np.stack([means, deviations]))
+    constants = [weights, numpy_helper.from_array(means, "means"), numpy_helper.from_array(deviations, "deviations")]
+    nodes = [
+        helper.make_node("Sub", ["mel", "means"], ["centred"]),
+        helper.make_node("Div", ["centred", "deviations"], ["standard"]),
+        helper.make_node("MatMul", ["standard", "weights"], ["audio"]),
+    ]
+    graph = helper.make_graph(nodes, "upstream", [mel], [audio], constants)
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), tmp_path / "u.onnx")
+    inside, outside = (edit("k d", task="continue", vocoder=str(tmp_path / name))[1] for name in ("u.onnx", "v.onnx"))
+    np.testing.assert_allclose(inside, outside, atol=2)
+
 
 @pytest.mark.parametrize(
     ("new_text", "message"),

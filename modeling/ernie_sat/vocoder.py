@@ -19,17 +19,22 @@ _UPSTREAM_STATISTICS = "feats_stats.npy"
 class UserVocoder:
     def __init__(self, spelled: str, statistics_file: str | None, features: Features) -> None:
         self._features = features
+        graph_file = None
         if names_a_function(spelled):
             self._function = import_function(spelled, "--vocoder")
-        elif (path := Path(spelled)).suffix.lower() == ".onnx":
-            self._function = _onnx_function(path, features.n_mels)
-            if statistics_file is None and path.with_name(_UPSTREAM_STATISTICS).is_file():
-                statistics_file = str(path.with_name(_UPSTREAM_STATISTICS))
+        elif Path(spelled).suffix.lower() == ".onnx":
+            graph_file = Path(spelled)
+            self._function = _onnx_function(graph_file, features.n_mels)
+            if statistics_file is None and graph_file.with_name(_UPSTREAM_STATISTICS).is_file():
+                statistics_file = str(graph_file.with_name(_UPSTREAM_STATISTICS))
         else:
             raise UserError(f"--vocoder {spelled} is neither an .onnx file nor file.py:function")
-        self._scale = (
-            Statistics(read_mel_statistics(Path(statistics_file), features.n_mels)) if statistics_file else None
-        )
+
+        self._scale = None
+        if statistics_file:
+            statistics = read_mel_statistics(Path(statistics_file), features.n_mels)
+            if not (graph_file and _standardises_itself(graph_file, statistics)):
+                self._scale = Statistics(statistics)
 
     def __call__(self, log_mel: torch.Tensor) -> torch.Tensor:
         try:
@@ -44,6 +49,12 @@ class UserVocoder:
                 f"it gave {len(samples) / len(log_mel):.4g}"
             )
         return samples
+
+
+def _standardises_itself(graph_file: Path, statistics: torch.Tensor) -> bool:
+    """Upstream's exported graphs do. They hold the bins' means as a constant, which ONNX stores as plain fp32 bytes."""
+    means = statistics[0].numpy().astype("<f4")
+    return bool(means.any()) and means.tobytes() in graph_file.read_bytes()
 
 
 def _onnx_function(path: Path, bins: int) -> Callable[[torch.Tensor], Any]:
