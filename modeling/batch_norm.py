@@ -35,11 +35,14 @@ def recomputed(module: nn.Module, *inputs: Any) -> Any:
 
 @contextmanager
 def _not_counted(module: nn.Module) -> Iterator[None]:
-    momenta = {norm: norm.momentum for norm in module.modules() if isinstance(norm, BatchNorm)}
-    for norm in momenta:
-        norm.momentum = 0.0
+    """The second pass updates copies of the running statistics. Another momentum would need another compiled graph."""
+    kept = {norm: (norm.running_mean, norm.running_var) for norm in module.modules() if isinstance(norm, BatchNorm)}
+    for norm in kept:
+        norm.running_mean = norm.running_mean.clone()
+        norm.running_var = norm.running_var.clone()
     try:
         yield
     finally:
-        for norm, momentum in momenta.items():
-            norm.momentum = momentum
+        for norm, (mean, variance) in kept.items():
+            norm.running_mean = mean
+            norm.running_var = variance

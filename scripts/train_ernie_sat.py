@@ -19,6 +19,7 @@ from data_prep.ernie_sat.masking import Collator, Masking
 from data_prep.ernie_sat.prepare import SAMPLE, DataSettings, prepare
 from data_prep.prepared import PreparedData
 from modeling.ernie_sat.config import ErnieSatConfig, Features, Stack
+from modeling.ernie_sat.flops import training_flops
 from modeling.ernie_sat.folder import ModelFolder
 from modeling.ernie_sat.model import ErnieSat, pack
 from modeling.ernie_sat.phones import new_phone_list
@@ -176,6 +177,9 @@ def main(run: Run[Options]) -> None:
         build_model=partial(build_model, source, options),
         compute_loss=ErnieSat.losses,
         loss_weights={"mlm_loss": 1.0, **({"text_mlm_loss": 1.0} if config.text_masking else {})},
+        blocks=ErnieSat.blocks,
+        flops=partial(training_flops, config),
+        skeleton=source.skeleton,
         export=source.export,
         preview=partial(preview, source, collator, shown),
         description="An ERNIE-SAT model, which edits and continues recorded speech with `edit_speech`.",

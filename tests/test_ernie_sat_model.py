@@ -13,10 +13,12 @@ import torch
 from safetensors.torch import load_file
 
 from data_prep.ernie_sat.masking import Masking, span_mask
+from modeling.bins import Bins
 from modeling.ernie_sat.config import ErnieSatConfig, Features
-from modeling.ernie_sat.conformer import legacy_shift
+from modeling.ernie_sat.conformer import legacy_shift, shift_sources
 from modeling.ernie_sat.folder import ModelFolder
 from modeling.ernie_sat.model import ErnieSat, MaskedUtterance, pack
+from modeling.ernie_sat.sequences import Convolution, Sequences
 from tests.launching import ROOT
 from trainyard.errors import UserError
 
@@ -87,6 +89,28 @@ def test_the_published_size(text_masking, parameters):
 
 def test_the_shift():
     assert legacy_shift(torch.arange(1, 10).view(3, 3)).tolist() == [[3, 0, 4], [5, 6, 0], [7, 8, 9]]
+
+
+def test_the_shift_in_bins_is_each_sequences_own():
+    lengths = [3, 8, 1, 4, 2]
+    bins, scores = Bins.of(lengths, torch.device("cpu")), torch.randn(3, 8, 8)
+    shifted = scores.flatten(1).gather(1, shift_sources(bins)).view_as(scores) * (1 - torch.ones(7).diag(1))
+    for slots in bins.slots.split(lengths):
+        index, start = divmod(int(slots[0]), 8)
+        span = slice(start, start + len(slots))
+        assert torch.equal(shifted[index, span, span], legacy_shift(scores[index, span, span]))
+
+
+@pytest.mark.parametrize(("inputs", "outputs", "groups"), [(4, 6, 1), (6, 4, 1), (4, 4, 4)])
+def test_a_convolution_equals_conv1d_on_each_sequence(inputs, outputs, groups):
+    lengths, convolution = [9, 1, 2, 14], Convolution(inputs, outputs, 5, groups)
+    torch.nn.init.normal_(convolution.bias)
+    values = torch.randn(sum(lengths), inputs, requires_grad=True)
+    weights = [*convolution.parameters()]
+    alone = [torch.conv1d(part.T, *weights, padding=2, groups=groups).T for part in values.split(lengths)]
+    results = convolution(values, Sequences(lengths, values.device)), torch.cat(alone)
+    gradients = [torch.autograd.grad(result.square().sum(), [values, *weights]) for result in results]
+    torch.testing.assert_close(*zip(results, gradients, strict=True), atol=1e-4, rtol=1e-4)
 
 
 def test_an_utterance_does_not_depend_on_its_batch(dual):

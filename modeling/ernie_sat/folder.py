@@ -65,6 +65,11 @@ class ModelFolder:
             exported.load_weights(model, stored, optional=TEXT_HEAD)
         return model
 
+    def skeleton(self) -> ErnieSat:
+        """The model without weights, on the meta device."""
+        with torch.device("meta"):
+            return ErnieSat(self.config, len(self.phones))
+
     def export(self, weights: Mapping[str, torch.Tensor], folder: Path) -> None:
         exported.write(folder, MODEL_TYPE, FORMAT_VERSION, asdict(self.config), weights)
         phones.write_phone_list(folder / phones.FILE_NAME, self.phones)

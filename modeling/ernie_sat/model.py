@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from modeling.batch_norm import BatchNorm
 from modeling.ernie_sat.config import MAX_PHONES, ErnieSatConfig
-from modeling.ernie_sat.conformer import Conformer
+from modeling.ernie_sat.conformer import Block, Conformer
 from modeling.ernie_sat.sequences import Convolution, Sequences
+from modeling.host_values import to_device
 
 TEXT_HEAD = ("text_sfc.", "encoder.text_masking_layer.")
 PHONE_TABLES = ("encoder.text_embed.0.weight", "text_sfc.weight", "text_sfc.bias")
@@ -117,6 +119,10 @@ class ErnieSat(nn.Module):
         for scale in (encoder.speech_embed[2], encoder.text_embed[0], *([encoder.after_norm] if self.decoder else [])):
             scale.weight /= self.sfc.in_features**0.5
 
+    def blocks(self) -> list[nn.Module]:
+        """The repeated modules, which are worth compiling."""
+        return [module for module in self.modules() if isinstance(module, Block)]
+
     def recompute_blocks(self) -> None:
         for stack in filter(None, (self.encoder, self.decoder)):
             stack.recompute = True
@@ -126,20 +132,24 @@ class ErnieSat(nn.Module):
 
         For the padded rows of upstream's batches, `batch["visible"]` marks each one's real frames and phones.
         """
-        frames, phones, visible = batch["frame_counts"], batch["phone_counts"], batch.get("visible")
+        frame_counts = batch["frame_counts"]
+        visible = batch.get("visible")
         speech, text = self.encoder.embed(batch)
-        joined = torch.cat(
-            [part for pair in zip(speech.split(frames), text.split(phones), strict=True) for part in pair]
-        )
-        sizes: list[tuple[int, ...]] = list(zip(frames, phones, strict=True))
-        states = self.encoder(joined, sizes, visible)
+        sizes: list[tuple[int, ...]] = list(zip(frame_counts, batch["phone_counts"], strict=True))
+
+        # Each utterance's frames are followed by its phones.
+        is_phone = np.tile([False, True], len(sizes)).repeat(np.ravel(sizes))
+        places = to_device(np.argsort(is_phone, kind="stable"), speech.device)
+        embedded = torch.cat([speech, text])
+        states = self.encoder(torch.zeros_like(embedded).index_copy_(0, places, embedded), sizes, visible)
         if self.decoder:
             states = self.decoder(self.decoder.scaled(states), [(sum(pair),) for pair in sizes], visible)
-        parts = states.split([size for pair in sizes for size in pair])
-        mels = [self.sfc(torch.cat(parts[::2]))]
+        frame_states, phone_states = states.index_select(0, places).split([len(speech), len(text)])
+
+        mels = [self.sfc(frame_states)]
         if self.postnet:
-            mels.append(mels[0] + self.postnet(mels[0], Sequences(frames, states.device)))
-        return mels, torch.cat(parts[1::2])
+            mels.append(mels[0] + self.postnet(mels[0], Sequences(frame_counts, states.device)))
+        return mels, phone_states
 
     def losses(self, batch: dict[str, Any]) -> dict[str, torch.Tensor]:
         """Sums over the masked frames, and over the masked phones, which `batch["scored_phones"]` lists."""

@@ -13,6 +13,7 @@ mean_phn_span: 8
 
 # Upstream takes 320 utterances a step. These are as many frames, at 2.5 seconds an utterance.
 global_batch_tokens: 64000
+# Not `auto`: the batch norms take their statistics from a micro-batch, so its size is part of the recipe.
 max_tokens_per_device: 16000
 optim: adam
 learning_rate: 8.069e-4  # Noam's peak, (384 * 4000) ** -0.5
