@@ -3,8 +3,9 @@
 No layer uses batch statistics, so an image's features do not depend on its batch.
 """
 
+import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -13,13 +14,14 @@ import torch
 from torch import nn
 from torchvision.models import swin_t
 from torchvision.models.resnet import BasicBlock, Bottleneck
-from torchvision.models.swin_transformer import SwinTransformerBlock
 from torchvision.ops import FrozenBatchNorm2d, StochasticDepth
 
 from modeling import exported
+from modeling.backbone_weights import check_all_used, check_architecture, torchvision_name
+from modeling.backbone_weights import locate_weights as locate_weights
 from modeling.batch_norm import recomputed
-from modeling.model_source import find_model
-from modeling.window_attention import WindowAttention
+from modeling.host_values import to_device
+from modeling.window_attention import SwinBlock, WindowAttention
 from trainyard.errors import UserError
 
 STRIDE = 4
@@ -42,6 +44,19 @@ class BackboneConfig:
     pretrained: bool = False
     """A ResNet then keeps its batch norms frozen, and its first stage too. Otherwise it has group norms."""
 
+    @property
+    def has_frozen_weights(self) -> bool:
+        return self.pretrained and self.kind in _RESNETS
+
+
+class FrozenNorm(FrozenBatchNorm2d):
+    """One kernel that keeps 16-bit activations 16-bit. torchvision's takes seven, and widens them to fp32."""
+
+    def forward(self, values: torch.Tensor) -> torch.Tensor:
+        return nn.functional.batch_norm(
+            values, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps
+        )
+
 
 class ResNet(nn.Module):
     """Under torchvision's names, which timm shares."""
@@ -49,7 +64,7 @@ class ResNet(nn.Module):
     def __init__(self, config: BackboneConfig) -> None:
         super().__init__()
         block, width, depths = _RESNETS[config.kind]
-        norm: Any = FrozenBatchNorm2d if config.pretrained else partial(nn.GroupNorm, 8)
+        norm: Any = FrozenNorm if config.pretrained else partial(nn.GroupNorm, 8)
         self.conv1, self.bn1 = nn.Conv2d(3, width, 7, 2, 3, bias=False), norm(width)
         self.widths, inputs = [], width
         for stage, depth in enumerate(depths[: config.stages]):
@@ -77,9 +92,7 @@ class ResNet(nn.Module):
 class Swin(nn.Module):
     def __init__(self, config: BackboneConfig, drop_path: float) -> None:
         super().__init__()
-        self.features = swin_t(block=partial(SwinTransformerBlock, attn_layer=WindowAttention)).features[
-            : 2 * config.stages
-        ]
+        self.features = swin_t(block=partial(SwinBlock, attn_layer=WindowAttention)).features[: 2 * config.stages]
         for module in self.modules():
             if isinstance(module, StochasticDepth):
                 module.p *= drop_path / 0.2  # torchvision's rates rise to 0.2
@@ -87,10 +100,13 @@ class Swin(nn.Module):
         self.level_norms = nn.ModuleList(map(nn.LayerNorm, self.widths))
 
     def forward(self, images: torch.Tensor, recompute: bool) -> list[torch.Tensor]:
-        levels, states = [], images
+        levels = []
+        states = images
         for stage, norm in enumerate(self.level_norms):
-            states, blocks = self.features[2 * stage](states), self.features[2 * stage + 1]
-            states = recomputed(blocks, states) if recompute else blocks(states)
+            states = self.features[2 * stage](states)
+            for block in self.features[2 * stage + 1]:
+                layout = block.layout_for(states)
+                states = recomputed(block, states, layout) if recompute else block(states, layout)
             levels.append(norm(states).permute(0, 3, 1, 2))
         return levels
 
@@ -103,15 +119,26 @@ class Smoothing(nn.Conv2d):
         """With `boxes`, only the output's mean over each. Both steps are linear, so the cheap one can come first."""
         if boxes is None:
             return super().forward(level)
-        y, x = (
-            _shares(boxes[:, start::2], size).to(level.dtype)
-            for start, size in zip((2, 1), level.shape[2:], strict=True)
-        )
-        counts, means = torch.bincount(boxes[:, 0], minlength=len(level)).tolist(), []
-        for cells, down, across in zip(level.permute(0, 2, 3, 1), y.split(counts), x.split(counts), strict=True):
-            strips = (down.flatten(0, 1) @ cells.flatten(1)).view(len(down), 3, *cells.shape[1:])
-            means.append(across[:, None] @ strips)
-        return nn.functional.linear(torch.cat(means).permute(0, 3, 1, 2).flatten(1), self.weight.flatten(1), self.bias)
+        images, channels, rows, columns = level.shape
+        # A batched product wants groups of one size and one image each. The list of boxes is cut at each multiple of
+        # the mean count and at each new image. That at most doubles the work, however uneven the counts are.
+        group_size = max(math.ceil(len(boxes) / images), 1)
+        groups = 2 * images - 1
+        index = torch.arange(len(boxes), device=boxes.device)
+        group_of_box = index // group_size + boxes[:, 0]
+        slots = group_of_box * group_size + index % group_size
+        image_of_group = boxes.new_zeros(groups).scatter_(0, group_of_box, boxes[:, 0])
+
+        def in_groups(shares: torch.Tensor) -> torch.Tensor:
+            empty = level.new_zeros(groups * group_size, *shares.shape[1:])
+            return empty.index_copy_(0, slots, shares.to(level.dtype))
+
+        down = in_groups(_shares(boxes[:, 2::2], rows)).view(groups, group_size * 3, rows)
+        across = in_groups(_shares(boxes[:, 1::2], columns))  # [slots, 3, columns]
+        cells = level.permute(0, 2, 3, 1).flatten(2).index_select(0, image_of_group)
+        strips = (down @ cells).view(groups * group_size, 3, columns, channels)
+        means = (across[:, None] @ strips).index_select(0, slots)  # [boxes, 3, 3, channels]
+        return nn.functional.linear(means.permute(0, 3, 1, 2).flatten(1), self.weight.flatten(1), self.bias)
 
 
 def _shares(spans: torch.Tensor, size: int) -> torch.Tensor:
@@ -119,6 +146,13 @@ def _shares(spans: torch.Tensor, size: int) -> torch.Tensor:
     starts, ends = spans.T[..., None, None]
     cells = torch.arange(size, device=spans.device) - torch.arange(-1, 2, device=spans.device)[:, None]
     return ((starts <= cells) & (cells < ends)) / (ends - starts)
+
+
+def _doubled(level: torch.Tensor) -> torch.Tensor:
+    """Nearest-neighbour upsampling, channels last. CUDA's autocast would run `interpolate` in fp32."""
+    images, channels, rows, columns = level.shape
+    repeated = level.permute(0, 2, 3, 1)[:, :, None, :, None].expand(-1, -1, 2, -1, 2, -1)
+    return repeated.reshape(images, 2 * rows, 2 * columns, channels).permute(0, 3, 1, 2)
 
 
 class ImageBackbone(nn.Module):
@@ -135,37 +169,32 @@ class ImageBackbone(nn.Module):
         `boxes` are rows of (image, x1, y1, x2, y2) in cells, image by image. They turn the first level into
         [boxes, channels].
         """
-        mean, deviation = (torch.tensor(each, device=images.device) for each in (_IMAGENET_MEAN, _IMAGENET_DEVIATION))
-        levels = self.body(
-            ((images - mean) / deviation).permute(0, 3, 1, 2), self.recompute and torch.is_grad_enabled()
-        )
+        mean, deviation = to_device([_IMAGENET_MEAN, _IMAGENET_DEVIATION], images.device)
+        pixels = ((images - mean) / deviation).permute(0, 3, 1, 2)
+        levels = self.body(pixels, self.recompute and torch.is_grad_enabled())
         merged = [self.laterals[-1](levels[-1])]
         for level, lateral in zip(levels[-2::-1], list(self.laterals)[-2::-1], strict=True):
-            above = nn.functional.interpolate(merged[0], scale_factor=2)[..., : level.shape[2], : level.shape[3]]
+            above = _doubled(merged[0])[..., : level.shape[2], : level.shape[3]]
             merged.insert(0, lateral(level) + above)
         return [self.output(merged[0], boxes), *merged[1:]]
+
+    def blocks(self) -> list[nn.Module]:
+        """The repeated modules, which are worth compiling."""
+        return [module for module in self.modules() if isinstance(module, BasicBlock | Bottleneck | SwinBlock)]
 
     def load_imagenet(self, file: Path) -> None:
         fresh = self.body.state_dict()
         own = [name for name in fresh if not re.search("level_norms|relative_position_index", name)]
-        stored = {_from_timm(name): tensor for name, tensor in exported.read_weights(file).items()}
+        stored = {torchvision_name(name): tensor for name, tensor in exported.read_weights(file).items()}
         for name in own:
             if name not in stored or stored[name].shape != fresh[name].shape:
                 raise UserError(f"--backbone_weights: {file} is not for this --backbone: it has no fitting {name}")
         self.body.load_state_dict({name: stored[name] for name in own}, strict=False)
 
 
-def locate_weights(name: str) -> Path:
-    """A safetensors file, or a folder or hub id that has one, with timm's or torchvision's names."""
-    path = find_model(name, [exported.WEIGHTS], "--backbone_weights")
-    if not (file := path / exported.WEIGHTS if path.is_dir() else path).is_file():
-        raise UserError(f"--backbone_weights: {name} has no {exported.WEIGHTS}")
-    return file
-
-
-def _from_timm(name: str) -> str:
-    """Only Swin's names differ."""
-    name = name.replace("patch_embed.proj", "features.0.0").replace("patch_embed.norm", "features.0.2")
-    name = re.sub(r"^layers\.(\d)\.blocks", lambda found: f"features.{2 * int(found[1]) + 1}", name)
-    name = re.sub(r"^layers\.(\d)\.downsample", lambda found: f"features.{2 * int(found[1])}", name)
-    return name.replace("mlp.fc1", "mlp.0").replace("mlp.fc2", "mlp.3")
+def check_imagenet_file(config: BackboneConfig, file: Path) -> None:
+    """Refuses the weights of a related network, which would load and give other features. It reads no tensor."""
+    check_architecture(file, config.kind)
+    with torch.device("meta"):
+        whole = ImageBackbone(replace(config, stages=4))
+    check_all_used(file, config.kind, whole.body.state_dict().keys())

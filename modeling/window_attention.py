@@ -1,29 +1,58 @@
 """Swin's attention, with torchvision's weights and result. Its projections skip the padding that fills up windows."""
 
 from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 from torch import nn
-from torchvision.models.swin_transformer import ShiftedWindowAttention
+from torchvision.models.swin_transformer import ShiftedWindowAttention, SwinTransformerBlock
+
+from modeling.host_values import to_device
+
+
+class Windows(NamedTuple):
+    members: torch.Tensor
+    """[windows, window area]: positions in the flattened map. One past the last stands for all the padding."""
+    places: torch.Tensor
+    """[positions]: each one's place among the members."""
+    barrier: torch.Tensor
+    """[windows, 1, window area, window area]: a penalty between parts that meet only because a shift wraps around."""
 
 
 class WindowAttention(ShiftedWindowAttention):
-    def forward(self, states: torch.Tensor) -> torch.Tensor:
-        images, rows, columns, width = states.shape
-        members, places, barrier = _windows(rows, columns, self.window_size[0], self.shift_size[0], states.device)
-        # One more position of zeros stands for all the padding.
+    def windows_of(self, states: torch.Tensor) -> Windows:
+        _, rows, columns, _ = states.shape
+        return _windows(rows, columns, self.window_size[0], self.shift_size[0], states.device)
+
+    def forward(self, states: torch.Tensor, windows: Windows | None = None) -> torch.Tensor:
+        """`states` is [images, rows, columns, width]."""
+        members, places, barrier = windows or self.windows_of(states)
+        images, _, _, width = states.shape
+        area = self.window_size[0] * self.window_size[1]
         projected = self.qkv(nn.functional.pad(states.flatten(1, 2), (0, 0, 0, 1))).index_select(1, members.flatten())
-        query, key, value = (
-            projected.view(images, *members.shape, 3, self.num_heads, -1).permute(3, 0, 1, 4, 2, 5).contiguous()
-        )
+        by_head = projected.view(images, -1, area, 3, self.num_heads, width // self.num_heads)
+        query, key, value = by_head.permute(3, 0, 1, 4, 2, 5).contiguous()  # [images, windows, heads, area, head size]
         scores = (query @ key.mT).mul_(query.shape[-1] ** -0.5).add_(self.get_relative_position_bias() + barrier)
         attended = (scores.softmax(-1) @ value).transpose(2, 3).reshape(images, -1, width)
         return self.proj(attended.index_select(1, places)).view_as(states)
 
 
+class SwinBlock(SwinTransformerBlock):
+    """torchvision's block. The shift and the dropped paths come as tensors, so a stage's blocks share one graph."""
+
+    def layout_for(self, states: torch.Tensor) -> tuple[Windows, torch.Tensor]:
+        """The other arguments of `forward`: the windows, and each image's factor for the two residual branches."""
+        branch_scales = self.stochastic_depth(states.new_ones(2 * len(states), 1, 1, 1))
+        return self.attn.windows_of(states), branch_scales.unflatten(0, (2, -1))
+
+    def forward(self, states: torch.Tensor, layout: tuple[Windows, torch.Tensor] | None = None) -> torch.Tensor:
+        windows, branch_scales = layout or self.layout_for(states)
+        states = states + branch_scales[0] * self.attn(self.norm1(states), windows)
+        return states + branch_scales[1] * self.mlp(self.norm2(states))
+
+
 @lru_cache(maxsize=64)
-def _windows(rows: int, columns: int, size: int, shift: int, device: torch.device) -> tuple[torch.Tensor, ...]:
-    """Each window's positions, each position's place among them, and a penalty between parts that only wrap around."""
+def _windows(rows: int, columns: int, size: int, shift: int, device: torch.device) -> Windows:
     lengths = [length + -length % size for length in (rows, columns)]
     y, x = torch.meshgrid(*(torch.arange(length) + shift * (length > size) for length in lengths), indexing="ij")
     part, y, x = 2 * (y // lengths[0]) + x // lengths[1], y % lengths[0], x % lengths[1]
@@ -32,5 +61,6 @@ def _windows(rows: int, columns: int, size: int, shift: int, device: torch.devic
         grid.view(-1, size, lengths[1] // size, size).transpose(1, 2).reshape(-1, size * size)
         for grid in (positions, part)
     )
-    barrier = -100.0 * (parts[:, None, :, None] != parts[:, None, None, :]) if shift else torch.zeros(())
-    return members.to(device), members.flatten().argsort()[: rows * columns].to(device), barrier.to(device)
+    barrier = -100.0 * (parts[:, None, :, None] != parts[:, None, None, :])
+    places = members.flatten().argsort()[: rows * columns].clone()
+    return Windows(to_device(members, device), to_device(places, device), to_device(barrier, device))

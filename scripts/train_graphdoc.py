@@ -17,13 +17,16 @@ from data_prep.graphdoc.collator import Augmentation, Collator
 from data_prep.graphdoc.prepare import DataSettings, prepare
 from data_prep.graphdoc.sample import sample_folder
 from data_prep.prepared import PreparedData
+from modeling.backbone_weights import locate_weights
 from modeling.graphdoc.config import TERMS, GraphDocConfig
+from modeling.graphdoc.flops import TrainingFlops
 from modeling.graphdoc.folder import ModelFolder
 from modeling.graphdoc.heads import GraphDoc
 from modeling.graphdoc.metrics import entity_scores
 from modeling.graphdoc.sentences import NGRAMS, locate_encoder
-from modeling.image_backbone import BackboneConfig, locate_weights
+from modeling.image_backbone import BackboneConfig
 from modeling.model_source import check_new_shape
+from scripts.images.starting_weights import check_backbone_weights, fingerprint_frozen
 from training.command_line import option
 from training.options import NEW_MODEL_GROUP, TrainingOptions
 from training.run import Run, run_script
@@ -161,6 +164,7 @@ def assess_labels(classes: list[str], model: GraphDoc, batch: Batch) -> tuple[Su
 def main(run: Run[Options]) -> None:
     options = run.options
     source = run.fetch(lambda: open_source(options))
+    check_backbone_weights(run, source.config.backbone, source.imagenet_file)
     config, task_name = source.config, choose_task(options, source.config)
     workers = options.preprocessing_num_workers
     data = PreparedData.open(
@@ -188,6 +192,10 @@ def main(run: Run[Options]) -> None:
         compute_loss=GraphDoc.losses,
         loss_weights=pretraining_weights if task_name == "pretrain" else {"loss": 1.0},
         throughput_unit="samples",
+        blocks=GraphDoc.blocks,
+        flops=TrainingFlops(config),
+        skeleton=source.skeleton,
+        frozen_models=fingerprint_frozen(run, source.frozen_files()),
         export=source.export,
         description=DESCRIPTIONS[task_name],
     )

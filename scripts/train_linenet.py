@@ -16,17 +16,20 @@ import torch
 from PIL import Image
 
 from data_prep.linenet import wireframe_config
-from data_prep.linenet.collator import Augmentation, Collator, opened
+from data_prep.linenet.collator import Augmentation, PaddingCollator, opened
 from data_prep.linenet.prepare import DataSettings, prepare
 from data_prep.linenet.sample import sample_folder
 from data_prep.prepared import PreparedData
-from modeling.image_backbone import STRIDE, BackboneConfig, locate_weights
+from modeling.backbone_weights import locate_weights
+from modeling.image_backbone import STRIDE, BackboneConfig
 from modeling.linenet.boxes import BOX_TERMS
 from modeling.linenet.config import LineNetConfig
+from modeling.linenet.flops import TrainingFlops
 from modeling.linenet.folder import ModelFolder
 from modeling.linenet.metrics import match_junctions, match_segments, wireframe_scores
 from modeling.linenet.model import LineNet
 from modeling.linenet.pictures import draw_segments, without_overlaps
+from scripts.images.starting_weights import check_backbone_weights, fingerprint_frozen
 from training.command_line import option
 from training.options import NEW_MODEL_GROUP, TrainingOptions
 from training.run import Run, run_script
@@ -190,6 +193,7 @@ def preview(config: LineNetConfig, rows: Any, weights: Weights) -> dict[str, tor
 def main(run: Run[Options]) -> None:
     options = run.options
     source = run.fetch(lambda: open_source(options))
+    check_backbone_weights(run, source.config.backbone, source.imagenet_file)
     config, workers = source.config, options.preprocessing_num_workers
     data = PreparedData.open(run.prepare(lambda: prepare(data_settings(options, config), options.cache_dir, workers)))
     loss_weights = options.loss_weights | dict.fromkeys(BOX_TERMS if config.box_branch else (), 1.0)
@@ -198,7 +202,7 @@ def main(run: Run[Options]) -> None:
         eval=Split.of(data.eval),
         data_report=data.report,
         augment=Augmentation(config, options.flips, options.zoom, options.color_jitter),
-        collate=Collator(config, [*loss_weights]),
+        collate=PaddingCollator(config, [*loss_weights]),
         build_model=partial(build_model, source, options),
         compute_loss=LineNet.losses,
         loss_weights=loss_weights,
@@ -206,6 +210,10 @@ def main(run: Run[Options]) -> None:
         assess=assess,
         score=wireframe_scores,
         preview=partial(preview, config, data.eval.rows) if data.eval else None,
+        blocks=LineNet.blocks,
+        flops=TrainingFlops(config),
+        skeleton=source.skeleton,
+        frozen_models=fingerprint_frozen(run, source.frozen_files()),
         export=source.export,
         description="A LineNet model that finds junctions and line segments in images, with `detect_lines`.",
     )

@@ -7,19 +7,19 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from torchvision.models import resnet18
-from torchvision.models.swin_transformer import ShiftedWindowAttention
+from torchvision.models.swin_transformer import ShiftedWindowAttention, SwinTransformerBlock
 from torchvision.ops import roi_align
 
 from data_prep import images
 from data_prep.graphdoc.collator import Collator
 from modeling.graphdoc.config import FRAME, TERMS, GraphDocConfig
 from modeling.graphdoc.graph import Edges, PageInputs, pack
-from modeling.graphdoc.heads import GraphDoc, regression_loss
-from modeling.graphdoc.layers import BoxKeys, Graph, GraphAttention
+from modeling.graphdoc.heads import GraphDoc, regression_loss, standardised_by_page
+from modeling.graphdoc.layers import BoxKeys, Graph, GraphAttention, PageAttention
 from modeling.graphdoc.metrics import entity_scores
 from modeling.graphdoc.sentences import NGRAMS, SentenceEncoder
 from modeling.image_backbone import BackboneConfig, ImageBackbone
-from modeling.window_attention import WindowAttention
+from modeling.window_attention import SwinBlock, WindowAttention
 from tests.tiny_llms import save_model
 from trainyard.errors import UserError
 
@@ -104,11 +104,40 @@ def test_window_attention_equals_torchvisions(size, shift):
     torch.testing.assert_close(*zip(results, gradients, strict=True), atol=1e-4, rtol=1e-4)
 
 
+def test_page_attention_in_bins_equals_attention_page_by_page():
+    batch, attention = pack([page(size, size) for size in (3, 14, 0, 6)], K), PageAttention(tiny())
+    boxes, starts, states = batch["boxes"], batch["global_nodes"], torch.randn(27, 16)
+    edges = Edges.of(boxes, batch["near"], boxes), Edges.of(boxes[starts], batch["whole"], boxes)
+    plain = []
+    for of_page in states.split(batch["sizes"]):
+        query, key, value = (part.transpose(0, 1) for part in attention.project(of_page))
+        plain.append(((query @ key.mT / math.sqrt(8)).softmax(2) @ value).transpose(0, 1).flatten(1))
+    torch.testing.assert_close(attention(states, Graph(batch["sizes"], starts, *edges)), torch.cat(plain))
+
+
+def test_a_swin_block_equals_torchvisions_and_drops_whole_images():
+    block = SwinBlock(12, 3, [7, 7], [3, 3], stochastic_depth_prob=0.5, attn_layer=WindowAttention).eval()
+    states = torch.randn(1, 9, 8, 12)
+    torch.testing.assert_close(block(states), SwinTransformerBlock.forward(block, states))
+    torch.manual_seed(0)
+    results = block.train()(states.expand(64, -1, -1, -1)).flatten(1)
+    assert len(results[:, 0].round(decimals=3).unique()) == 4  # each of the two branches is kept or dropped
+    assert (results == states.flatten()).all(1).any()
+
+
 def test_the_worked_loss_and_f1():
     assert regression_loss(torch.tensor([[0.5, -0.5, 2.0, -2.0]]), torch.zeros(1, 4)) == 0.8125
     scores = entity_scores(zip(["q", "a", "other", "h"], ["q", "other", "q", "h"], strict=True))
     thirds = dict.fromkeys(("f1", "precision", "recall", "f1_q"), 2 / 3)
     assert scores == pytest.approx({**thirds, "f1_a": 0, "f1_h": 1})
+
+
+def test_the_image_target_ignores_each_pages_offset_and_scale():
+    pages = [torch.randn(size, 3) for size in (7, 4)]
+    plain = torch.cat([torch.nn.functional.instance_norm(own.T[None])[0].T for own in pages] + [torch.zeros(1, 3)])
+    drifted = torch.cat([2 * pages[0] + 9, pages[1] - 30, torch.ones(1, 3)])
+    target = standardised_by_page(drifted, torch.tensor([0] * 7 + [1] * 4 + [2]), 3)
+    torch.testing.assert_close(target, plain, atol=1e-2, rtol=0)
 
 
 def pretraining_batch(own, probability):

@@ -55,6 +55,14 @@ def test_bf16_under_zero3_follows_fp32(pretraining, pretrained, tmp_path):
     assert result.series("eval_loss") == pytest.approx(pretrained.series("eval_loss"), rel=0.05)
 
 
+def test_hidden_image_features_are_learned_while_the_backbone_trains(tmp_path):
+    """To answer 0 scores about 0.38, so a lower loss means that regions are told apart."""
+    terms = {"task": "pretrain", "mvm_weight": 1, "mvm_probability": 0.2}
+    result = run(GRAPHDOC, tmp_path, backbone="resnet_tiny", image_size=64, max_steps=40, report_to="none", **terms)
+    losses = result.series("eval_mvm_loss")
+    assert losses[40] < 0.3 < 0.45 < losses[0]
+
+
 def spoil_a_layer(_rank):
     forward = GraphLayer.forward
     GraphLayer.forward = lambda *inputs: forward(*inputs) * (torch.nan if inputs[0].training else 1)

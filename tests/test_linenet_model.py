@@ -20,7 +20,8 @@ from modeling.linenet.maps import Maps, all_pairs, points_along
 from modeling.linenet.metrics import average_precisions, match_junctions, match_segments
 from modeling.linenet.model import LineNet
 from modeling.linenet.pictures import without_overlaps
-from modeling.linenet.sampler import sample_candidates
+from modeling.linenet.sampler import sample_batch, sample_candidates
+from modeling.linenet.truths import pad_truths
 from tests.launching import ROOT
 
 GOLDEN = ROOT / "tests/golden/lcnn"
@@ -151,6 +152,25 @@ def test_the_samplers_keep_their_sizes_and_label_by_the_truth():
     candidates, is_true = sample_candidates(maps, collated(config, SQUARE)["truths"][0], config)
     assert is_true[:4].tolist() == [True, True, True, False] and sorted(is_true[4:].tolist()) == [False, True, True]
     assert (is_true == (candidates.diff(dim=1).abs().amin((1, 2)) < 1e-4)).all()  # sides, not diagonals
+
+
+def test_a_batch_samples_each_image_as_if_alone_even_where_scores_tie():
+    config = tiny(sampling=Sampling(n_stc_posl=3, n_stc_negl=2, n_dyn_posl=4, n_dyn_negl=3, n_dyn_othr=6))
+    generator = torch.Generator().manual_seed(0)
+    segments = [torch.rand(count, 2, 2, generator=generator).double().numpy() for count in (3, 0, 25, 8)]
+    batch = collated(config, *segments)
+    junction_maps = (batch["junction_maps"] + 0.5) * (torch.rand(4, *config.grid, generator=generator) < 0.8)
+    maps = (junction_maps, batch["offsets"], batch["line_maps"].round())
+    together = sample_batch(*maps, pad_truths(batch["truths"]), config)
+    assert together.is_real[2].all() and not together.is_real[1].all()
+    for index, truth in enumerate(batch["truths"]):
+        candidates, is_true = sample_candidates(Maps(*(part[index] for part in maps)), truth, config)
+        assert torch.equal(together.segments[index, together.is_real[index]], candidates)
+        assert torch.equal(together.is_true[index, together.is_real[index]], is_true)
+        ends = torch.cat([truth["segments"], truth["segments"].flip(1)])
+        assert torch.equal(is_true, ((candidates[:, None] - ends).norm(dim=3) < 1.5).all(2).any(1))
+        dynamic = candidates[len(truth["static"]) :]
+        assert len(dynamic.unique(dim=0)) == len(dynamic)
 
 
 def test_pruning_keeps_the_true_pairs():

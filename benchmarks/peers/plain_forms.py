@@ -1,28 +1,34 @@
 """Runs one of our scripts with its model computed the plain way: the same weights, data and loop, but no shortcuts.
 
+It is never compiled, like the trainers that it stands for.
+
 python benchmarks/peers/plain_forms.py scripts/train_graphdoc.py FLAGS
 """
 
 import math
 import runpy
 import sys
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-from torchvision.models.swin_transformer import ShiftedWindowAttention
-from torchvision.ops import roi_align
+from torchvision.models.swin_transformer import ShiftedWindowAttention, SwinTransformerBlock
+from torchvision.ops import FrozenBatchNorm2d, roi_align
 
+from modeling.ernie_sat.conformer import Conformer, RelativeAttention, legacy_shift, position_table
 from modeling.ernie_sat.model import ErnieSat
 from modeling.ernie_sat.sequences import Convolution, Sequences
 from modeling.graphdoc import layers
 from modeling.graphdoc.graph import Edges
 from modeling.graphdoc.model import Encoder
-from modeling.image_backbone import ImageBackbone, Smoothing
+from modeling.image_backbone import FrozenNorm, ImageBackbone, Smoothing
 from modeling.linenet import verifier
 from modeling.linenet.maps import points_along
-from modeling.window_attention import WindowAttention
+from modeling.linenet.model import LineNet, map_losses, verifier_losses
+from modeling.linenet.sampler import sample_batch
+from modeling.window_attention import SwinBlock, WindowAttention
 
 _losses, _pyramid = ErnieSat.losses, ImageBackbone.forward
 
@@ -39,6 +45,36 @@ def padded_losses(self: ErnieSat, batch: dict[str, Any]) -> dict[str, torch.Tens
         padded |= {name: pad_sequence(batch[name].split(sizes), batch_first=True).flatten(0, 1) for name in names}
         real.append(torch.arange(max(sizes)) < torch.tensor(sizes)[:, None])
     return _losses(self, {**padded, "visible": torch.cat(real, 1).flatten().to(batch["speech"].device)})
+
+
+def padded_stack(
+    self: Conformer, states: torch.Tensor, table_heads: list[tuple[int, ...]], visible: torch.Tensor
+) -> torch.Tensor:
+    """All rows have one length, so they share their position embeddings."""
+    table = torch.cat([position_table(rows, states.shape[1], states.device) for rows in table_heads[0]])
+    context = SimpleNamespace(
+        sequences=Sequences([len(table)] * len(table_heads), states.device),
+        table=self.positional_dropout(table.to(states.dtype)),
+        visible=visible.view(len(table_heads), -1),
+    )
+    for block in self.encoders:
+        states = block(states, context)
+    return self.after_norm(states)
+
+
+def padded_attention(self: RelativeAttention, states: torch.Tensor, context: Any) -> torch.Tensor:
+    rows, length = context.visible.shape
+    query, key, value = (
+        linear(states).view(rows, length, self.heads, -1).transpose(1, 2)
+        for linear in (self.linear_q, self.linear_k, self.linear_v)
+    )
+    position_key = self.linear_pos(context.table).view(length, self.heads, -1).transpose(0, 1)
+    content_scores = (query + self.pos_bias_u[:, None]) @ key.mT
+    position_scores = legacy_shift((query + self.pos_bias_v[:, None]) @ position_key.mT)
+    scores = (content_scores + position_scores) / math.sqrt(query.shape[-1])
+    weights = scores.masked_fill(~context.visible[:, None, None], -math.inf).softmax(-1)
+    attended = nn.functional.dropout(weights, self.dropout, self.training) @ value
+    return self.linear_out(attended.transpose(1, 2).reshape(rows * length, -1))
 
 
 def batched_convolution(self: Convolution, values: torch.Tensor, sequences: Sequences) -> torch.Tensor:
@@ -112,6 +148,23 @@ def gathered_lines(
     return torch.cat(pooled)
 
 
+def losses_image_by_image(self: LineNet, batch: dict[str, Any], prediction: Any = None) -> dict[str, torch.Tensor]:
+    """L-CNN samples each image in turn, and verifies only its real candidates."""
+    prediction = prediction or self(batch["images"])
+    maps = prediction.stacked_maps()
+    candidates = []
+    labels = []
+    for index in range(len(batch["images"])):
+        truth = {name: values[index : index + 1] for name, values in batch["padded_truths"].items()}
+        junctions, offsets, lines = (part[index : index + 1] for part in maps)
+        sample = sample_batch(junctions, offsets, lines, truth, self.config)
+        candidates.append(sample.segments[sample.is_real])
+        labels.append(sample.is_true[sample.is_real])
+    logits = self.verifier(prediction.line_features, candidates).split([len(of_image) for of_image in labels])
+    sums = map_losses(prediction, batch) | verifier_losses(logits, tuple(labels))
+    return sums | self.boxes(prediction.levels, batch) if self.boxes else sums
+
+
 def _replace(owner: object, name: str, plain: object) -> None:
     assert hasattr(owner, name)
     setattr(owner, name, plain)
@@ -119,10 +172,16 @@ def _replace(owner: object, name: str, plain: object) -> None:
 
 if __name__ == "__main__":
     _replace(ErnieSat, "losses", padded_losses)
+    _replace(Conformer, "forward", padded_stack)
+    _replace(RelativeAttention, "forward", padded_attention)
     _replace(Convolution, "forward", batched_convolution)
     _replace(ImageBackbone, "forward", whole_pyramid)
+    _replace(FrozenNorm, "forward", FrozenBatchNorm2d.forward)
+    _replace(SwinBlock, "layout_for", lambda block, states: None)
+    _replace(SwinBlock, "forward", lambda block, states, layout: SwinTransformerBlock.forward(block, states))
     _replace(WindowAttention, "forward", ShiftedWindowAttention.forward)
     _replace(Encoder, "forward", dense_encoder)
     _replace(verifier, "pool_lines", gathered_lines)
-    del sys.argv[0]
+    _replace(LineNet, "losses", losses_image_by_image)
+    sys.argv = [*sys.argv[1:], "--torch_compile", "false"]
     runpy.run_path(sys.argv[0], run_name="__main__")

@@ -10,6 +10,7 @@ from PIL import Image
 from data_prep import images
 from data_prep.linenet.targets import clipped, hard_negatives, make_targets
 from modeling.linenet.config import LineNetConfig
+from modeling.linenet.truths import pad_truths
 
 _STATIC_NEGATIVES_AMONG = 2000
 
@@ -96,3 +97,12 @@ class Collator:
             "labelled": [segments.copy() for segments in labelled],
             "counts": dict.fromkeys(self.terms, len(rows)),
         }
+
+
+class PaddingCollator(Collator):
+    """Also joins the images' truths, so that a batch is the same few tensors to send and copy at any size."""
+
+    def __call__(self, rows: list[dict[str, Any]], generators: list[np.random.Generator]) -> dict[str, Any]:
+        batch = super().__call__(rows, generators)
+        batch["padded_truths"] = pad_truths(batch.pop("truths"))
+        return batch

@@ -9,7 +9,7 @@ import torch
 from modeling import exported
 from modeling.graphdoc.config import GraphDocConfig
 from modeling.graphdoc.heads import GraphDoc
-from modeling.graphdoc.sentences import NGRAMS, copy_encoder
+from modeling.graphdoc.sentences import NGRAMS, copy_encoder, encoder_files
 from modeling.image_backbone import BackboneConfig
 from modeling.model_source import find_model
 
@@ -54,6 +54,23 @@ class ModelFolder:
         elif self.imagenet_file and model.encoder.backbone:
             model.encoder.backbone.load_imagenet(self.imagenet_file)
         return model
+
+    def skeleton(self) -> GraphDoc:
+        """The model without weights, on the meta device."""
+        with torch.device("meta"):
+            return GraphDoc(self.config)
+
+    def frozen_files(self) -> dict[str, list[Path]]:
+        """By the option that names them, the files that a resumed run reads again, since no checkpoint holds them."""
+        folders = [Path(name) for name in self.config.sentence_encoders if name != NGRAMS]
+        encoders = [file for folder in folders for file in encoder_files(folder)]
+        weights = self.weights_file or self.imagenet_file
+        backbone = [weights] if weights and self.config.backbone and self.config.backbone.has_frozen_weights else []
+        if self.weights_file:
+            by_option = {"model": encoders + backbone}
+        else:
+            by_option = {"sentence_encoder": encoders, "backbone_weights": backbone}
+        return {name: files for name, files in by_option.items() if files}
 
     def export(self, weights: Mapping[str, torch.Tensor], folder: Path) -> None:
         """With copies of the encoders, since other vectors would mean nothing to the model."""

@@ -11,11 +11,29 @@ from modeling.graphdoc.model import Encoder
 
 IGNORED = -100
 _CELLS = 4
+_VARIANCE_EPSILON = 1e-5
 Sums = dict[str, torch.Tensor]
 
 
 def regression_loss(predicted: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
     return nn.functional.smooth_l1_loss(predicted.float(), target, reduction="sum") / target.shape[1]
+
+
+def standardised_by_page(features: torch.Tensor, page_of_node: torch.Tensor, pages: int) -> torch.Tensor:
+    """[nodes, channels], with a mean of 0 and a variance of 1 in each channel over each page's nodes.
+
+    The backbone that makes the `mvm` target is being trained, and no loss holds its scale. A vector that all regions
+    share soon grows to ten times their differences. Raw features run away from the head, and features that are
+    normalised one by one are all alike. This leaves what sets a region apart, and does not depend on the batch.
+    """
+
+    def page_sums(values: torch.Tensor) -> torch.Tensor:
+        return values.new_zeros(pages, values.shape[1]).index_add_(0, page_of_node, values)[page_of_node]
+
+    page_sizes = page_sums(torch.ones_like(features[:, :1]))
+    centred = features - page_sums(features) / page_sizes
+    variance = page_sums(centred.square()) / page_sizes
+    return centred * (variance + _VARIANCE_EPSILON).rsqrt()
 
 
 def _cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -42,6 +60,11 @@ class GraphDoc(nn.Module):
                 pooler = (nn.Linear(width, width), nn.Tanh(), nn.Dropout(config.dropout))
                 self.heads[name] = nn.Sequential(*pooler, nn.Linear(width, classes))
 
+    def blocks(self) -> list[nn.Module]:
+        """The repeated modules, which are worth compiling."""
+        backbone = self.encoder.backbone
+        return [*self.encoder.layers, *(backbone.blocks() if backbone else [])]
+
     def recompute_layers(self) -> None:
         self.encoder.recompute = True
         if self.encoder.backbone:
@@ -61,10 +84,14 @@ class GraphDoc(nn.Module):
         return {"loss": _cross_entropy(logits, targets), "accuracy": (choices == targets).sum()}, choices
 
     def _pretraining_losses(self, batch: dict[str, Any]) -> Sums:
-        heads, sums, masked = self.heads, {}, batch["hidden_nodes"]
+        heads = self.heads
+        masked = batch["hidden_nodes"]
+        sums = {}
         if "mvm" in heads:
             with torch.no_grad():
-                seen = self.encoder.region_features(batch["uncovered_images"], batch)[batch["covered_nodes"]].float()
+                features = self.encoder.region_features(batch["uncovered_images"], batch).float()
+                features = standardised_by_page(features, batch["page_of_node"], len(batch["sizes"]))
+                seen = features[batch["covered_nodes"]]
         states, layout = self.encoder(batch)
         states = self.dropout(states)
         if "mlm" in heads:

@@ -1,13 +1,16 @@
 """The blocks of GraphDoc, over the nodes of several pages as [nodes, width]."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import nn
 
+from modeling.bins import Bins, offsets_within
 from modeling.graphdoc.config import FRAME, GraphDocConfig
 from modeling.graphdoc.graph import RELATIVE_SIZE, Edges
+from modeling.host_values import to_device
 
 NORM_EPSILON = 1e-12
 
@@ -19,7 +22,9 @@ class LayoutEmbedding(nn.Module):
         super().__init__()
         self.width, part = width, math.ceil(width / 6)
         cycles = torch.logspace(-1, 4, part, base=2)
-        waves = (torch.linspace(0, 2 * math.pi, FRAME + 1)[:, None] * cycles + torch.arange(part) * math.pi / 2).sin()
+        # Once transformers has loaded a sentence encoder, linspace no longer heeds `with torch.device("meta")`.
+        angles = torch.linspace(0, 2 * math.pi, FRAME + 1, device=cycles.device)
+        waves = (angles[:, None] * cycles + torch.arange(part) * math.pi / 2).sin()
         self.x, self.y, self.height, self.length = (
             nn.Embedding.from_pretrained(waves.clone(), freeze=False) for _ in range(4)
         )
@@ -32,11 +37,29 @@ class LayoutEmbedding(nn.Module):
 
 @dataclass
 class Graph:
+    """Graph layers read only its tensors of one row a node, so that one compiled graph fits every batch."""
+
     sizes: list[int]
     global_nodes: torch.Tensor
     near: Edges
     whole: Edges
     """Those of the global nodes."""
+
+    bins: Bins = field(init=False)
+    global_of_node: torch.Tensor = field(init=False)
+    """[nodes]: the global node of each node's page."""
+    is_global: torch.Tensor = field(init=False)
+    offsets_from_global: torch.Tensor = field(init=False)
+    """[nodes, RELATIVE_SIZE]: those of the edge from that global node."""
+
+    def __post_init__(self) -> None:
+        device = self.global_nodes.device
+        self.bins = Bins.of(self.sizes, device)
+        page_of_node = to_device(np.arange(len(self.sizes)).repeat(self.sizes), device)
+        place_in_page = to_device(offsets_within(self.sizes), device)
+        self.global_of_node = self.global_nodes[page_of_node]
+        self.is_global = place_in_page == 0
+        self.offsets_from_global = self.whole.offsets[page_of_node, place_in_page]
 
 
 class PageAttention(nn.Module):
@@ -55,13 +78,11 @@ class PageAttention(nn.Module):
         return [part.unflatten(1, (self.heads, -1)) for part in parts]
 
     def forward(self, states: torch.Tensor, graph: Graph) -> torch.Tensor:
-        by_page = (part.transpose(0, 1)[None].split(graph.sizes, dim=2) for part in self.project(states))
+        bins = graph.bins
+        query, key, value = (bins.fill(part).transpose(1, 2) for part in self.project(states))
         dropout = self.dropout if self.training else 0.0
-        attended = [
-            nn.functional.scaled_dot_product_attention(query, key, value, dropout_p=dropout)[0].transpose(0, 1)
-            for query, key, value in zip(*by_page, strict=True)
-        ]
-        return torch.cat(attended).flatten(1)
+        attended = nn.functional.scaled_dot_product_attention(query, key, value, bins.same_sequence()[:, None], dropout)
+        return bins.empty(attended.transpose(1, 2)).flatten(1)
 
 
 class GraphAttention(PageAttention):
@@ -77,20 +98,40 @@ class GraphAttention(PageAttention):
         query, key, value = self.project(states)
         # The map is applied to the query, once a node, instead of to each of its edges.
         box_query = torch.einsum("nhd,hdr->nhr", self.box_query(query.flatten(1)).view_as(query), box_keys)
-        regions = self._attend(query, box_query, key, value, graph.near)
-        pages = self._attend(query[graph.global_nodes], box_query[graph.global_nodes], key, value, graph.whole)
-        return regions.index_copy(0, graph.global_nodes, pages).flatten(1)
+        regions = self._read_neighbours(query, box_query, key, value, graph.near)
+        pages = self._read_pages(query, box_query, key, value, graph)
+        return torch.where(graph.is_global[:, None, None], pages, regions).flatten(1)
 
-    def _attend(
+    def _read_neighbours(
         self, query: torch.Tensor, box_query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, edges: Edges
     ) -> torch.Tensor:
-        keys, values = (
-            part.index_select(0, edges.keys.flatten()).unflatten(0, edges.keys.shape) for part in (key, value)
-        )
-        scores = (query[:, None] * keys).sum(-1).float() + edges.offsets @ box_query.mT  # [queries, k, heads]
+        keys = key.index_select(0, edges.keys.flatten()).unflatten(0, edges.keys.shape)  # [nodes, k, heads, head size]
+        values = value.index_select(0, edges.keys.flatten()).unflatten(0, edges.keys.shape)
+        scores = (query[:, None] * keys).sum(-1).float() + edges.offsets @ box_query.mT  # [nodes, k, heads]
         scores = (scores / math.sqrt(query.shape[-1])).masked_fill(~edges.is_real[..., None], -math.inf)
         weights = nn.functional.dropout(scores.softmax(1), self.dropout, self.training).to(values.dtype)
         return (weights[..., None] * values).sum(1)
+
+    def _read_pages(
+        self, query: torch.Tensor, box_query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, graph: Graph
+    ) -> torch.Tensor:
+        """Only the global nodes' rows hold a result. Each node is the key of one edge, so nothing is padded."""
+        readers = graph.global_of_node
+        content_scores = (query.float().index_select(0, readers) * key).sum(-1)  # [nodes, heads]
+        box_scores = (box_query.float().index_select(0, readers) * graph.offsets_from_global[:, None]).sum(-1)
+        scores = (content_scores + box_scores) / math.sqrt(query.shape[-1])
+        weights = nn.functional.dropout(_softmax_by_group(scores, readers), self.dropout, self.training)
+        weighted = weights[..., None] * value
+        return torch.zeros_like(weighted).index_add(0, readers, weighted).to(value.dtype)
+
+
+def _softmax_by_group(scores: torch.Tensor, groups: torch.Tensor) -> torch.Tensor:
+    """Over those rows of [rows, heads] that have the same number in `groups`, which is below the count of rows."""
+    lowest = torch.full_like(scores, -math.inf)
+    peaks = lowest.scatter_reduce(0, groups[:, None].expand_as(scores), scores.detach(), "amax")
+    powers = (scores - peaks.index_select(0, groups)).exp()
+    totals = torch.zeros_like(powers).index_add(0, groups, powers)
+    return powers / totals.index_select(0, groups)
 
 
 class Block(nn.Module):

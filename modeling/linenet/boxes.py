@@ -13,9 +13,12 @@ from torchvision.ops import MultiScaleRoIAlign
 
 from modeling.image_backbone import STRIDE
 from modeling.linenet.config import LineNetConfig
+from modeling.linenet.truths import padded_truths_of
 
 BOX_TERMS = ("loss_objectness", "loss_rpn_box_reg", "loss_classifier", "loss_box_reg")
-_POOLED, _PROPOSALS = 14, {"training": 2000, "testing": 1000}
+POOLED_SIZE = 14
+REGIONS_PER_IMAGE = 512
+_PROPOSALS = {"training": 2000, "testing": 1000}
 
 
 class _ProposalHead(RPNHead):
@@ -35,10 +38,10 @@ class BoxBranch(nn.Module):
             pre_nms_top_n=_PROPOSALS, post_nms_top_n=_PROPOSALS, nms_thresh=0.7,
         )  # fmt: skip
         self.regions = RoIHeads(
-            MultiScaleRoIAlign([str(level) for level in range(stages)], _POOLED, sampling_ratio=2),
-            TwoMLPHead(channels * _POOLED**2, config.dim_fc),
+            MultiScaleRoIAlign([str(level) for level in range(stages)], POOLED_SIZE, sampling_ratio=2),
+            TwoMLPHead(channels * POOLED_SIZE**2, config.dim_fc),
             FastRCNNPredictor(config.dim_fc, num_classes=2),
-            fg_iou_thresh=0.5, bg_iou_thresh=0.5, batch_size_per_image=512, positive_fraction=0.25,
+            fg_iou_thresh=0.5, bg_iou_thresh=0.5, batch_size_per_image=REGIONS_PER_IMAGE, positive_fraction=0.25,
             bbox_reg_weights=None, score_thresh=0.05, nms_thresh=0.5, detections_per_img=100,
         )  # fmt: skip
 
@@ -51,7 +54,9 @@ class BoxBranch(nn.Module):
         features = {str(index): level.float() for index, level in enumerate([*levels, levels[-1][..., ::2, ::2]])}
         images = batch["images"].permute(0, 3, 1, 2)
         sizes = [tuple(images.shape[2:])] * len(images)
-        boxes = [segment_boxes(truth["segments"]) for truth in batch["truths"]]
+        truths = padded_truths_of(batch)
+        rows = zip(truths["segments"], truths["segment_counts"], strict=True)
+        boxes = [segment_boxes(segments[:count]) for segments, count in rows]
         targets = [{"boxes": own, "labels": own.new_ones(len(own), dtype=torch.long)} for own in boxes]
         proposals, proposal_losses = self.proposals(ImageList(images, sizes), features, targets)
         _, region_losses = self.regions(features, proposals, sizes, targets)

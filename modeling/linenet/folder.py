@@ -41,5 +41,18 @@ class ModelFolder:
             model.backbone.load_imagenet(self.imagenet_file)
         return model
 
+    def skeleton(self) -> LineNet:
+        """The model without weights, on the meta device."""
+        with torch.device("meta"):
+            return LineNet(self.config)
+
+    def frozen_files(self) -> dict[str, list[Path]]:
+        """By the option that names them, the files that a resumed run reads again, since no checkpoint holds them."""
+        if not self.config.backbone.has_frozen_weights:
+            return {}
+        if self.weights_file:
+            return {"model": [self.weights_file]}
+        return {"backbone_weights": [self.imagenet_file]} if self.imagenet_file else {}
+
     def export(self, weights: Mapping[str, torch.Tensor], folder: Path) -> None:
         exported.write(folder, MODEL_TYPE, FORMAT_VERSION, asdict(self.config), weights)

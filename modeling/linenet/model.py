@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn.utils.rnn import pad_sequence
 
 from modeling.image_backbone import ImageBackbone
 from modeling.linenet.boxes import BoxBranch
 from modeling.linenet.config import LineNetConfig
 from modeling.linenet.maps import Junctions, Maps, all_pairs
-from modeling.linenet.sampler import sample_candidates
+from modeling.linenet.sampler import sample_batch
+from modeling.linenet.truths import padded_truths_of
 from modeling.linenet.verifier import Verifier
 
 Sums = dict[str, torch.Tensor]
@@ -27,10 +29,15 @@ class Prediction:
     line_logits: torch.Tensor
     offsets: torch.Tensor
 
-    def maps(self) -> list[Maps]:
+    def stacked_maps(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The three fields of `Maps`, each with a first axis of images."""
         parts = (self.junction_logits.sigmoid(), self.offsets, self.line_logits.sigmoid())
         # A NaN must reach the loss, where the step is skipped, and not an index.
-        return [Maps(*own) for own in zip(*(part.detach().nan_to_num(0) for part in parts), strict=True)]
+        junctions, offsets, lines = (part.detach().nan_to_num(0) for part in parts)
+        return junctions, offsets, lines
+
+    def maps(self) -> list[Maps]:
+        return [Maps(*of_image) for of_image in zip(*self.stacked_maps(), strict=True)]
 
 
 @dataclass
@@ -60,6 +67,10 @@ class LineNet(nn.Module):
         self.verifier = Verifier(config)
         self.boxes = BoxBranch(config) if config.box_branch else None
 
+    def blocks(self) -> list[nn.Module]:
+        """The repeated modules, which are worth compiling."""
+        return self.backbone.blocks()
+
     def forward(self, images: torch.Tensor) -> Prediction:
         levels = self.backbone(images)
         junctions, lines, offsets = (
@@ -70,10 +81,10 @@ class LineNet(nn.Module):
     def losses(self, batch: dict[str, Any], prediction: Prediction | None = None) -> Sums:
         """Each term is normalised per image, and summed over the images."""
         prediction = prediction or self(batch["images"])
-        samples = [sample_candidates(*own, self.config) for own in zip(prediction.maps(), batch["truths"], strict=True)]
-        candidates, labels = zip(*samples, strict=True)
-        logits = self.verifier(prediction.line_features, list(candidates)).split([*map(len, labels)])
-        sums = {**map_losses(prediction, batch), **verifier_losses(logits, labels)}
+        junction_maps, offsets, line_maps = prediction.stacked_maps()
+        candidates = sample_batch(junction_maps, offsets, line_maps, padded_truths_of(batch), self.config)
+        logits = self.verifier(prediction.line_features, candidates.segments).view_as(candidates.is_true)
+        sums = map_losses(prediction, batch) | candidate_losses(logits, candidates.is_true, candidates.is_real)
         return {**sums, **self.boxes(prediction.levels, batch)} if self.boxes else sums
 
     def detect(self, prediction: Prediction) -> list[Wireframe]:
@@ -103,11 +114,15 @@ def map_losses(prediction: Prediction, batch: dict[str, Any]) -> Sums:
     }
 
 
-def verifier_losses(logits: tuple[torch.Tensor, ...], labels: tuple[torch.Tensor, ...]) -> Sums:
-    means = []
-    for own, is_true in zip(logits, labels, strict=True):
-        kinds = torch.stack([is_true, ~is_true])
-        losses = binary_cross_entropy_with_logits(own, is_true.float(), reduction="none")
-        means.append((losses * kinds).sum(1) / kinds.sum(1).clamp_min(1))
-    positive, negative = torch.stack(means).sum(0)
+def candidate_losses(logits: torch.Tensor, is_true: torch.Tensor, is_real: torch.Tensor) -> Sums:
+    """From [images, slots]: each image's mean over its true candidates and over its false ones, summed over images."""
+    losses = binary_cross_entropy_with_logits(logits, is_true.float(), reduction="none")
+    kinds = torch.stack([is_true & is_real, ~is_true & is_real])
+    positive, negative = ((losses * kinds).sum(2) / kinds.sum(2).clamp_min(1)).sum(1)
     return {"lpos_loss": positive, "lneg_loss": negative}
+
+
+def verifier_losses(logits: tuple[torch.Tensor, ...], labels: tuple[torch.Tensor, ...]) -> Sums:
+    """`candidate_losses` from a tensor for each image."""
+    is_real = [torch.ones_like(of_image) for of_image in labels]
+    return candidate_losses(*(pad_sequence(list(rows), batch_first=True) for rows in (logits, labels, is_real)))

@@ -5,6 +5,7 @@ dropout: 0.2
 layout_jitter: 0.15
 sentence_dropout: 0.15
 global_batch_size: 4
+max_tokens_per_device: auto
 learning_rate: 1e-3
 lr_scheduler_type: cosine
 warmup_ratio: 0.1

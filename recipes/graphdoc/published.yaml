@@ -16,6 +16,7 @@ dropout: 0.1
 mlm_probability: 0.15
 
 global_batch_size: 120
+# Not `max_tokens_per_device: auto`, which counts regions: here it is the images that fill the memory.
 gradient_accumulation_steps: 2
 optim: adam
 learning_rate: 5e-5

@@ -10,6 +10,7 @@ image_height: 512
 flips: both
 
 global_batch_size: 6
+max_tokens_per_device: auto
 optim: adam
 amsgrad: true
 learning_rate: 4e-4

@@ -1,0 +1,1 @@
+"""What the scripts of GraphDoc and LineNet share."""
