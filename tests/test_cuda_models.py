@@ -1,0 +1,62 @@
+"""What only a GPU can show of ERNIE-SAT, GraphDoc and LineNet. Run with `make test-cuda`."""
+
+import os
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import torch
+
+from modeling.devices import on_device
+from modeling.image_backbone import BackboneConfig
+from tests.launching import ERNIE_SAT, GRAPHDOC, LINENET, RunFolder, assert_same_run, flags
+from tests.model_batches import ernie_sat, graphdoc, linenet, train_step
+
+pytestmark = pytest.mark.cuda
+CASES = {
+    "ernie_sat": ernie_sat,
+    "graphdoc": partial(graphdoc, "swin_t"),
+    "linenet": partial(linenet, BackboneConfig("resnet_tiny", 8, 2, pretrained=True)),
+}
+SCRIPTS = {
+    "ernie_sat": (ERNIE_SAT, {"text_masking": True}),
+    "graphdoc": (GRAPHDOC, {"task": "pretrain", "backbone": "swin_t", "image_size": 256, "mvm_weight": 1}),
+    "linenet": (LINENET, {"backbone_stages": 2}),
+}
+
+
+def run(name, folder, **options):
+    """In a new interpreter, since a forked one cannot use CUDA."""
+    script, settings = SCRIPTS[name]
+    steps = {"max_steps": 6, "logging_steps": 1, "precision": "bf16", "report_to": "none"}
+    command = [sys.executable, script, *flags(output_dir=folder, **steps, **settings, **options)]
+    subprocess.run(command, check=True, env={**os.environ, "DS_ACCELERATOR": "cuda"})
+    return RunFolder(folder)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_step_in_bf16_follows_the_cpu_and_never_waits(name):
+    torch.manual_seed(0)
+    case = CASES[name]()
+    model, batch = case.build_model(), case.batch([9, 30, 4, 17])
+    expected = {term: value.item() for term, value in model.losses(batch).items() if "loss" in term}
+    model, batch = model.cuda(), on_device(batch, torch.device("cuda"))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with torch.autocast("cuda", torch.bfloat16):
+            sums = train_step(model, batch)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert {term: sums[term].item() for term in expected} == pytest.approx(expected, rel=0.05)
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_compiled_blocks_follow_the_eager_ones_and_resume_exactly(name, tmp_path):
+    eager = run(name, tmp_path / "eager", torch_compile=False)
+    options = {"torch_compile": True, "deterministic": True}
+    compiled = run(name, tmp_path / "compiled", **options)
+    assert "compiling failed" not in "".join(log.read_text() for log in compiled.path.glob("logs/*"))
+    assert compiled.series("loss") == pytest.approx(eager.series("loss"), rel=0.05)
+    run(name, tmp_path / "resumed", stop_at_step=3, **options)
+    assert_same_run(run(name, tmp_path / "resumed", **options), compiled)
