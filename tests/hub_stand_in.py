@@ -1,6 +1,7 @@
 """As much of the Hugging Face Hub's HTTP interface as an upload and a data set's download need, on loopback."""
 
 import base64
+import hashlib
 import json
 import re
 import threading
@@ -115,3 +116,58 @@ class _DatasetHandler(_Handler):
         self.end_headers()
         if self.command == "GET":
             self.wfile.write(body)
+
+
+class ModelHub(ThreadingHTTPServer):
+    """Serves each folder given to `publish` as the newest commit of a model, and keeps the earlier ones."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _ModelHandler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.commits = {}
+        self.gated = set()
+        self.asked_for_weights = threading.Event()
+        self.sends_weights = threading.Event()
+        self.sends_weights.set()
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def publish(self, name, folder):
+        commits = self.commits.setdefault(name, {})
+        commit = f"{len(commits) + 1:040x}"
+        commits[commit] = {file.name: file.read_bytes() for file in folder.iterdir() if file.is_file()}
+        return commit
+
+
+class _ModelHandler(_DatasetHandler):
+    def do_GET(self):
+        hub = self.server
+        parts = self.path.partition("?")[0].removeprefix("/api/models").strip("/").split("/")
+        name = "/".join(parts[:2])
+        if name not in hub.commits:
+            self._send(b"", 404, {"X-Error-Code": "RepoNotFound"})
+            return
+        action = parts[2] if len(parts) > 2 else "revision"
+        commit = parts[3] if len(parts) > 3 and parts[3] != "main" else max(hub.commits[name])
+        files = hub.commits[name][commit]
+        if action == "revision":
+            self._send(json.dumps({"id": name, "sha": commit}).encode(), 200, {})
+        elif action == "tree":
+            listing = [
+                {"type": "file", "path": path, "size": len(files[path]), "oid": _oid(files[path])} for path in files
+            ]
+            self._send(json.dumps(listing).encode(), 200, {})
+        elif name in hub.gated:
+            self._send(b"", 403, {"X-Error-Code": "GatedRepo"})
+        elif parts[4] not in files:
+            self._send(b"", 404, {"X-Error-Code": "EntryNotFound"})
+        else:
+            if parts[4] == "model.safetensors":
+                hub.asked_for_weights.set()
+                hub.sends_weights.wait()
+            self._send(files[parts[4]], 200, {"ETag": f'"{_oid(files[parts[4]])}"', "X-Repo-Commit": commit})
+
+    do_HEAD = do_GET
+
+
+def _oid(content):
+    return hashlib.sha1(content).hexdigest()

@@ -153,7 +153,7 @@ def test_the_built_in_sample_and_the_stored_config(tmp_path):
     assert run(LLM, tmp_path / "demo", max_steps=1, **QUIET).report["train"]["rows_kept"] == 137
 
 
-@pytest.mark.parametrize("recipe", ["lora", "full", "pretrain"])
+@pytest.mark.parametrize("recipe", ["lora", "full", "pretrain", "lora_7b", "full_7b"])
 def test_recipes(recipe, model, rows, tmp_path):
     assert run(LLM, tmp_path, config=f"llm/{recipe}", model=model, train_data=rows, max_steps=1, **QUIET).series("loss")
 

@@ -97,6 +97,7 @@ def test_a_tuner_moves_its_weights_resumes_and_reloads(name, settings, trained, 
     [
         *((name, stage) for name in ("full", "rslora") for stage in (None, 2, 3)),
         *(("adalora", stage) for stage in (2, 3)),
+        *((name, 2) for name in ("pissa", "vera", "boft")),
         *((name, 3) for name in ("frozen", "dora", "pissa", "vera", "boft", "fourierft", "ia3", "miss")),
         ("lisa", None),
         ("galore", None),

@@ -41,6 +41,22 @@ ARCHITECTURES = {
     "bloom": {},  # positions by ALiBi
     "lfm2": {**_LLAMA, "layer_types": ["conv", "full_attention"]},
     "phimoe": {**_EXPERTS, "num_local_experts": 4, "sliding_window": WINDOW},  # only its mask knows of the window
+    "gpt_neox": {"intermediate_size": 48},  # its head is stored under another name
+    "deepseek_v3": {  # a dense block comes before the experts, whose router has a buffer that stays in fp32
+        "intermediate_size": 48,
+        "moe_intermediate_size": 16,
+        "num_key_value_heads": 4,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "n_group": 1,
+        "topk_group": 1,
+        "kv_lora_rank": 8,
+        "q_lora_rank": 8,
+        "qk_rope_head_dim": 4,
+        "qk_nope_head_dim": 4,
+        "v_head_dim": 8,
+    },
 }
 
 
@@ -71,6 +87,9 @@ def make_model(architecture="llama", seed=0, **changes):
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
             torch.nn.init.normal_(parameter, std=0.2)
+    for name, buffer in model.named_buffers():
+        if name.endswith("correction_bias"):
+            torch.nn.init.normal_(buffer, std=0.2)
     return model
 
 

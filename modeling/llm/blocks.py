@@ -18,6 +18,14 @@ def find_blocks(model: Any, needed_by: str = "this tuner") -> tuple[str, nn.Modu
     raise UserError(f"{needed_by} needs a list of {count} decoder blocks, and {type(model).__name__} has none")
 
 
+def per_block_settings(config: Any, blocks: int) -> dict[str, list[Any]]:
+    """The config's lists that have an entry for each block, such as `layer_types`."""
+    settings = vars(config.get_text_config()).items()
+    return {
+        name: value for name, value in settings if isinstance(value, list) and len(value) == blocks and "layer" in name
+    }
+
+
 def switch_off_dropout(model: nn.Module, spare_adapter: bool = False) -> None:
     for path, module in model.named_modules():
         if isinstance(module, nn.Dropout) and not (spare_adapter and path.endswith("_dropout.default")):

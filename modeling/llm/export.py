@@ -5,39 +5,66 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel, PeftType, get_peft_model_state_dict
+from peft import PeftType, get_peft_model_state_dict
 from safetensors.torch import save_file
-from transformers import GenerationConfig
 
 from modeling.llm.adalora import ADAPTER, rank_pattern
+from modeling.llm.adapters import merged
+from modeling.llm.deferred import CPU, Reader, defer
 from modeling.llm.forward import is_reward_model
+from modeling.llm.model_files import write_model
 from modeling.llm.source import ModelSource
 from modeling.llm.template import ChatTemplate
 
 Weights = Mapping[str, torch.Tensor]
 
 
-def save_model(trained: Any, weights: Weights, source: ModelSource, dtype: torch.dtype, folder: Path) -> None:
-    """`trained` lends its config; its own parameters may be sharded."""
+def save_model(
+    trained: Any,
+    weights: Weights,
+    source: ModelSource,
+    dtype: torch.dtype,
+    folder: Path,
+    frozen: Mapping[str, Reader] | None = None,
+) -> None:
+    """`trained` lends its config; its own parameters may be sharded. `frozen` reads what `weights` lacks.
+
+    Each weight is asked for once, when its turn comes.
+    """
     config = copy.deepcopy(trained.config)
     config._attn_implementation = None
     model = source.skeleton(dtype, config)
-    cast = {name: weights[name].to(dtype) for name, _ in model.named_parameters()}
-    model.load_state_dict({**weights, **cast}, strict=False, assign=True)
-    model.tie_weights()
-    _save(model, folder)
+    readers = dict(frozen or {})
+    for name in weights:
+        readers[name] = partial(weights.__getitem__, name)
+    for name, parameter in model.named_parameters():
+        parameter.data = parameter.data.to(dtype)
+        defer(parameter, readers[name])
+    buffers = {name: readers[name]() for name, _ in model.named_buffers() if name in readers}
+    model.load_state_dict(buffers, strict=False, assign=True)
+    write_model(model, dtype, folder)
 
 
-def save_adapter(trained: Any, weights: Weights, pissa_start: Weights, base_name: str | None, folder: Path) -> None:
+def save_adapter(
+    trained: Any,
+    weights: Weights,
+    pissa_start: Weights,
+    base_name: str | None,
+    folder: Path,
+    base_revision: str | None = None,
+) -> None:
     """`pissa_start` holds the factors that PiSSA took out of the base weights."""
+    weights = dict(weights)  # an adapter is small
     config = trained.peft_config[ADAPTER]
     if config.peft_type == PeftType.ADALORA:
         config.rank_pattern = rank_pattern(weights)
-    config, weights = copy.deepcopy(config), dict(weights)
+    config = copy.deepcopy(config)
     if pissa_start:  # BA - B0 A0 is an ordinary LoRA of twice the rank, on the untouched base model
         for name, start in pissa_start.items():
             is_a = ".lora_A." in name
@@ -48,7 +75,9 @@ def save_adapter(trained: Any, weights: Weights, pissa_start: Weights, base_name
         tensors = get_peft_model_state_dict(trained, _with_aliases(trained, weights), save_embedding_layers=False)
     if config.peft_type == PeftType.ADALORA:
         config.rank_pattern = trained.peft_config[ADAPTER].rank_pattern  # peft has just respelled its names
-    config.base_model_name_or_path, config.inference_mode = base_name, True
+    config.base_model_name_or_path = base_name
+    config.revision = base_revision
+    config.inference_mode = True
     config.save_pretrained(folder)
     unshared = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
     save_file(unshared, folder / "adapter_model.safetensors", metadata={"format": "pt"})
@@ -56,32 +85,11 @@ def save_adapter(trained: Any, weights: Weights, pissa_start: Weights, base_name
 
 def save_merged(source: ModelSource, adapter: Path, on_earlier_adapter: bool, dtype: torch.dtype, folder: Path) -> None:
     """Merges into weights read afresh, which are neither sharded nor quantized."""
-    model = source.load_base(dtype, torch.device("cpu"))
+    model = source.deferred_base(dtype) if source.can_defer else source.load_base(dtype, CPU)
     if on_earlier_adapter:
         model = merged(source.with_adapter(model))
-    model = merged(PeftModel.from_pretrained(model, adapter, torch_device="cpu")).to(dtype)
-    _save(model, folder)
-
-
-def _save(model: Any, folder: Path) -> None:
-    # transformers refuses to save settings that it has loaded, such as a top_k without sampling. Ours follow.
-    model.generation_config = GenerationConfig()
-    model.save_pretrained(folder)
-
-
-def merged(adapted: Any) -> Any:
-    """The plain model. An adapter may have trained a copy of the head or the embedding, which unties them."""
-    if is_reward_model(adapted):
-        return adapted.merge_and_unload()
-    base = adapted.get_base_model()
-    ends = [base.get_input_embeddings(), base.get_output_embeddings()]
-    if base.config.get_text_config().tie_word_embeddings and any(hasattr(end, "base_layer") for end in ends):
-        head = getattr(ends[1], "base_layer", ends[1])
-        head.weight = torch.nn.Parameter(head.weight.detach().clone(), requires_grad=False)
-    model = adapted.merge_and_unload()
-    if model.get_input_embeddings().weight is not model.get_output_embeddings().weight:
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
-    return model
+    model = merged(replace(source, adapter=adapter).with_adapter(model))
+    write_model(model, dtype, folder)
 
 
 def save_tokenizer(trained: Any, tokenizer: Any, template: ChatTemplate | None, folder: Path) -> None:

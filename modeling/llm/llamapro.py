@@ -2,11 +2,14 @@
 
 import copy
 import re
+from functools import partial
 from typing import Any
 
 import torch
 
-from modeling.llm.blocks import find_blocks
+from modeling.llm.blocks import find_blocks, per_block_settings
+from modeling.llm.cut_down import block_by_block
+from modeling.llm.deferred import CPU, DeferredParameter, defer, deferred_parameters
 from modeling.llm.probe import agree, sample_states
 from modeling.llm.source import ModelSource
 from trainyard.errors import UserError
@@ -25,23 +28,28 @@ def block_order(layers: int, new_blocks: int, groups: int) -> list[int]:
     return [block for block in range(layers) for _ in range(1 + (block in ends) * new_blocks // groups)]
 
 
-def deepen(model: Any, source: ModelSource, new_blocks: int, groups: int) -> Any:
-    """Built from a longer config, so that it is the very model that transformers loads from the export."""
+def deepen(model: Any, source: ModelSource, new_blocks: int, groups: int, device: torch.device = CPU) -> Any:
+    """Built from a longer config, so that it is the very model that transformers loads from the export.
+
+    A model with deferred parameters stays deferred, and is checked on `device`.
+    """
     prefix, blocks = find_blocks(model)
     order = block_order(len(blocks), new_blocks, groups)
     config = copy.deepcopy(source.config)
     text_config = config.get_text_config()
-    for name, value in vars(text_config).copy().items():
-        if isinstance(value, list) and len(value) == len(blocks) and "layer" in name:
-            setattr(text_config, name, [value[block] for block in order])
+    for name, value in per_block_settings(config, len(blocks)).items():
+        setattr(text_config, name, [value[block] for block in order])
     text_config.num_hidden_layers = len(order)
 
-    weights = {name: tensor for name, tensor in model.state_dict().items() if not name.startswith(f"{prefix}.")}
+    tensors = model.state_dict(keep_vars=True)
+    weights = {name: tensor for name, tensor in tensors.items() if not name.startswith(f"{prefix}.")}
     copies = [index for index in range(1, len(order)) if order[index] == order[index - 1]]
     for index, block in enumerate(order):
-        for name, tensor in blocks[block].state_dict().items():
+        for name, tensor in blocks[block].state_dict(keep_vars=True).items():
             if index in copies:
-                tensor = torch.zeros_like(tensor) if _WRITERS.search(name) else tensor.clone()
+                tensor = copy.deepcopy(tensor)
+                if _WRITERS.search(name):
+                    _set_to_zero(tensor)
             weights[f"{prefix}.{index}.{name}"] = tensor
     deeper = source.skeleton(model.dtype, config)
     refusal = UserError(f"--train_type llamapro does not fit {type(model).__name__}: its new blocks are no identities")
@@ -52,7 +60,7 @@ def deepen(model: Any, source: ModelSource, new_blocks: int, groups: int) -> Any
     deeper.tie_weights()
     if not source.gives_rewards:
         deeper.generation_config = model.generation_config
-    if model.device.type != "meta" and not agree(sample_states(deeper.to(model.device)), sample_states(model), model):
+    if not _gives_same_states(deeper, model, device):
         raise refusal
     deeper.requires_grad_(False)
     for index in copies:
@@ -60,3 +68,21 @@ def deepen(model: Any, source: ModelSource, new_blocks: int, groups: int) -> Any
     if source.gives_rewards:
         deeper.score.requires_grad_(True)
     return deeper
+
+
+def _set_to_zero(tensor: torch.Tensor) -> None:
+    if isinstance(tensor, DeferredParameter):
+        defer(tensor, partial(torch.zeros, tensor.shape, dtype=tensor.dtype))
+    else:
+        tensor.data.zero_()
+
+
+def _gives_same_states(deeper: Any, model: Any, device: torch.device) -> bool:
+    if deferred_parameters(model):
+        with block_by_block(deeper, device):
+            states = sample_states(deeper)
+        with block_by_block(model, device):
+            return agree(states, sample_states(model), model)
+    if model.device.type == "meta":  # a skeleton has no values to compare
+        return True
+    return agree(sample_states(deeper.to(model.device)), sample_states(model), model)

@@ -1,11 +1,13 @@
 """What `--model` names: a transformers model, or an adapter on one. Or nothing, for a new small model."""
 
 import copy
+import hashlib
 import json
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,17 +20,25 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
+    GenerationConfig,
     LlamaConfig,
     PreTrainedTokenizerFast,
 )
 
 from modeling.byte_tokenizer import new_byte_tokenizer
-from modeling.model_source import find_model
+from modeling.hub_kernels import forbid_unasked_kernels
+from modeling.llm import stored_weights
+from modeling.llm.adapters import accepting_stored_values, untie_head
+from modeling.llm.deferred import CPU, deferred_parameters, posing_as_loaded, settle
+from modeling.model_source import find_model, hub_revision
 from trainyard.errors import UserError
+from trainyard.fingerprints import fingerprint_files
 
 ADAPTER_CONFIG = "adapter_config.json"
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "adapter_model.*")
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")  # in order of preference
+_PLAIN_ADAPTERS = ("LORA", "ADALORA", "VERA", "BOFT", "FOURIERFT", "IA3", "MISS")
+_ADAPTER_WHEREABOUTS = ("base_model_name_or_path", "revision", "peft_version")
 
 
 @dataclass
@@ -41,30 +51,54 @@ class ModelSource:
     trust_remote_code: bool = False
     gives_rewards: bool = False
     """Whether the head is one number, as in transformers' sequence classifiers."""
+    revisions: dict[str, str] = field(default_factory=dict)
+    """By hub id, the commit that the base model or the adapter comes from."""
+    generation_config: Any = None
+    """The base model's, if it has a file for that."""
 
     @classmethod
-    def open(cls, name: str, trust_remote_code: bool = False) -> "ModelSource":
-        """Fetches and reads everything but the base weights."""
+    def open(cls, name: str, trust_remote_code: bool = False, pinned: Mapping[str, str] | None = None) -> "ModelSource":
+        """Fetches and reads everything but the base weights. `pinned` holds the revisions to take, by hub id."""
+        forbid_unasked_kernels()
         transformers.utils.logging.disable_progress_bar()
-        folder = base = find_model(name, _SMALL_FILES)
+        pinned = pinned or {}
+        folder = base = find_model(name, _SMALL_FILES, revision=pinned.get(name))
+        found = {name: hub_revision(name, folder)}
         adapter = folder if (folder / ADAPTER_CONFIG).is_file() else None
         with _explained(name):
             if adapter:
-                name = json.loads((adapter / ADAPTER_CONFIG).read_text(encoding="utf-8"))["base_model_name_or_path"]
-                base = _find_base(name, adapter)
+                settings = json.loads((adapter / ADAPTER_CONFIG).read_text(encoding="utf-8"))
+                name = settings["base_model_name_or_path"]
+                base = _find_base(name, adapter, pinned.get(name) or settings.get("revision"))
+                found[name] = hub_revision(name, base)
             if not (base / "config.json").is_file():
                 advice = f". Give {base / 'final'}" if (base / "final").is_dir() else ""
                 raise UserError(f"--model: {base} has no config.json or {ADAPTER_CONFIG}{advice}")
             config = AutoConfig.from_pretrained(base, trust_remote_code=trust_remote_code)
             tokenizer_folder = folder if (folder / "tokenizer_config.json").is_file() else base
             tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder, trust_remote_code=trust_remote_code)
+        generation_config = None
+        with suppress(
+            OSError
+        ):  # as in transformers, the model's config stands in for a file that is missing or unreadable
+            generation_config = GenerationConfig.from_pretrained(base)
         if tokenizer.eos_token is None or not tokenizer("a", add_special_tokens=False).input_ids:
             raise UserError(f"--model: {tokenizer_folder} has no tokenizer, or one without an end token")
-        return cls(config, tokenizer, name, adapter, trust_remote_code)
+        revisions = {hub_id: revision for hub_id, revision in found.items() if revision}
+        return cls(
+            config,
+            tokenizer,
+            name,
+            adapter,
+            trust_remote_code,
+            revisions=revisions,
+            generation_config=generation_config,
+        )
 
     @classmethod
     def new(cls, hidden_size: int, layers: int, heads: int) -> "ModelSource":
         """A Llama that reads text as bytes."""
+        forbid_unasked_kernels()
         transformers.utils.logging.disable_progress_bar()
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=new_byte_tokenizer(["<|end|>"]), eos_token="<|end|>")
         config = LlamaConfig(
@@ -95,9 +129,42 @@ class ModelSource:
     @property
     def signature(self) -> list[Any]:
         """Changes when the stored weights do."""
-        folders = [*([self.fetch_weights()] if self.base_name else []), *([self.adapter] if self.adapter else [])]
-        files = sorted(file for folder in folders for file in folder.glob("*model*") if file.is_file())
-        return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+        return [self.fingerprint] if self.base_name else []
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the content of the base weights, their config and the adapter, wherever these lie. It reads every byte."""
+        folder = self.fetch_weights()
+        pattern = next(pattern for pattern in _WEIGHT_FILES if any(folder.glob(pattern)))
+        files = [folder / "config.json", *folder.glob(pattern)]
+        if self.adapter:
+            files += self.adapter.glob("adapter_model.*")
+        with _explained(self.base_name):
+            content = _fingerprint_once(
+                frozenset((file, file.stat().st_size, file.stat().st_ctime_ns) for file in files)
+            )
+        settings = {key: value for key, value in self.adapter_settings.items() if key not in _ADAPTER_WHEREABOUTS}
+        return hashlib.sha256(json.dumps([content, settings], sort_keys=True).encode()).hexdigest()[:32]
+
+    @property
+    def base_revision(self) -> str | None:
+        return self.revisions.get(self.base_name or "")
+
+    @property
+    def can_defer(self) -> bool:
+        """Whether `deferred_base` and `with_adapter` give what loading the whole model would."""
+        is_stored_unusually = any(
+            getattr(self.config, key, None) for key in ("quantization_config", "transformers_weights", "extra_files")
+        )
+        if self.base_name is None or is_stored_unusually:
+            return False
+        if self.adapter is None:
+            return True
+        settings = self.adapter_settings
+        # Other starts, such as OLoRA, rewrite the base weights each time that the adapter is loaded.
+        has_plain_start = settings.get("init_lora_weights", True) in (True, False, "gaussian")
+        copies_base = settings.get("trainable_token_indices") or settings.get("layer_replication")
+        return settings.get("peft_type") in _PLAIN_ADAPTERS and has_plain_start and not copies_base
 
     def setting(self, name: str) -> Any:
         """Of the text model, where the config has several parts."""
@@ -110,7 +177,8 @@ class ModelSource:
     def fetch_weights(self) -> Path:
         assert self.base_name is not None
         for pattern in _WEIGHT_FILES:
-            if any((folder := find_model(self.base_name, [pattern])).glob(pattern)):
+            folder = find_model(self.base_name, [pattern], revision=self.base_revision)
+            if any(folder.glob(pattern)):
                 return folder
         raise UserError(f"--model: {self.base_name} has no weights ({' or '.join(_WEIGHT_FILES)})")
 
@@ -119,6 +187,26 @@ class ModelSource:
         with _explained(self.base_name), _parameters_on_meta():
             model = self._from_config(config or self.config, dtype)
         model.tie_weights()
+        if self.generation_config and not self.gives_rewards:
+            model.generation_config = copy.deepcopy(self.generation_config)
+        return model
+
+    def deferred_base(self, dtype: torch.dtype) -> Any:
+        """What `load_base` gives, but each parameter stays in its file until it is read."""
+        assert self.base_name is not None
+        model = self.skeleton(dtype).eval()
+        with _explained(self.base_name):
+            stored = stored_weights.StoredWeights(self.fetch_weights(), model)
+            if stored_weights.has_head_of_its_own(model, stored):
+                untie_head(model)
+            missing = stored_weights.attach(model, stored)
+        if not self.gives_rewards:  # a reward model has no use for a language model's head
+            stored_weights.warn_of_unused(model, stored, self.base_name)
+        if "score.weight" in missing:
+            settle(model.score.weight, torch.zeros(model.score.weight.shape, dtype=dtype))
+        self._refuse_missing(missing)
+        if any(parameter.is_meta for parameter in set(model.parameters()) - set(deferred_parameters(model))):
+            return self.load_base(dtype, CPU)  # the architecture lets a weight be missing, and initializes it
         return model
 
     def load_base(self, dtype: torch.dtype, device: torch.device, quantization: Any = None) -> Any:
@@ -136,9 +224,17 @@ class ModelSource:
             )
         if "score.weight" in report["missing_keys"]:
             self._with_blank_score(model)
-        if missing := sorted(set(report["missing_keys"]) - {"score.weight"}):  # transformers would fill them at random
-            raise UserError(f"--model: {self.base_name} lacks {len(missing)} weight(s), such as {missing[0]}")
+        self._refuse_missing(report["missing_keys"])
+        head = model.get_output_embeddings()
+        if self.setting("tie_word_embeddings") and head and head.weight is not model.get_input_embeddings().weight:
+            untie_head(model)  # transformers keeps two matrices that differ, but leaves the config saying otherwise
         return model
+
+    def _refuse_missing(self, names: Iterable[str]) -> None:
+        """transformers would fill them at random."""
+        missing = sorted(set(names) - {"score.weight"})
+        if missing:
+            raise UserError(f"--model: {self.base_name} lacks {len(missing)} weight(s), such as {missing[0]}")
 
     def _with_blank_score(self, model: Any) -> Any:
         """A new reward head prefers nothing."""
@@ -146,11 +242,16 @@ class ModelSource:
             nn.init.zeros_(model.score.weight)
         return model
 
-    def with_adapter(self, base: Any, trainable: bool = False) -> Any:
-        """`base` under the adapter that `--model` names, if it names one."""
+    def with_adapter(self, base: Any, trainable: bool = False, device: torch.device = CPU) -> Any:
+        """`base` under the adapter that `--model` names, if any. For a deferred base, peft works on `device`."""
         if self.adapter is None:
             return base
-        with _explained(str(self.adapter)), warnings.catch_warnings():
+        with (
+            _explained(str(self.adapter)),
+            warnings.catch_warnings(),
+            posing_as_loaded(base, device),
+            accepting_stored_values(base),
+        ):
             if base.device.type == "meta":  # a skeleton takes no values, and needs none
                 warnings.simplefilter("ignore")
             config = PeftConfig.from_pretrained(self.adapter)
@@ -170,14 +271,20 @@ class ModelSource:
         )
 
 
-def _find_base(name: str | None, adapter: Path) -> Path:
+def _find_base(name: str | None, adapter: Path, revision: str | None) -> Path:
     try:
-        return find_model(name or "(none)", _SMALL_FILES)
-    except UserError:
+        return find_model(name or "(none)", _SMALL_FILES, "its base", revision)
+    except UserError as error:
         raise UserError(
-            f"--model: {adapter} is an adapter on {name}, which cannot be found. "
-            f"Mend base_model_name_or_path in its {ADAPTER_CONFIG}"
+            f"--model: {adapter} is an adapter on {name}, which cannot be found ({error}). "
+            f"If it has moved, mend base_model_name_or_path in the adapter's {ADAPTER_CONFIG}"
         ) from None
+
+
+@cache
+def _fingerprint_once(files: frozenset[tuple[Path, int, int]]) -> str:
+    """Each path comes with its size and the time of its last change, so a file is read again only if it was touched."""
+    return fingerprint_files(path for path, _, _ in files)
 
 
 @contextmanager

@@ -3,7 +3,7 @@ stage: pt
 train_type: full
 max_length: 2048
 global_batch_tokens: 262144
-max_tokens_per_device: 8192
+max_tokens_per_device: auto
 learning_rate: 1.0e-4
 warmup_ratio: 0.02
 weight_decay: 0.1

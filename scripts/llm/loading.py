@@ -11,12 +11,16 @@ from typing import Any
 import torch
 import yaml
 
-from modeling.llm.export import merged
+from modeling.chunked_head import LogitShape
+from modeling.llm.adapters import merged, untie_head
+from modeling.llm.cut_down import cut_down
+from modeling.llm.deferred import CPU
 from modeling.llm.forward import Forward
 from modeling.llm.probe import choose_forward
 from modeling.llm.source import ModelSource
 from modeling.packed_attention import PACKED
-from scripts.llm.tuners import quantization
+from scripts.llm.run_models import models_of, open_pinned
+from scripts.llm.tuners import quantization, shrink_as_if_quantized
 from training.options import DTYPES
 from training.run import Run
 from trainyard import run_folder
@@ -27,24 +31,23 @@ logger = logging.getLogger(__name__)
 
 
 def open_source(run: Run[Any], gives_rewards: bool = False) -> ModelSource:
-    """Of the model that is trained."""
+    """The model that is trained."""
     options = run.options
     if options.model:
         source = open_named(run, "model", may_give_rewards=gives_rewards)
-        source = replace(source, base_name=None, adapter=None) if options.from_scratch else source
+        if options.from_scratch:
+            source = replace(source, base_name=None, adapter=None, generation_config=None)
+            models_of(run).sources["model"] = source
     else:
         source = ModelSource.new(options.hidden_size, options.num_hidden_layers, options.num_attention_heads)
     return source.as_reward_model() if gives_rewards else source
 
 
 def open_named(run: Run[Any], option: str, may_give_rewards: bool = False) -> ModelSource:
-    name, trusted = getattr(run.options, option), run.options.trust_remote_code
-    try:
-        source = run.fetch(lambda: ModelSource.open(name, trusted))
-    except UserError as error:
-        raise UserError(str(error).replace("--model", f"--{option}", 1)) from None
+    source = open_pinned(run, option)
     if source.holds_reward_head and not may_give_rewards:
-        raise UserError(f"--{option} {name} is a reward model, not a language model")
+        raise UserError(f"--{option} {getattr(run.options, option)} is a reward model, not a language model")
+    models_of(run).sources[option] = source
     return source
 
 
@@ -55,6 +58,7 @@ def open_reference(run: Run[Any], policy: ModelSource) -> ModelSource | None:
         options.ref_model = _reference_of_training(Path(options.model))
         logger.info("The reference is %s; --ref_model names another", options.ref_model or "--model itself")
     if not options.ref_model:
+        models_of(run).start_is_reference = True
         return None
     reference = open_named(run, "ref_model")
     if reference.tokenizer.get_vocab() != policy.tokenizer.get_vocab():
@@ -71,23 +75,25 @@ def _reference_of_training(model: Path) -> str | None:
 
 
 def load(
-    run: Run[Any], source: ModelSource, dtype: torch.dtype, sharded: bool, quantized: bool
+    run: Run[Any], source: ModelSource, dtype: torch.dtype, sharded: bool, quantized: bool, dealt_out: bool = False
 ) -> tuple[Any, Forward, str, str]:
     """The base model, how to run it and with which attention, and the attention for cached decoding.
 
-    If it is to be `sharded`, only rank 0 reads the weights, on the CPU. The engine deals them out.
+    A model that is `sharded` by ZeRO-3, or just `dealt_out` by the engine, has values on rank 0 only.
     """
+    if models_of(run).loading == "skeleton":
+        return source.skeleton(dtype), Forward(logit_shape=LogitShape()), "eager", "eager"
+    on_main_only = sharded or dealt_out
     if source.base_name:
-        run.on_main(source.fetch_weights)
+        (run.prepare if on_main_only else run.fetch)(source.fetch_weights)
     with run.watchdog.paused():
         torch.manual_seed(run.options.seed)
-        if sharded and not run.world.is_main:
-            model = source.skeleton(dtype)
+        if on_main_only:
+            model = _load_on_main(run, source, dtype)
         else:
-            device = torch.device("cpu") if sharded or source.base_name is None else run.world.device
+            device = run.world.device if source.base_name else CPU
             model = source.load_base(dtype, device, quantization(run.options) if quantized else None)
-        forward, attention = run.world.on_main(lambda: choose_forward(model, run.options.attn_impl))
-        with_masks = run.world.on_main(lambda: model.config._attn_implementation) if attention == PACKED else attention
+        forward, attention, with_masks = run.world.on_main(lambda: _probe(run, model, on_main_only))
     if sharded and forward.most_padding == 0:
         raise UserError("this model can be neither packed nor padded, which rules out ZeRO-3. Use zero2")
     if sharded:
@@ -95,19 +101,57 @@ def load(
     return model, forward, attention, with_masks
 
 
+def _load_on_main(run: Run[Any], source: ModelSource, dtype: torch.dtype) -> Any:
+    """The other ranks get a skeleton."""
+    if not run.world.is_main:
+        model = source.skeleton(dtype)
+    elif source.can_defer and models_of(run).loading == "deferred":
+        model = source.deferred_base(dtype)
+    else:
+        model = source.load_base(dtype, CPU)
+    is_tied = run.world.on_main(lambda: _is_tied(model))
+    if _is_tied(model) and not is_tied:  # only the stored weights show this
+        untie_head(model)
+    return model
+
+
+def _is_tied(model: Any) -> bool:
+    return bool(getattr(model.config.get_text_config(), "tie_word_embeddings", False))
+
+
+def _probe(run: Run[Any], model: Any, is_off_device: bool) -> tuple[Forward, str, str]:
+    probed = cut_down(model, run.world.device) if is_off_device else model
+    forward, attention = choose_forward(probed, run.options.attn_impl)
+    with_masks = probed.config._attn_implementation if attention == PACKED else attention
+    return forward, attention, with_masks
+
+
+def take_buffers_from_main(run: Run[Any], model: Any) -> None:
+    """ZeRO-1 and 2 send only parameters to the other ranks, whose skeletons lack a router's stored bias, say."""
+    buffers = run.on_main(lambda: dict(model.named_buffers(remove_duplicate=False)))
+    for name, buffer in buffers.items():
+        owner, _, attribute = name.rpartition(".")
+        model.get_submodule(owner)._buffers[attribute] = buffer
+
+
 def load_frozen(run: Run[Any], source: ModelSource, sharded: bool) -> tuple[Any, Forward]:
     """A reward model, or a reference, which is quantized like the policy so that the two start alike."""
-    model, forward, attention, _ = load(run, source, DTYPES[run.options.precision], sharded, not source.gives_rewards)
+    quantized = not source.gives_rewards
+    model, forward, attention, _ = load(run, source, DTYPES[run.options.precision], sharded, quantized)
     model.set_attn_implementation(attention)
     with quiet_peft():
-        return source.with_adapter(model).requires_grad_(False), forward
+        model = source.with_adapter(model, device=run.world.device).requires_grad_(False)
+    if quantized and models_of(run).loading == "skeleton":
+        shrink_as_if_quantized(model, run.options)
+    return model, forward
 
 
-def with_adapter_merged(model: Any, source: ModelSource) -> Any:
+def with_adapter_merged(model: Any, source: ModelSource, device: torch.device = CPU) -> Any:
+    """`device` does the arithmetic for a model with deferred parameters."""
     if source.adapter is None:
         return model
     with quiet_peft():
-        return merged(source.with_adapter(model))
+        return merged(source.with_adapter(model, device=device), device)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """The language model of one run: checked, then loaded and tuned on each rank, and exported at the end."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,19 +13,22 @@ from modeling.decoder_flops import DecoderFlops
 from modeling.llm import export
 from modeling.llm.adalora import Pruner, orthogonality_loss
 from modeling.llm.blocks import find_blocks, switch_off_dropout
+from modeling.llm.deferred import Reader, deferred_parameters, reader_of, settle
 from modeling.llm.forward import Forward, plain_head, without_peft
 from modeling.llm.source import ModelSource
 from modeling.llm.template import ChatTemplate
 from scripts.llm import tuners
 from scripts.llm.data import TextData
-from scripts.llm.loading import load, quiet_peft, with_adapter_merged
+from scripts.llm.loading import load, quiet_peft, take_buffers_from_main, with_adapter_merged
 from scripts.llm.options import ADAPTERS, LanguageModelOptions
+from scripts.llm.run_models import fetch_all_weights, frozen_fingerprints, models_of
 from training.options import DTYPES
 from training.run import Run
 from training.task import Batch, Sums, Task, Weights
 from trainyard.errors import UserError
 
 logger = logging.getLogger(__name__)
+_ANY_LENGTH = 10**9  # steps, for a tuner that is put on a skeleton before the length of the run is known
 
 
 class TunedModel:
@@ -35,7 +38,11 @@ class TunedModel:
         options: LanguageModelOptions = run.options
         self._run, self._options, self._source = run, options, source
         self._stage = run.deepspeed.stage if run.deepspeed else None
-        self._without_dropout, self.is_sharded = without_dropout, self._stage == 3
+        self._without_dropout = without_dropout
+        self.is_sharded = self._stage == 3
+        self._models = models_of(run)
+        self._readers: dict[str, Reader] = {}  # of the parameters that rank 0 holds no values for, or that stay frozen
+        self._fingerprints: dict[str, str] = {}
         self.cached_attention = "sdpa"
         self._pissa_start: Weights = {}
         self._model: Any = None
@@ -84,19 +91,29 @@ class TunedModel:
                 if self._stage and name.endswith(".experts") and isinstance(module, nn.ModuleList):
                     raise UserError("this model calls its experts one by one, which hangs ZeRO. Drop --deepspeed")
             if not self._continues_adapter:
-                tuners.apply_tuner(skeleton, source, options, total_steps=10**9)
+                tuners.apply_tuner(skeleton, source, options, total_steps=_ANY_LENGTH)
 
     def build(self) -> nn.Module:
         run, options = self._run, self._options
         dtype = DTYPES["fp32" if options.train_type == "full" else options.precision or "fp32"]
+        # bitsandbytes and its like quantize as they load onto a device, so each rank does that for itself.
+        is_quantized = options.quant_bits or getattr(self._source.config, "quantization_config", None)
+        dealt_out = self._models.loading == "deferred" and bool(self._stage) and not is_quantized
         model, self.forward, attention, self.cached_attention = load(
-            run, self._source, dtype, self.is_sharded, quantized=True
+            run, self._source, dtype, self.is_sharded, quantized=True, dealt_out=dealt_out
         )
         self.forward.with_router_loss = "router_loss" in self._side_weights
+        if self._models.loading == "skeleton":
+            with quiet_peft():
+                model = self._tune(model, _ANY_LENGTH)
+            tuners.shrink_as_if_quantized(model, options)
+            return model
         with run.watchdog.paused(), quiet_peft():
             torch.manual_seed(options.seed)  # the same start, whatever loading and probing drew
-            model = self._model = self._tune(model)
+            model = self._model = self._tune(model, run.total_steps)
             run.world.on_main(lambda: None)  # wait for the slowest, without a timeout
+        if dealt_out and not self.is_sharded:
+            take_buffers_from_main(run, model)
         if self._without_dropout:
             switch_off_dropout(model, spare_adapter=not self._continues_adapter)
         (base := without_peft(model)).set_attn_implementation(attention)
@@ -106,33 +123,54 @@ class TunedModel:
             if not base.supports_gradient_checkpointing:
                 raise UserError(f"{type(base).__name__} does not support --gradient_checkpointing")
             base.gradient_checkpointing_enable({"use_reentrant": False})
-        if options.use_liger_kernel:
-            from liger_kernel.transformers import _apply_liger_kernel_to_instance
-
-            _apply_liger_kernel_to_instance(base, cross_entropy=False, fused_linear_cross_entropy=False)
+        if options.use_liger_kernel and self._models.loading == "whole":  # otherwise `_build_all` is not done loading
+            tuners.apply_liger(base)
         self.forward.compiled = run.compiles
         self._flops = _count_flops(base)
         return model
 
+    def _build_all(self, build_model: Callable[[], nn.Module]) -> nn.Module:
+        """Runs the script's `build_model`, which may attach other models, and notes how to read their weights."""
+        with self._models.loaded_as("deferred"):
+            model = build_model()
+        if self._options.use_liger_kernel:
+            tuners.apply_liger(without_peft(self._model))
+        deferred = set(deferred_parameters(model))
+        for name, parameter in model.named_parameters():
+            is_exported_frozen = not (self.is_adapter or parameter.requires_grad or name.startswith("companions."))
+            if parameter in deferred or (is_exported_frozen and self._run.world.is_main):
+                self._readers[name] = reader_of(parameter)
+        for parameter in deferred:
+            settle(parameter, parameter.data)
+        return model
+
+    def _skeleton(self, build_model: Callable[[], nn.Module]) -> nn.Module:
+        with self._models.loaded_as("skeleton"):
+            return build_model().to("meta")
+
     def flops(self, batch: Batch) -> float:
         return self._flops(batch) if self._flops else 0.0
 
-    def _tune(self, model: Any) -> Any:
+    def _tune(self, model: Any, total_steps: int) -> Any:
         options, source = self._options, self._source
+        device = self._run.world.device
         if self._continues_adapter or options.eval_only:
-            model = source.with_adapter(model, trainable=True)
+            model = source.with_adapter(model, trainable=True, device=device)
             if not source.adapter and (options.quant_bits or self.is_adapter):
                 # An engine wants something to optimise, but no gradient buffers for a model that is only evaluated.
                 model.requires_grad_(False)
                 min(model.parameters(), key=torch.numel).requires_grad_(True)
         else:
-            model = tuners.apply_tuner(with_adapter_merged(model, source), source, options, self._run.total_steps)
+            model = with_adapter_merged(model, source, device)
+            model = tuners.apply_tuner(model, source, options, total_steps, device)
         trainable = {name: value for name, value in model.named_parameters() if value.requires_grad}
         for parameter in trainable.values():
             parameter.data = parameter.data.float()
         if options.init_weights.startswith("pissa") and self._run.world.is_main and not self._continues_adapter:
-            factors = [name for name in trainable if ".lora_A." in name or ".lora_B." in name]
-            self._pissa_start = {name: trainable[name].detach().to("cpu", copy=True) for name in factors}
+            factors = {name: value for name, value in trainable.items() if ".lora_A." in name or ".lora_B." in name}
+            self._pissa_start = {
+                name: value.data.to("cpu", copy=True) for name, value in factors.items() if not value.is_meta
+            }
         if options.train_type == "adalora" and not options.eval_only:
             self.update_rule.prune = Pruner(model)
         return model
@@ -154,6 +192,11 @@ class TunedModel:
     def has_side_losses(self) -> bool:
         return bool(self._side_weights)
 
+    @property
+    def _has_frozen_parts(self) -> bool:
+        options = self._options
+        return options.train_type != "full" or bool(options.freeze_parameters or options.freeze_parameters_ratio)
+
     def task(self, data: TextData, loss_weights: Mapping[str, float], **script_parts: Any) -> Task:
         options, gives_rewards = self._options, self._source.gives_rewards
         loader = "peft.AutoPeftModel" if self.is_adapter and not options.merge_lora else "transformers.AutoModel"
@@ -161,37 +204,49 @@ class TunedModel:
         arguments = ""
         if gives_rewards and loader.startswith("peft"):  # an adapter's config has no place for these
             arguments = f", num_labels=1, pad_token_id={self._source.setting('pad_token_id')}"
+        build_model = script_parts.pop("build_model", self.build)
+        fetch_all_weights(self._run)
+        if not (options.prepare_only or options.eval_only):
+            self._fingerprints = frozen_fingerprints(self._run, self._has_frozen_parts)
         return Task(
             train=data.train,
             eval=data.eval,
             data_report=data.report,
-            build_model=script_parts.pop("build_model", self.build),
+            build_model=partial(self._build_all, build_model),
+            skeleton=partial(self._skeleton, build_model),
+            stored_weight=lambda name: self._readers[name](),
+            frozen_models=self._fingerprints,
             blocks=_blocks,
             flops=script_parts.pop("flops", self.flops),
             export=partial(self._export, template=data.template),
             loss_weights={**loss_weights, **self._side_weights},
             description=f"A {kind} model. Open it with `{loader}For{head}.from_pretrained(path{arguments})`.",
             update_rule=self.update_rule,
-            exports_frozen=options.train_type == "llamapro"
-            or bool(options.freeze_parameters or options.freeze_parameters_ratio),
+            exports_frozen=False,
+            exports_lazily=True,
             export_settings={"merge_lora": options.merge_lora, "export_dtype": options.export_dtype},
             **script_parts,
         )
 
-    def _export(self, weights: Weights, folder: Path, template: ChatTemplate | None) -> None:
+    def _export(self, weights: Mapping[str, torch.Tensor], folder: Path, template: ChatTemplate | None) -> None:
         options, source, model = self._options, self._source, self._model
         dtype = DTYPES[options.export_dtype or options.precision or "fp32"]
         with quiet_peft():
             if not self.is_adapter:
-                export.save_model(model, weights, source, dtype, folder)
+                export.save_model(model, weights, source, dtype, folder, frozen=self._readers)
             else:
                 adapter = folder / "adapter" if options.merge_lora else folder
-                export.save_adapter(model, weights, self._pissa_start, source.base_name, adapter)
+                export.save_adapter(model, weights, self._pissa_start, source.base_name, adapter, source.base_revision)
                 if options.merge_lora:
-                    export.save_merged(
-                        source, adapter, not self._continues_adapter and bool(source.adapter), dtype, folder
-                    )
+                    on_earlier_adapter = bool(source.adapter) and not self._continues_adapter
+                    export.save_merged(source, adapter, on_earlier_adapter, dtype, folder)
             export.save_tokenizer(model, source.tokenizer, template, folder)
+        has_read_base_again = options.merge_lora if self.is_adapter else self._has_frozen_parts and self._stage
+        if has_read_base_again and "model" in self._fingerprints and source.fingerprint != self._fingerprints["model"]:
+            raise UserError(
+                f"--model {options.model} has changed since the run started, and the export needs its frozen weights. "
+                "Put the earlier files back, and run the same command again"
+            )
 
 
 def _blocks(model: Any) -> nn.ModuleList:

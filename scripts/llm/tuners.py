@@ -1,7 +1,9 @@
 """What each `--train_type` and its switches do to a model and to its optimizer."""
 
 import importlib.util
+import logging
 import re
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,7 +13,9 @@ from peft.tuners.lora import ParamWrapper
 from transformers import BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
+from modeling.llm.adapters import with_base_values
 from modeling.llm.blocks import find_blocks, freeze
+from modeling.llm.deferred import CPU, posing_as_loaded
 from modeling.llm.forward import is_reward_model
 from modeling.llm.galore import GaLore, projected_weights
 from modeling.llm.lisa import Lisa
@@ -22,6 +26,7 @@ from training.options import DTYPES
 from training.task import UpdateRule
 from trainyard.errors import UserError
 
+logger = logging.getLogger(__name__)
 _FLASH_PACKAGES = {"flash_attention_2": "flash_attn", "flash_attention_3": "flash_attn_interface"}
 _MLP_OUTPUTS = r".*(down_proj|dense_4h_to_h|fc2|fc_out|mlp\.c_proj)"
 
@@ -65,11 +70,27 @@ def quantization(options: LanguageModelOptions) -> Any:
     )
 
 
-def apply_tuner(model: Any, source: ModelSource, options: LanguageModelOptions, total_steps: int) -> Any:
-    """Also works on a skeleton, which is how the options are checked before weights load."""
+def shrink_as_if_quantized(skeleton: Any, options: LanguageModelOptions) -> None:
+    """Gives the frozen linear layers of a skeleton the size that bitsandbytes would, for estimates of memory."""
+    if not options.quant_bits:
+        return
+    head = skeleton.get_output_embeddings()
+    for module in skeleton.modules():
+        if isinstance(module, torch.nn.Linear | Conv1D) and module is not head and not module.weight.requires_grad:
+            packed = torch.empty(module.weight.numel() * options.quant_bits // 8, dtype=torch.uint8, device="meta")
+            module.weight = torch.nn.Parameter(packed, requires_grad=False)
+
+
+def apply_tuner(
+    model: Any, source: ModelSource, options: LanguageModelOptions, total_steps: int, device: torch.device = CPU
+) -> Any:
+    """Also works on a skeleton, which is how the options are checked before weights load.
+
+    `device` does the arithmetic for a model with deferred parameters, such as PiSSA's decompositions.
+    """
     if options.train_type == "llamapro":
         new_blocks = options.llamapro_num_new_blocks
-        return deepen(model, source, new_blocks, options.llamapro_num_groups or new_blocks)
+        return deepen(model, source, new_blocks, options.llamapro_num_groups or new_blocks, device)
     if options.train_type == "full":
         model.requires_grad_(True)
         freeze(model, options.freeze_parameters, options.freeze_parameters_ratio, options.trainable_parameters)
@@ -79,16 +100,33 @@ def apply_tuner(model: Any, source: ModelSource, options: LanguageModelOptions, 
             raise UserError(f"--lisa_activated_layers is more than the model's {count} blocks")
         return model
     _check_names(model, options)
+    is_pissa = options.init_weights.startswith("pissa")
     try:
-        model = peft.get_peft_model(model, _adapter_config(model, options, total_steps))
-        if options.init_weights.startswith("pissa") and any(isinstance(part, ParamWrapper) for part in model.modules()):
+        with (
+            posing_as_loaded(model, device),
+            with_base_values(device) if is_pissa or options.use_dora else nullcontext(),
+        ):
+            model = peft.get_peft_model(model, _adapter_config(model, options, total_steps))
+        if is_pissa and any(isinstance(part, ParamWrapper) for part in model.modules()):
             raise ValueError("PiSSA cannot split the weights of experts (ParamWrapper)")
     except (ValueError, TypeError, re.error) as error:
-        advice = ". Spare the experts with --target_modules q_proj k_proj v_proj o_proj" * (
-            "ParamWrapper" in str(error)
-        )
+        advice = ""
+        if "ParamWrapper" in str(error):
+            advice = ". Spare the experts with --target_modules q_proj k_proj v_proj o_proj"
         raise UserError(f"--train_type {options.train_type}: {' '.join(str(error).split())[:400]}{advice}") from None
     return model
+
+
+def apply_liger(base: Any) -> None:
+    """Liger also replaces classes in transformers, so a model that is built after this can run on a GPU only."""
+    from liger_kernel.transformers import _apply_liger_kernel_to_instance
+    from liger_kernel.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN
+
+    model_type = base.config.model_type
+    if model_type in MODEL_TYPE_TO_APPLY_LIGER_FN:
+        _apply_liger_kernel_to_instance(base, cross_entropy=False, fused_linear_cross_entropy=False)
+    else:
+        logger.warning("--use_liger_kernel does nothing: Liger has no kernels for the model type %s", model_type)
 
 
 def update_rule(options: LanguageModelOptions) -> UpdateRule:
