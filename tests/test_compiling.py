@@ -8,17 +8,33 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from modeling import packed_attention
 from tests import faults
 from tests.launching import COSYVOICE, GOLDEN, LLM, PREFERENCE, ROWS, assert_layout, assert_same_run, run
 from tests.tiny_llms import save_model, uneven_chats, write_rows
-from training import compiling, train
+from training import compiling
 
 SPEECH = {"model": GOLDEN / "model", "train_data": ROWS, "eval_data": ROWS, "learning_rate": 1e-3}
 SHORT = {"max_steps": 6, "global_batch_size": 4, "logging_steps": 1, "eval_steps": 3, "report_to": "none"}
 
 
+def plain_varlen(query, key, value, bounds, _bounds, _longest, _also_longest, *, scale, **_settings):
+    row = (torch.arange(query.shape[0])[:, None] >= bounds).sum(1)
+    heads_first = (tensor.transpose(0, 1) for tensor in (query, key, value))
+    visible = (row[:, None] == row).tril()
+    attended = torch.nn.functional.scaled_dot_product_attention(*heads_first, visible, scale=scale, enable_gqa=True)
+    return attended.transpose(0, 1)
+
+
+def take_the_gpus_attention(rank):
+    """One call for all rows, with a stand-in for the kernel. A block must then be a single graph."""
+    packed_attention.varlen_attn = plain_varlen
+    packed_attention._has_flash_kernel = lambda *_: True
+
+
 def note_graphs(note, rank):
     """Notes the step in which each graph is traced, and its linear layers. Generating C++ would take minutes."""
+    take_the_gpus_attention(rank)
     step = [0]
     faults._before_step(lambda number, _engine: step.__setitem__(0, number))
 
@@ -28,7 +44,7 @@ def note_graphs(note, rank):
             file.write(json.dumps({"step": step[0], "products": products}) + "\n")
         return graph
 
-    torch.compile = partial(torch.compile, backend=backend)
+    torch.compile = partial(torch.compile, backend=backend, fullgraph=True)
 
 
 def graphs_in(note):
@@ -69,6 +85,7 @@ def test_a_run_compiles_before_its_first_step_and_trains_alike(
 
 def note_weights_left_gathered(note, rank):
     """Counts the blocks' matrices whose gathered memory is still held when the backward pass begins."""
+    take_the_gpus_attention(rank)
     torch.compile = partial(torch.compile, backend="aot_eager")  # it decides what the backward pass keeps
     gathered = []
 
@@ -106,14 +123,14 @@ def test_compiled_blocks_let_go_of_their_weights_under_zero3(zero3_without_reuse
 
 def as_if_it_repaid(note, rank):
     note_graphs(note, rank)
-    train.repays_compiling = lambda *_: True
+    compiling.repays_compiling = lambda *_: True
 
 
 def test_a_resumed_run_decides_as_it_did_and_ends_bit_identical(tmp_path):
-    settings = {**SHORT, **SPEECH, "precision": "bf16", "attention_dropout": 0.1}
+    settings = {**SHORT, **SPEECH, "precision": "bf16"}
     unbroken = run(COSYVOICE, tmp_path / "unbroken", before=partial(as_if_it_repaid, tmp_path / "first"), **settings)
-    # On a CPU, attention cuts the layer's graph in two: one product comes before it, and three after it.
-    assert {graph["products"] for graph in graphs_in(tmp_path / "first")} == {0, 1, 3}
+    # The softmax has no product, and a layer has four instead of seven.
+    assert {graph["products"] for graph in graphs_in(tmp_path / "first")} == {0, 4}
 
     folder = tmp_path / "resumed"
     run(COSYVOICE, folder, stop_at_step=2, before=partial(as_if_it_repaid, tmp_path / "second"), **settings)
@@ -135,6 +152,7 @@ def test_without_a_compiler_the_run_says_so_and_goes_on(tmp_path):
 
 
 def lose_the_compiler(rank):
+    take_the_gpus_attention(rank)
     torch._inductor.config.cpp.cxx = (None, "no-such-compiler")
 
 

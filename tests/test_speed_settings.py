@@ -1,10 +1,19 @@
 """What is only there for speed must not change a result."""
 
 import multiprocessing
+from functools import partial
 
 import pytest
 import torch
+from transformers.models.qwen2.modeling_qwen2 import Qwen2DecoderLayer
 
+from modeling.chunked_head import Softmax, padded_head
+from modeling.chunked_log_probs import linear_log_probs
+from modeling.chunked_loss import linear_cross_entropy
+from modeling.cosyvoice.folder import ModelFolder
+from modeling.packed_attention import Packing
+from tests import faults
+from tests.launching import GOLDEN, TOY, run
 from training import cpu_tuning
 
 
@@ -34,3 +43,50 @@ def test_onednn_products_equal_torchs():
     assert was_used
     for actual, expected in zip(ours, plain, strict=True):
         assert actual == pytest.approx(expected, rel=1e-4, abs=1e-3)
+
+
+@pytest.mark.parametrize("with_log_probs", [False, True])
+def test_a_head_padded_for_tensor_cores_follows_the_plain_formula(with_log_probs):
+    torch.manual_seed(0)
+    hidden = torch.randn(30, 16, requires_grad=True)
+    head = torch.nn.Linear(16, 13)
+    targets = torch.randint(13, (30,))
+    assert padded_head(head.weight, torch.bfloat16).shape == (64, 16)
+    with torch.autocast("cpu", torch.bfloat16):
+        if with_log_probs:
+            loss = -linear_log_probs(hidden, head.weight, head.bias, targets, Softmax()).sum()
+        else:
+            loss, _ = linear_cross_entropy(hidden, head.weight, head.bias, targets, Softmax(smoothing=0.1))
+    smoothing = 0.0 if with_log_probs else 0.1
+    wanted = torch.full((30, 13), smoothing / 12).scatter(1, targets[:, None], 1 - smoothing)
+    expected = torch.nn.functional.kl_div(head(hidden).log_softmax(1), wanted, reduction="sum")
+    results = ([value, *torch.autograd.grad(value, [hidden, *head.parameters()])] for value in (loss, expected))
+    for ours, plain in zip(*results, strict=True):
+        assert torch.dist(ours, plain) < 0.01 * plain.norm()
+
+
+def test_joined_projections_equal_transformers_layer():
+    torch.manual_seed(0)
+    backbone = ModelFolder.open(GOLDEN / "model").build_model().backbone
+    layer, hidden = backbone.layers[0], torch.randn(1, 12, backbone.config.hidden_size, requires_grad=True)
+    rotation = backbone.rotary_emb(hidden, torch.tensor([[*range(7), *range(5)]]))
+    packing = Packing.of([7, 5], hidden.device)
+    fused = layer.fused_forward(hidden, rotation, packing)
+    plain = Qwen2DecoderLayer.forward(layer, hidden, position_embeddings=rotation, packing=packing)
+    results = ([out, *torch.autograd.grad(out.square().sum(), [hidden, *layer.parameters()])] for out in (fused, plain))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+def note_settings(note, rank):
+    cpu_tuning.keep_freed_memory = note.touch
+
+    def check(_number, _engine):
+        assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+    faults._before_step(check)
+
+
+@pytest.mark.parametrize("tuning", [True, False])
+def test_cpu_tuning_has_a_switch_and_cudnns_attention_is_off(tuning, tmp_path):
+    run(TOY, tmp_path / "run", max_steps=1, cpu_tuning=tuning, before=partial(note_settings, tmp_path / "note"))
+    assert (tmp_path / "note").exists() is tuning

@@ -1,17 +1,30 @@
 """Compiles a model's repeated blocks: when that is worth it, where the results are kept, and what a failure does."""
 
+import logging
 import os
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from training.batch_plan import BatchPlan
 from training.command_line import fields_of, option
+from training.engine import Engine
+from training.loader import StepBatches, training_layout
 from training.options import LAYOUT_GROUP, TrainingOptions
+from training.resume import Progress
+from training.run import Run
+from training.step import rehearse
+from training.task import Task
+from training.zero_engine import gather_whole_blocks
+from trainyard.cache_root import cache_root
 from trainyard.compiled import compile_or_go_on
 
+logger = logging.getLogger(__name__)
 _OPTION = fields_of(TrainingOptions)["torch_compile"].metadata
 
 # On an H100, compiling takes 8 to 60 seconds, and saves 40 ms a step or 4 to 30 microseconds a token.
@@ -26,9 +39,47 @@ class CompilingOptions(TrainingOptions):
     torch_compile: bool | None = option(None, _OPTION["help"], group=LAYOUT_GROUP, sets_course=False)
 
 
+def decide_on_compiling(run: Run[Any], task: Task, plan: BatchPlan, progress: Progress) -> bool:
+    """A resumed run keeps its decision, since compiled code rounds differently."""
+    assert task.train is not None
+    if run.options.torch_compile is not None:
+        return run.options.torch_compile
+    device = run.world.device
+    if device.type not in progress.compiles_on:
+        tokens = 0.0
+        if task.throughput_unit == "tokens":
+            tokens = int(task.train.lengths.sum()) * run.total_steps / plan.steps_in(1)
+        is_worth_it = repays_compiling(device, run.total_steps, tokens / run.world.size)
+        progress.compiles_on[device.type] = is_worth_it and task.blocks is not None
+    return progress.compiles_on[device.type]
+
+
 def repays_compiling(device: torch.device, steps: int, tokens_per_process: float) -> bool:
     """On a CPU it does not: the products take nearly all the time there, and generating C++ takes minutes."""
     return device.type == "cuda" and (steps >= LEAST_STEPS or tokens_per_process >= LEAST_TOKENS_PER_PROCESS)
+
+
+def compile_model(run: Run[Any], task: Task, model: torch.nn.Module) -> None:
+    """Call this before an engine wraps the model. The graphs are built when they are first used."""
+    # A folder for each rank, since the compilers' locks are not safe on every shared file system.
+    keep_compiled_code_in(cache_root(run.options.cache_dir) / "compiled" / f"rank-{run.world.rank}")
+    blocks = list(task.blocks(model)) if task.blocks else []
+    if not blocks and run.world.is_main:
+        logger.warning("this model has no repeated blocks to compile")
+    if run.deepspeed and run.deepspeed.stage == 3:
+        gather_whole_blocks(blocks)
+    compile_blocks(blocks)
+
+
+def warm_up(engine: Engine, task: Task, plan: BatchPlan, max_tokens: int | None, next_step: int) -> None:
+    """Compiles on the batch of step 1, also after a resume: the compiler fits its kernels to the first sizes."""
+    assert task.train is not None
+    logger.info("Compiling the model; --torch_compile false switches this off")
+    started = time.perf_counter()
+    layout = training_layout(task, engine.options, engine.world, max_tokens)
+    batches = StepBatches(task, task.train, plan.examples, layout, engine.world.rank, engine.options.seed)
+    rehearse(engine, task, batches[1][0], next_step)
+    logger.info("Compiling took %.0f s", time.perf_counter() - started)
 
 
 def keep_compiled_code_in(folder: Path) -> None:
@@ -47,7 +98,7 @@ def keep_compiled_code_in(folder: Path) -> None:
 def compile_blocks(blocks: Iterable[torch.nn.Module]) -> None:
     """One by one, so that they share a graph, which takes seconds to build instead of minutes. It fits any length.
 
-    Only `forward` is compiled. Hooks and gradient checkpointing, which wrap it, stay outside the graph.
+    Only `forward` is compiled. A block's hooks, with which ZeRO-3 fetches its weights, stay outside the graph.
     """
     for block in blocks:
-        block.forward = compile_or_go_on(block.forward)  # type: ignore[method-assign]
+        block.forward = compile_or_go_on(block.forward)

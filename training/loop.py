@@ -6,16 +6,16 @@ from contextlib import closing
 from typing import Any
 
 from training import mfu
-from training.batch_plan import BatchPlan, Layout
+from training.batch_plan import BatchPlan
 from training.engine import Engine
 from training.evaluation import evaluate
-from training.loader import MicroBatch, StepBatches, load_steps
+from training.loader import MicroBatch, load_steps, training_layout
 from training.optimization import learning_rate_at
 from training.reporting import Reporter, finite_or_null
 from training.resume import Progress
 from training.run import Run
 from training.saving import Saver
-from training.step import Step, StepResult, rehearse
+from training.step import Step, StepResult
 from training.stopping import REASONS
 from training.task import Task
 from training.throughput import Throughput
@@ -58,11 +58,8 @@ class Loop:
     def run(self) -> str:
         """Trains to the end and returns "", or saves and returns what stopped it."""
         options, progress = self._options, self._progress
-        micro_batches = options.gradient_accumulation_steps * self._task.updates_per_pass
-        layout = Layout(self._world.size, micro_batches, self._max_tokens)
+        layout = training_layout(self._task, options, self._world, self._max_tokens)
         steps = range(progress.step + 1, self._total_steps + 1)
-        if self._run.compiles and steps:
-            self._compile(layout)
         self._evaluate_and_save()  # step 0, or an evaluation that a stop cut short
         loader = load_steps(self._task, self._split, self._plan.examples, steps, layout, options, self._world)
         with closing(loader):
@@ -82,17 +79,6 @@ class Loop:
                     self._stopped_by = self._stopped_by or "--stop_at_step"
                     self._save()
         return self._stopped_by
-
-    def _compile(self, layout: Layout) -> None:
-        """On the batch of step 1, also after a resume: the compiler shapes its kernels to the first sizes it sees."""
-        logger.info("Compiling the model; --torch_compile false switches this off")
-        started = time.perf_counter()
-        batches = StepBatches(
-            self._task, self._split, self._plan.examples, layout, self._world.rank, self._options.seed
-        )
-        rehearse(self._engine, self._task, batches[1][0], self._progress.step + 1)
-        self._run.watchdog.beat()
-        logger.info("Compiling took %.0f s", time.perf_counter() - started)
 
     def _expects_a_save_midway(self) -> bool:
         options = self._options

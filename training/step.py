@@ -102,9 +102,8 @@ def rehearse(engine: Engine, task: Task, micro_batch: MicroBatch, step: int) -> 
     """Runs a micro-batch forward and backward as training would, and leaves no trace in the model or the optimizer."""
     key = (engine.options.seed, 0, engine.world.rank)
     seed_torch(*key)
-    if complete := task.before_rehearsal or task.before_step:
-        batch = {**micro_batch.to(engine.world.device), "step": None}
-        micro_batch = MicroBatch(engine.call(complete, batch), micro_batch.examples)
+    micro_batch = MicroBatch({**micro_batch.batch, "is_rehearsal": True}, micro_batch.examples)
+    micro_batch = complete_batch(engine, task, micro_batch, None)
     if task.pools:
         pool([micro_batch], engine.world)
     if start_step := task.update_rule.start_step:

@@ -91,7 +91,11 @@ class Task:
     """When these change, a finished run writes `final/` again."""
 
     before_step: Callable[[Any, Batch], Batch] | None = None
-    """Completes each micro-batch without gradients, before counts are summed. `batch["step"]` is None in evaluation."""
+    """Completes each micro-batch without gradients, before counts are summed.
+
+    `batch["step"]` is None in evaluation. It is also None in a rehearsal, which measures memory or compiles, and
+    there `batch["is_rehearsal"]` asks a hook that samples to complete the micro-batch at its largest.
+    """
     pools: bool = False
     """Whether to sum the numbers in `batch["pooled"]` over the step, or the evaluation set, after `before_step`."""
     passes_per_step: int = 1
@@ -122,8 +126,3 @@ class Task:
     """Gives `export` a mapping that reads each trainable tensor or buffer from the checkpoint when it is asked for."""
     frozen_models: Mapping[str, str] = field(default_factory=dict)
     """By option name, a fingerprint of the weights that a resumed run reads again. It refuses other weights."""
-    before_rehearsal: Callable[[Any, Batch], Batch] | None = None
-    """Takes the place of `before_step` when memory is measured or graphs are compiled, if that one samples.
-
-    It should complete the micro-batch at its largest.
-    """

@@ -13,7 +13,7 @@ import yaml
 from training import cpu_tuning, hub, memory_estimate
 from training.batch_plan import BatchPlan
 from training.checkpoint import Checkpoint, load_checkpoint
-from training.compiling import compile_blocks, keep_compiled_code_in, repays_compiling
+from training.compiling import compile_model, decide_on_compiling, warm_up
 from training.engine import Engine, OwnOptimizerEngine, ReplicatedEngine
 from training.evaluation import evaluate
 from training.host_memory import local_world_size
@@ -36,9 +36,8 @@ from training.step import seed_torch
 from training.stopping import REASONS
 from training.task import Task
 from training.token_limit import find_token_limit
-from training.zero_engine import ShardedEngine, StageZeroEngine, gather_whole_blocks
+from training.zero_engine import ShardedEngine, StageZeroEngine
 from trainyard import durable, run_folder
-from trainyard.cache_root import cache_root
 from trainyard.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -124,7 +123,7 @@ def _train(run: Run[Any], task: Task) -> None:
     run.on_main(lambda: set_aside_later_checkpoints(run.path, progress.step))
     run.total_steps = course.total_steps
     options.lr_decay_steps = options.lr_decay_steps or [*map(plan.steps_in, options.lr_decay_epochs)]
-    run.compiles = _decide_on_compiling(run, task, plan, progress)
+    run.compiles = decide_on_compiling(run, task, plan, progress)
     engine = with_reference(run, task, plan, lambda: _build_engine(run, task, resumes=checkpoint is not None))
     if checkpoint:
         load_checkpoint(checkpoint, engine, progress.updates, run.watchdog.beat)
@@ -134,7 +133,13 @@ def _train(run: Run[Any], task: Task) -> None:
         f"{course.global_batch_size} examples" if course.global_batch_size else f"{course.global_batch_tokens} tokens"
     )
     logger.info("%d steps of up to %s, over %d examples", course.total_steps, batch, len(task.train.lengths))
-    max_tokens = find_token_limit(engine, task, course, progress) if options.max_tokens_per_device == "auto" else None
+    max_tokens = options.token_limit
+    if progress.step < course.total_steps:  # otherwise only the export is left to do
+        if options.max_tokens_per_device == "auto":
+            max_tokens = find_token_limit(engine, task, course, progress)
+        if run.compiles:
+            warm_up(engine, task, plan, max_tokens, progress.step + 1)
+        run.watchdog.beat()
 
     saver = Saver(run, task, engine, course, progress, repository)
     with _reporter(run, config, range(progress.step, course.total_steps), progress.evaluated_step) as reporter:
@@ -146,21 +151,6 @@ def _train(run: Run[Any], task: Task) -> None:
     made_with = {"final_is_best": options.load_best_model_at_end, "export_settings": task.export_settings}
     folder.update_record(finished=asdict(course), uploaded_to=repository, **made_with)
     _end(run, f"finished after {progress.step} steps")
-
-
-def _decide_on_compiling(run: Run[Any], task: Task, plan: BatchPlan, progress: Progress) -> bool:
-    """A resumed run keeps its decision, since compiled code rounds differently."""
-    assert task.train is not None
-    if run.options.torch_compile is not None:
-        return run.options.torch_compile
-    device = run.world.device
-    if device.type not in progress.compiles_on:
-        tokens = 0.0
-        if task.throughput_unit == "tokens":
-            tokens = int(task.train.lengths.sum()) * run.total_steps / plan.steps_in(1)
-        is_worth_it = repays_compiling(device, run.total_steps, tokens / run.world.size)
-        progress.compiles_on[device.type] = is_worth_it and task.blocks is not None
-    return progress.compiles_on[device.type]
 
 
 def _wants_other_final(run: Run[Any], task: Task) -> bool:
@@ -231,7 +221,7 @@ def _build_engine(run: Run[Any], task: Task, resumes: bool = False) -> Engine:
     seed_torch(options.seed)
     model = task.build_model().train()
     if run.compiles:
-        _compile(run, task, model)
+        compile_model(run, task, model)
     run.watchdog.beat()
     if world.device.type == "cpu" and options.cpu_tuning:
         cpu_tuning.keep_freed_memory()
@@ -254,17 +244,6 @@ def _build_engine(run: Run[Any], task: Task, resumes: bool = False) -> Engine:
         f"ZeRO-{engine.zero_stage}" if run.deepspeed else "DDP" if world.size > 1 else "no wrapper",
     )
     return engine
-
-
-def _compile(run: Run[Any], task: Task, model: torch.nn.Module) -> None:
-    # A folder for each rank, since the compilers' locks are not safe on every shared file system.
-    keep_compiled_code_in(cache_root(run.options.cache_dir) / "compiled" / f"rank-{run.world.rank}")
-    blocks = list(task.blocks(model)) if task.blocks else []
-    if not blocks and run.world.is_main:
-        logger.warning("this model has no repeated blocks to compile")
-    if run.deepspeed and run.deepspeed.stage == 3:
-        gather_whole_blocks(blocks)
-    compile_blocks(blocks)
 
 
 def _reporter(run: Run[Any], config: dict[str, Any], steps: range, evaluated_step: int) -> Any:
