@@ -32,19 +32,19 @@ def take_the_gpus_attention(rank):
     packed_attention._has_flash_kernel = lambda *_: True
 
 
-def note_graphs(note, rank):
+def note_graphs(note, rank, backend="eager"):
     """Notes the step in which each graph is traced, and its linear layers. Generating C++ would take minutes."""
     take_the_gpus_attention(rank)
     step = [0]
     faults._before_step(lambda number, _engine: step.__setitem__(0, number))
 
-    def backend(graph, inputs):
+    def noting_backend(graph, inputs):
         products = sum("linear" in str(node.target) for node in graph.graph.nodes)
         with note.open("a") as file:
             file.write(json.dumps({"step": step[0], "products": products}) + "\n")
-        return graph
+        return torch._dynamo.lookup_backend(backend)(graph, inputs)
 
-    torch.compile = partial(torch.compile, backend=backend, fullgraph=True)
+    torch.compile = partial(torch.compile, backend=noting_backend, fullgraph=True)
 
 
 def graphs_in(note):
@@ -61,32 +61,26 @@ def language_settings(folder):
 
 
 @pytest.mark.parametrize(
-    ("script", "ranks", "stage", "options"),
+    ("script", "stage", "options"),
     [
-        (COSYVOICE, 2, 3, {}),
-        (LLM, 1, None, {"train_type": "lora", "gradient_accumulation_steps": 2, "gradient_checkpointing": True}),
-        (PREFERENCE, 1, 2, {"train_type": "full", "deepspeed": "zero2"}),
+        (LLM, None, {"train_type": "lora", "gradient_accumulation_steps": 2, "gradient_checkpointing": True}),
+        (PREFERENCE, 2, {"train_type": "full", "deepspeed": "zero2"}),
     ],
-    ids=["cosyvoice", "lora", "dpo"],
+    ids=["lora", "dpo"],
 )
-def test_a_run_compiles_before_its_first_step_and_trains_alike(
-    script, ranks, stage, options, zero3_without_reuse, tmp_path
-):
-    settings = {**SHORT, **(SPEECH if script == COSYVOICE else language_settings(tmp_path)), **options, "ranks": ranks}
-    if stage == 3:
-        settings["deepspeed"] = zero3_without_reuse
+def test_a_run_compiles_before_its_first_step_and_trains_alike(script, stage, options, tmp_path):
+    settings = {**SHORT, **language_settings(tmp_path), **options}
     noting = partial(note_graphs, tmp_path / "note")
     compiled = run(script, tmp_path / "compiled", torch_compile=True, before=noting, **settings)
-    assert_layout(compiled, ranks, stage)
+    assert_layout(compiled, 1, stage)
     assert "compiling failed" not in compiled.console
     assert {graph["step"] for graph in graphs_in(tmp_path / "note")} == {0}
     assert_same_run(compiled, run(script, tmp_path / "plain", **settings), 1e-4, near_zero=1e-6)
 
 
-def note_weights_left_gathered(note, rank):
+def note_weights_left_gathered(folder, rank):
     """Counts the blocks' matrices whose gathered memory is still held when the backward pass begins."""
-    take_the_gpus_attention(rank)
-    torch.compile = partial(torch.compile, backend="aot_eager")  # it decides what the backward pass keeps
+    note_graphs(folder / "graphs", rank, backend="aot_eager")  # this one decides what the backward pass keeps
     gathered = []
 
     def watch(block, _arguments):
@@ -94,31 +88,28 @@ def note_weights_left_gathered(note, rank):
         gathered.extend(StorageWeakRef(weight.untyped_storage()) for weight in matrices)
 
     def count(*_):
-        if rank == 0:
-            note.write_text(json.dumps([len(gathered), sum(not storage.expired() for storage in gathered)]))
+        held = sum(not storage.expired() for storage in gathered)
+        (folder / f"held-{rank}").write_text(json.dumps([len(gathered), held]))
 
-    def plant(_number, engine):
-        for block in engine.model.backbone.layers:
-            block.register_forward_pre_hook(watch)
-        engine.wrapped.module.register_forward_hook(count)
+    def plant(number, engine):
+        if number == 3:
+            for block in engine.model.backbone.layers:
+                block.register_forward_pre_hook(watch)
+            engine.wrapped.module.register_forward_hook(count)
 
     faults._before_step(plant)
 
 
-def test_compiled_blocks_let_go_of_their_weights_under_zero3(zero3_without_reuse, tmp_path):
-    settings = {"model": GOLDEN / "model", "train_data": ROWS, "eval_ratio": 0, "max_steps": 1, "report_to": "none"}
-    noting = partial(note_weights_left_gathered, tmp_path / "note")
-    result = run(
-        COSYVOICE,
-        tmp_path / "run",
-        ranks=2,
-        deepspeed=zero3_without_reuse,
-        torch_compile=True,
-        before=noting,
-        **settings,
-    )
-    assert_layout(result, 2, 3)
-    assert json.loads((tmp_path / "note").read_text()) == [14, 0]
+def test_under_zero3_compiled_blocks_train_alike_and_let_go_of_their_weights(zero3_without_reuse, tmp_path):
+    settings = {**SHORT, **SPEECH, "eval_data": None, "eval_ratio": 0, "max_steps": 3}
+    layout = {"ranks": 2, "deepspeed": zero3_without_reuse, "torch_compile": True}
+    noting = partial(note_weights_left_gathered, tmp_path)
+    compiled = run(COSYVOICE, tmp_path / "compiled", before=noting, **layout, **settings)
+    assert_layout(compiled, 2, 3)
+    assert "compiling failed" not in compiled.console
+    assert {graph["step"] for graph in graphs_in(tmp_path / "graphs")} == {0}
+    assert json.loads((tmp_path / "held-0").read_text()) == [14, 0]
+    assert_same_run(compiled, run(COSYVOICE, tmp_path / "plain", **settings), 1e-4)
 
 
 def as_if_it_repaid(note, rank):

@@ -26,6 +26,7 @@ from tests.launching import (
     flags,
 )
 from tests.tiny_llms import save_model, uneven_chats, write_rows
+from training import background_save, mfu
 
 pytestmark = pytest.mark.cuda
 SETTINGS = {"model": GOLDEN / "model", "train_data": ROWS, "eval_data": ROWS, "global_batch_size": 5, "max_steps": 10}
@@ -111,6 +112,9 @@ def test_language_models_in_bf16_follow_fp32(script, options, tmp_path):
         (COSYVOICE, SETTINGS, {"torch_compile": True}),
         (LLM, {"train_type": "full"}, {"torch_compile": True, "deepspeed": "zero2"}),
         (PREFERENCE, {"method": "dpo"}, {"torch_compile": True, "gradient_checkpointing": True}),
+        (COSYVOICE, SETTINGS, {"torch_compile": True, "deepspeed": "zero3"}),
+        (LLM, {"train_type": "lora"}, {"torch_compile": True, "deepspeed": "zero3", "gradient_checkpointing": True}),
+        (LLM, {"train_type": "full"}, {"max_tokens_per_device": "auto", "deepspeed": "zero2"}),
         (LLM, {"train_type": "full"}, {"use_liger_kernel": True}),
     ],
 )
@@ -119,8 +123,38 @@ def test_faster_kernels_follow_the_plain_ones(script, options, faster, tmp_path)
         pytest.importorskip("liger_kernel")
     settings = {**language_settings(tmp_path), "precision": "bf16", "logging_steps": 1, **options}
     plain, fast = run(script, tmp_path / "plain", **settings), run(script, tmp_path / "fast", **settings, **faster)
+    assert "compiling failed" not in log_of(fast)
     for name in ("loss", "grad_norm"):
         assert fast.series(name) == pytest.approx(plain.series(name), rel=0.05)
+
+
+def log_of(result):
+    return (result.path / "logs/rank-0.log").read_text()
+
+
+@pytest.mark.parametrize("deepspeed", [None, "zero3"])
+def test_a_long_run_compiles_by_default_follows_the_eager_one_and_resumes_exactly(deepspeed, tmp_path):
+    settings = {**SETTINGS, "max_steps": 500, "max_tokens_per_device": "auto", "deterministic": True}
+    settings |= {"deepspeed": deepspeed, "logging_steps": 100, "learning_rate": 1e-5}
+    unbroken = run(COSYVOICE, tmp_path / "unbroken", **settings)
+    assert "Compiling took" in log_of(unbroken) and "compiling failed" not in log_of(unbroken)
+    if mfu.peak_flops(torch.device("cuda"), "bf16"):
+        assert 0 < unbroken.series("mfu")[500] < 1
+
+    run(COSYVOICE, tmp_path / "resumed", stop_at_step=150, **settings)
+    assert_same_run(run(COSYVOICE, tmp_path / "resumed", **settings), unbroken)
+    eager = run(COSYVOICE, tmp_path / "eager", torch_compile=False, **settings)
+    assert "Compiling" not in log_of(eager)
+    assert unbroken.series("loss") == pytest.approx(eager.series("loss"), rel=0.02)
+
+
+def test_a_background_save_holds_the_weights_of_its_own_step(tmp_path):
+    settings = {"train_data": ROWS, "hidden_size": 512, "max_steps": 6, "save_steps": 2, "deterministic": True}
+    unbroken = run(COSYVOICE, tmp_path / "unbroken", **settings)
+    start = unbroken.path / "checkpoint-2"
+    assert sum(path.stat().st_size for path in start.iterdir()) > background_save.LEAST_BYTES
+    branch = run(COSYVOICE, tmp_path / "branch", resume_from_checkpoint=start, **settings)
+    torch.testing.assert_close(branch.weights, unbroken.weights, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ from training.task import Task
 from training.zero_engine import gather_whole_blocks
 from trainyard.cache_root import cache_root
 from trainyard.compiled import compile_or_go_on
+from trainyard.errors import UserError
 
 logger = logging.getLogger(__name__)
 _OPTION = fields_of(TrainingOptions)["torch_compile"].metadata
@@ -63,9 +64,11 @@ def compile_model(run: Run[Any], task: Task, model: torch.nn.Module) -> None:
     """Call this before an engine wraps the model. The graphs are built when they are first used."""
     # A folder for each rank, since the compilers' locks are not safe on every shared file system.
     keep_compiled_code_in(cache_root(run.options.cache_dir) / "compiled" / f"rank-{run.world.rank}")
-    blocks = list(task.blocks(model)) if task.blocks else []
-    if not blocks and run.world.is_main:
-        logger.warning("this model has no repeated blocks to compile")
+    try:
+        blocks = list(task.blocks(model)) if task.blocks else []
+    except UserError as error:
+        logger.warning("the run goes on without compiling the model's blocks: %s", error)
+        return
     if run.deepspeed and run.deepspeed.stage == 3:
         gather_whole_blocks(blocks)
     compile_blocks(blocks)

@@ -42,6 +42,8 @@ def _configure() -> None:
     import torch.fx.experimental._config
 
     torch._dynamo.config.recompile_limit = _MOST_GRAPHS
+    # transformers' attention sets and resets a global, which would keep a checkpointed block from compiling at all.
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     # Two sizes that happen to be equal in the first batch would be taken to be equal in all.
     torch.fx.experimental._config.use_duck_shape = False
     # A failure in the middle of a backward pass could not be caught.
