@@ -124,7 +124,9 @@ def _train(run: Run[Any], task: Task) -> None:
     run.total_steps = course.total_steps
     options.lr_decay_steps = options.lr_decay_steps or [*map(plan.steps_in, options.lr_decay_epochs)]
     run.compiles = decide_on_compiling(run, task, plan, progress)
-    engine = with_reference(run, task, plan, lambda: _build_engine(run, task, resumes=checkpoint is not None))
+    # A reference pass may ask the model as it started, also in a resumed run.
+    skips_stored_weights = checkpoint is not None and task.reference is None
+    engine = with_reference(run, task, plan, lambda: _build_engine(run, task, resumes=skips_stored_weights))
     if checkpoint:
         load_checkpoint(checkpoint, engine, progress.updates, run.watchdog.beat)
         engine.restore_loss_scaler(progress.loss_scaler)
