@@ -51,7 +51,13 @@ def test_the_device_still_works_after_a_failed_capture(reads_in_call):
 
 @pytest.mark.parametrize(
     ("script", "options"),
-    [(GRPO, {}), (GRPO, {"quant_bits": 4}), (PPO, {"train_type": "full"}), (GRPO, {"deepspeed": "zero3"})],
+    [
+        (GRPO, {}),
+        (GRPO, {"quant_bits": 4}),
+        (PPO, {"train_type": "full"}),
+        (GRPO, {"deepspeed": "zero3"}),
+        (GRPO, {"torch_compile": True}),
+    ],
 )
 def test_a_run_with_graphs_resumes_to_the_run_without(script, options, tmp_path, capfd):
     model = save_model(tmp_path / "model", "qwen2", hidden_size=64, eos_token_id=list(range(2, 290, 20)))
@@ -63,4 +69,4 @@ def test_a_run_with_graphs_resumes_to_the_run_without(script, options, tmp_path,
     assert_layout(plain, 1, 3 if "deepspeed" in options else None, "bf16")
     run(script, tmp_path / "graphs", rollout_cuda_graph=True, stop_at_step=2, **settings)
     assert_same_run(run(script, tmp_path / "graphs", rollout_cuda_graph=True, **settings), plain)
-    assert "without a CUDA graph" not in "".join(capfd.readouterr())
+    assert "Rollouts go on" not in "".join(capfd.readouterr())  # without a graph, or uncompiled

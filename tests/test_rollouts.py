@@ -12,11 +12,12 @@ from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogit
 
 from modeling.cuda_graphs import CaptureFailed
 from modeling.llm import static_rollout
+from modeling.llm.compiled_decoding import GROUPED_SDPA, CompiledCall
 from modeling.llm.rollout import Sampling, sample_completions
 from modeling.llm.sampling_copy import sampling_copy, weights_to_copy
 from modeling.llm.static_rollout import StaticDecoder, obstacle_to_static_cache, sample_with_static_cache
 from scripts.llm import sampler
-from tests.launching import GRPO, assert_layout, assert_same_run, run
+from tests.launching import GRPO, PPO, assert_layout, assert_same_run, run
 from tests.tiny_llms import chat, make_model, save_model, write_rows
 from training.compiling import compile_blocks
 
@@ -215,6 +216,36 @@ def test_a_method_that_was_replaced_on_a_module_uses_the_copys_weights(compiled)
     assert sampling_copy(model, torch.bfloat16).model.norm(None).dtype == torch.bfloat16
 
 
+def test_one_compiled_graph_serves_every_rollout_and_samples_the_same(monkeypatch):
+    """The graph runs as it is traced: generating C++ would take a minute."""
+    graphs = []
+    monkeypatch.setattr(
+        torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+    )
+    monkeypatch.setattr("torch.fx.experimental._config.use_duck_shape", False)  # as in a run that compiles
+    policy, compiled = with_adapter(decoding_model("qwen2")), CompiledCall()
+    for prompts, copies in ((PROMPTS, 2), ([list(range(70))], 3)):
+        sampling = Sampling(10, [2], top_k=50)
+        draws = sampling.draws(len(prompts) * copies, CPU)
+        policy.config._attn_implementation = "sdpa"
+        expected = sample_with_static_cache(policy, prompts, sampling, draws)
+        policy.config._attn_implementation = GROUPED_SDPA
+        copy = sampling_copy(policy, torch.float32)
+        assert sample_with_static_cache(copy, prompts, sampling, draws, compiled=compiled) == expected
+        for parameter in policy.parameters():
+            parameter.data *= 1.1
+    assert len(graphs) == 1
+
+
+def test_a_step_that_cannot_be_compiled_runs_as_it_is(caplog):
+    """This rotary embedding reads the longest position, to see whether it must rescale."""
+    model = decoding_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
+    sampling = Sampling(5, [2])
+    sample = partial(sample_with_static_cache, model, PROMPTS, sampling, sampling.draws(4, CPU))
+    assert sample(compiled=CompiledCall()) == sample()
+    assert caplog.text.count("Rollouts go on uncompiled") == 1
+
+
 @pytest.fixture(scope="module")
 def settings(tmp_path_factory):
     """Completions end on both sides of a look for finished rows, so the ranks finish at different times."""
@@ -295,3 +326,20 @@ def test_a_model_without_a_static_cache_trains_under_zero3(settings, zero3_witho
     assert_layout(copied, 2, 3)
     assert "cannot use a static cache" in copied.console
     assert_same_run(run(GRPO, tmp_path / "sharded", rollout_weight_copy=False, **settings), copied)
+
+
+def compile_without_generating_code(_rank):
+    torch.compile = partial(torch.compile, backend="eager")
+
+
+def test_measuring_memory_and_compiling_leave_no_trace_and_ask_for_no_reward(settings, tmp_path):
+    (tmp_path / "rewards.py").write_text(
+        "def counted(completion_ids):\n    print('rewarded')\n    return [len(ids) for ids in completion_ids]\n"
+    )
+    settings = {**settings, "reward_funcs": f"{tmp_path}/rewards.py:counted", "max_steps": 2, "num_ppo_epochs": 1}
+    settings.update(train_type="full", kl_coef=0)
+    plain = run(PPO, tmp_path / "plain", **settings)
+    faster = {"torch_compile": True, "max_tokens_per_device": "auto", "before": compile_without_generating_code}
+    rehearsed = run(PPO, tmp_path / "rehearsed", **faster, **settings)
+    assert rehearsed.console.count("rewarded") == 2 and "failed" not in rehearsed.console
+    assert_same_run(rehearsed, plain, tolerance=1e-3, near_zero=1e-6)

@@ -6,12 +6,14 @@ the host. So only its static cache layer is used here, with a loop of our own ar
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
 
 from modeling.cuda_graphs import run_and_capture
+from modeling.llm.compiled_decoding import CompiledCall
 from modeling.llm.forward import without_peft
 from modeling.llm.rollout import CachedCall, Sampling, pad_prompts, positions_of
 
@@ -43,11 +45,19 @@ class _Layer(StaticLayer):
 class StaticDecoder:
     """Reads each prompt once, and writes the first token of all its copies. Each `step` then adds a token to each."""
 
-    def __init__(self, model: Any, prompts: Sequence[Sequence[int]], sampling: Sampling, draws: torch.Tensor) -> None:
-        self._call = CachedCall(model)
+    def __init__(
+        self,
+        model: Any,
+        prompts: Sequence[Sequence[int]],
+        sampling: Sampling,
+        draws: torch.Tensor,
+        compiled: CompiledCall | None = None,
+    ) -> None:
+        call = CachedCall(model)
+        self._call = partial(compiled, call) if compiled else call
         self._sampling = sampling
         self._draws = draws
-        device = self._call.device
+        device = call.device
 
         tokens, prompt_mask = pad_prompts(prompts, device)
         longest = tokens.shape[1]
@@ -57,7 +67,7 @@ class StaticDecoder:
         layers = DynamicCache(config=without_peft(model).config).layers
         self._cache = Cache(layers=[_Layer(capacity) for _ in layers])
         positions = positions_of(prompt_mask)
-        logits, _ = self._call(tokens, mask, positions, self._cache)
+        logits, _ = call(tokens, mask, positions, self._cache)
 
         prompt_of_row = torch.arange(len(prompts), device=device).repeat_interleave(len(draws) // len(prompts))
         self._cache.reorder_cache(prompt_of_row)
@@ -101,14 +111,15 @@ def sample_with_static_cache(
     draws: torch.Tensor,
     anyone_goes_on: Callable[[bool], bool] = bool,
     in_cuda_graph: bool = False,
+    compiled: CompiledCall | None = None,
 ) -> list[list[int]]:
     """As `sample_completions`, with a completion for each row of `draws`. A graph lives for one call."""
-    decoder = StaticDecoder(model, prompts, sampling, draws)
+    decoder = StaticDecoder(model, prompts, sampling, draws, compiled)
     step: Callable[[], None] = decoder.step
     for written in range(1, sampling.max_tokens):
         if written % TOKENS_BETWEEN_READS == 0 and not anyone_goes_on(decoder.any_row_goes_on()):
             break
-        if in_cuda_graph and written == 1:
+        if in_cuda_graph and written == 2:  # the first step may compile, which waits for the device
             step = run_and_capture(decoder.step)
         else:
             step()

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from modeling.cuda_graphs import CaptureFailed
+from modeling.llm.compiled_decoding import GROUPED_SDPA, CompiledCall
 from modeling.llm.forward import without_peft
 from modeling.llm.rollout import Sampling, sample_completions
 from modeling.llm.sampling_copy import sampling_copy, weights_to_copy
@@ -48,6 +49,11 @@ class Sampler:
         self._has_static_cache = obstacle is None
         if obstacle:
             logger.info("Rollouts cannot use a static cache (%s), so theirs grows", obstacle)
+        self._compiled = None
+        if run.compiles and self._copies_weights and self._has_static_cache:
+            self._compiled = CompiledCall()
+            if attention == "sdpa" and without_peft(model)._supports_attention_backend:
+                self._attention = GROUPED_SDPA
         self._in_cuda_graph = options.rollout_cuda_graph
         if run.world.device.type != "cuda":
             self._do_without_graph("there is no GPU")
@@ -56,11 +62,21 @@ class Sampler:
 
     def __call__(self, model: Any, prompts: Sequence[Sequence[int]], copies: int) -> list[list[int]]:
         """`copies` completions for each prompt in turn. Under ZeRO-3 all ranks must call this together."""
-        anyone_goes_on = self._any_rank if self._gathers_per_token else bool
-        with _generating(model, self._attention):
+        return self._sample(model, prompts, copies, self._any_rank if self._gathers_per_token else bool)
+
+    def rehearse(self, model: Any, prompts: Sequence[Sequence[int]], copies: int) -> None:
+        """Takes the memory of a rollout and compiles its step, but stops at the first look for finished rows."""
+        self._sample(model, prompts, copies, lambda _: False)
+
+    def _sample(
+        self, model: Any, prompts: Sequence[Sequence[int]], copies: int, anyone_goes_on: Callable[[bool], bool]
+    ) -> list[list[int]]:
+        with _generating(model, self._attention), ExitStack() as settings:
             if self._copies_weights:
                 gather = partial(_gather, device=self._world.device) if self._is_sharded else None
                 model = sampling_copy(model, self._dtype, gather)
+            else:  # with a cache, the policy's compiled blocks would need a graph for each layer
+                settings.enter_context(torch.compiler.set_stance("force_eager"))
             if self._has_static_cache:
                 return self._with_static_cache(model, prompts, copies, anyone_goes_on)
             return sample_completions(model, prompts, copies, self._sampling, anyone_goes_on)
@@ -69,7 +85,9 @@ class Sampler:
         self, model: Any, prompts: Sequence[Sequence[int]], copies: int, anyone_goes_on: Callable[[bool], bool]
     ) -> list[list[int]]:
         draws = self._sampling.draws(len(prompts) * copies, self._world.device)
-        sample = partial(sample_with_static_cache, model, prompts, self._sampling, draws, anyone_goes_on)
+        sample = partial(
+            sample_with_static_cache, model, prompts, self._sampling, draws, anyone_goes_on, compiled=self._compiled
+        )
         if self._in_cuda_graph:
             try:
                 return sample(in_cuda_graph=True)
@@ -135,8 +153,7 @@ def _generating(model: Any, attention: str) -> Iterator[None]:
     config._attn_implementation = attention
     model.eval()
     try:
-        with torch.compiler.set_stance("force_eager"):  # the cache would need a graph for each layer
-            yield
+        yield
     finally:
         config._attn_implementation = attention_in_training
         model.train(was_training)
