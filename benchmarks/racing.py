@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import psutil
 import torch
@@ -19,7 +19,15 @@ from training.options import DTYPES
 
 _BEGINNING = re.compile(r"Asking the reference model|\d+ steps of up to")
 _STEP = re.compile(r"step (\d+)/(\d+)  (loss .*)")
-_QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "USE_HF": "1"}
+_FIGURE = re.compile(r"(\w+) (-?\d[\d.e+-]*)")
+_FALLBACK = re.compile(r"compiling failed|Rollouts go on")  # the side is then not what its name says
+_QUIET = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "USE_HF": "1",
+    "USE_HUB_KERNELS": "NO",
+}
 
 
 @dataclass
@@ -30,6 +38,18 @@ class Side:
     rivalry: str = ""
     same_first_batch: bool = True
     threads: int | None = None
+    amount: float | None = None
+    """If its timed steps hold another amount than the work's."""
+
+
+@dataclass
+class Target:
+    title: str
+    side: str
+    beside: str
+    ratio: float
+    """How many times as fast as `beside` the side should be."""
+    mfu: float | None = None
 
 
 @dataclass
@@ -46,6 +66,7 @@ class Work:
     resident_bytes: int = 0
     loss_tolerance: float = 1e-3
     remark: str = ""
+    targets: list[Target] = field(default_factory=list)
 
 
 @dataclass
@@ -55,30 +76,43 @@ class Lap:
     first_loss: float
     peak_mb: float
     data_wait: float
+    logged_mfu: float = 0.0
 
 
-def run_side(side: Side, threads: int, warm_up: int) -> Lap | None:
+def run_side(side: Side, threads: int, warm_up: int, last_step: int | None = None) -> Lap | None:
     """None if it is one of several rival settings, and does not run here. It is ended before it saves anything."""
     environment = {**os.environ, **_QUIET, "OMP_NUM_THREADS": str(side.threads or threads), "PYTHONUNBUFFERED": "1"}
-    records, last_lines, began = [], deque[str](maxlen=30), 0.0
+    records: list[dict[str, float]] = []
+    last_lines = deque[str](maxlen=30)
+    began = 0.0
     ends: list[float] = []
     with tempfile.TemporaryDirectory() as folder:
-        command, launched = [*map(str, side.command), "--output_dir", folder], time.perf_counter()
+        command = [*map(str, side.command), "--output_dir", folder]
+        launched = time.perf_counter()
         child = subprocess.Popen(command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         try:
             for line in child.stdout or ():
                 now = time.perf_counter()
                 last_lines.append(line)
-                began = began or (now if _BEGINNING.search(line) else 0.0)
-                if step := _STEP.search(line):
-                    records.append(
-                        {name: float(value) for name, value in re.findall(r"(\w+) (-?\d[\d.e+-]*)", step[3])}
+                if _BEGINNING.search(line) and not began:
+                    began = now
+                if _FALLBACK.search(line):
+                    print(f"{side.name}: {line.strip()}", flush=True)
+                step = _STEP.search(line)
+                if not step:
+                    continue
+                records.append({name: float(value) for name, value in _FIGURE.findall(step[3])})
+                ends.append(now)
+                if int(step[1]) in (last_step, int(step[2])):
+                    timed = records[warm_up:]
+                    return Lap(
+                        startup_seconds=began - launched,
+                        seconds=now - [began, *ends][warm_up],
+                        first_loss=records[0]["loss"],
+                        peak_mb=records[-1]["peak_memory_mb"],
+                        data_wait=statistics.mean(record.get("data_wait", 0) for record in timed),
+                        logged_mfu=statistics.median(record.get("mfu", 0) for record in timed),
                     )
-                    ends.append(now)
-                    if step[1] == step[2]:
-                        seconds = now - [began, *ends][warm_up]
-                        waited = statistics.mean(record.get("data_wait", 0) for record in records[warm_up:])
-                        return Lap(began - launched, seconds, records[0]["loss"], records[-1]["peak_memory_mb"], waited)
         finally:
             _end(child)
     if not side.rivalry:

@@ -16,7 +16,9 @@ def read_flags() -> tuple[argparse.Namespace, list[Any]]:
     parser = argparse.ArgumentParser()
     for name in ("model", "data", "output_dir", "precision", "train_type", "batching"):
         parser.add_argument(f"--{name}")
-    parser.add_argument("--global_batch_size", type=int)
+    for name in ("global_batch_size", "num_generations", "max_completion_length"):
+        parser.add_argument(f"--{name}", type=int)
+    parser.add_argument("--liger", type=lambda text: text == "True", default=False)
     parser.add_argument("--learning_rate", type=float)
     flags = parser.parse_args()
     return flags, [json.loads(line) for line in Path(flags.data).read_text().splitlines()]
@@ -36,6 +38,7 @@ def arguments(flags: argparse.Namespace) -> dict[str, Any]:
         "optim": "adamw_torch_fused",
         "bf16": flags.precision == "bf16",
         "gradient_checkpointing": False,
+        "use_liger_kernel": flags.liger,
         "use_cpu": not torch.cuda.is_available(),
         "logging_steps": 1,
         "report_to": [],

@@ -22,6 +22,7 @@ from benchmarks.works.settings import (
 from data_prep.llm.collator import collate, trained_mask
 from modeling.llm.source import ModelSource
 from training.batch_plan import BatchPlan, Layout
+from training.options import DTYPES
 from trainyard.errors import UserError
 
 _LORA_RANK = 8
@@ -38,25 +39,21 @@ def _local_model(settings: Settings) -> Path:
     return ModelSource.open(settings.model).fetch_weights()
 
 
-def _costs(settings: Settings, batches: list[list[Any]], passes: list[int]) -> tuple[float, int]:
-    """The operations, and the bytes of the weights and Adam's state."""
+def language_costs(settings: Settings, batches: list[list[Any]], passes: list[int]) -> tuple[float, int]:
+    """The operations, and the bytes of the weights and Adam's state. `passes` are as in `decoder_operations`."""
     model = ModelSource.open(settings.model).skeleton(torch.float32)
     matrices = [weight for weight in model.get_decoder().layers.parameters() if weight.ndim == 2]
-    shape, head = (
-        (sum(map(torch.numel, matrices)), model.config.num_hidden_layers, model.config.hidden_size),
-        model.lm_head.weight.numel(),
-    )
+    shape = (sum(map(torch.numel, matrices)), model.config.num_hidden_layers, model.config.hidden_size)
     operations = 0.0
     for batch in map(collate, batches):
         tokens = len(batch["shared"][0] if batch["shared"] else batch["tokens"])
         for count in passes:
-            operations += decoder_operations(*shape, batch["lengths"], tokens, count) + 2 * count * head * len(
-                batch["targets"]
-            )
-    weights, adapter = model.num_parameters(), _LORA_RANK * sum(sum(matrix.shape) for matrix in matrices)
-    return operations, 12 * weights if 3 in passes else (
-        4 if settings.precision == "fp32" else 2
-    ) * weights + 12 * adapter
+            operations += decoder_operations(*shape, batch["lengths"], tokens, count)
+            operations += 2 * count * model.lm_head.weight.numel() * len(batch["targets"])
+    if 3 in passes:
+        return operations, 12 * model.num_parameters()
+    adapter = _LORA_RANK * sum(sum(matrix.shape) for matrix in matrices)
+    return operations, DTYPES[settings.precision].itemsize * model.num_parameters() + 12 * adapter
 
 
 def _typical_batches(lengths: np.ndarray, size: int, count: int) -> tuple[list[np.ndarray], float]:
@@ -96,7 +93,7 @@ def sft(train_type: str, settings: Settings, folder: Path) -> Work:
             sides.append(
                 Side(f"{name}, {batching}", command, name * (batching != "padded"), batching != "length groups")
             )
-    costs = _costs(
+    costs = language_costs(
         settings,
         [rows[start : start + size] for start in range(settings.warm_up * size, len(rows), size)],
         [3 if train_type == "full" else 2],
@@ -127,20 +124,18 @@ def dpo(settings: Settings, folder: Path) -> Work:
         if row["chosen"] != row["rejected"]
     ][: size * settings.all_steps]
     shared = {"model": _local_model(settings), "train_type": "lora", "global_batch_size": size}
+    data = write_rows(folder / "ours.jsonl", in_plan_order(pairs))
     sides = [
-        Side(
-            "Trainyard",
-            settings.ours(
-                "train_preference", folder, train_data=write_rows(folder / "ours.jsonl", in_plan_order(pairs)), **shared
-            ),
-        ),
+        *our_sides(settings.ours("train_preference", folder, train_data=data, **shared)),
         Side("TRL", settings.peer("trl", "trl_dpo", data=write_rows(folder / "peers.jsonl", pairs), **shared)),
     ]
     split = prepared_split(folder)
     plan = BatchPlan(split.lengths, SEED, size)
     batches = [[split.rows[int(index)] for index in plan.examples(step + 1)[1]] for step in range(plan.steps_in(1))]
     title = f"DPO with LoRA: {len(pairs)} pairs, with the reference's pass"
-    return Work(title, sides, 0, len(pairs), "Pairs", *_costs(settings, batches, [2, 1]), settings.loss_tolerance())
+    return Work(
+        title, sides, 0, len(pairs), "Pairs", *language_costs(settings, batches, [2, 1]), settings.loss_tolerance()
+    )
 
 
 def two_ranks(settings: Settings, folder: Path) -> Work:

@@ -22,45 +22,64 @@ from benchmarks.works.settings import (
     in_plan_order,
     our_sides,
     prepared_split,
+    qwen2_shape,
     write_rows,
 )
 from modeling.cosyvoice.config import CODES_PER_SECOND, OFFICIAL_CODES
 from modeling.cosyvoice.folder import ModelFolder
+from modeling.cosyvoice.model import CosyVoiceLM
 from trainyard.shipped import ROOT
 
-_QWEN2 = {
-    "vocab_size": 151936, "hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24,
-    "num_attention_heads": 14, "num_key_value_heads": 2, "rms_norm_eps": 1e-6, "rope_theta": 1e6,
-    "tie_word_embeddings": True,
-}  # fmt: skip
-_TEXT_TOKENS_PER_SECOND, _PHONES_PER_SECOND = 3.3, 11
+_TEXT_TOKENS_PER_SECOND = 3.3
+_PHONES_PER_SECOND = 11
+_TINY_TRANSFORMER = {"hidden_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 48}
+_TINY = {
+    "ernie_sat": {**_TINY_TRANSFORMER, "postnet_channels": 16},
+    "graphdoc": {**_TINY_TRANSFORMER, "image_size": 64, "fpn_channels": 16},
+    "linenet": {"image_width": 128, "image_height": 128, "fpn_channels": 16, "dim_loi": 8, "dim_fc": 16},
+}
 
 
-def _like_ljspeech(count: int, chance: np.random.Generator) -> np.ndarray:
+def like_ljspeech(count: int, chance: np.random.Generator) -> np.ndarray:
     """Seconds. Its clips last from 1.1 to 10.1, and 6.6 on average."""
     return 1.1 + 9 * chance.beta(2.4, 1.5, count)
+
+
+def cosyvoice_row(seconds: float, chance: np.random.Generator) -> dict[str, Any]:
+    return {
+        "text": "".join(chance.choice(list("abcdefgh"), math.ceil(seconds * _TEXT_TOKENS_PER_SECOND))),
+        "speech_tokens": chance.integers(OFFICIAL_CODES, size=round(seconds * CODES_PER_SECOND)).tolist(),
+    }
+
+
+def save_cosyvoice(settings: Settings, folder: Path) -> CosyVoiceLM:
+    """Its tokenizer reads bytes."""
+    source = ModelFolder.new(8, 1, 1, OFFICIAL_CODES)
+    source.config = replace(source.config, backbone=qwen2_shape("0.5B", settings.tiny))
+    model = source.build_model()
+    folder.mkdir()
+    source.export(model.state_dict(), folder)
+    return model
+
+
+def cosyvoice_operations(model: CosyVoiceLM, lengths: list[int], speech_tokens: int) -> float:
+    """Each row has one target more than speech tokens: its end."""
+    layers = model.backbone.layers
+    matrices = sum(weight.numel() for weight in layers.parameters() if weight.ndim == 2)
+    operations = decoder_operations(matrices, len(layers), model.llm_decoder.in_features, lengths, sum(lengths), 3)
+    return operations + 6 * model.llm_decoder.weight.numel() * (speech_tokens + len(lengths))
 
 
 def cosyvoice(settings: Settings, folder: Path) -> Work:
     """Each step has clips of like length, as upstream's sorting gives, so that the peer hardly pads."""
     chance, size = np.random.default_rng(SEED), 4 * settings.scale
-    sorted_seconds = np.sort(_like_ljspeech(max(500, size * settings.steps), chance))
+    sorted_seconds = np.sort(like_ljspeech(max(500, size * settings.steps), chance))
     parts = np.array_split(sorted_seconds, settings.steps)
     parts = [parts[-1]] * settings.warm_up + parts
-    rows: list[dict[str, Any]] = [
-        {
-            "text": "".join(chance.choice(list("abcdefgh"), math.ceil(seconds * _TEXT_TOKENS_PER_SECOND))),
-            "speech_tokens": chance.integers(OFFICIAL_CODES, size=round(seconds * CODES_PER_SECOND)).tolist(),
-        }
-        for part in parts
-        for seconds in part[(len(part) - size) // 2 :][:size]
-    ]
-    source = ModelFolder.new(8, 1, 1, OFFICIAL_CODES)
-    source.config = replace(source.config, backbone=_QWEN2)
-    model = source.build_model()
-    (folder / "model").mkdir()
-    source.export(model.state_dict(), folder / "model")
-    encoded = [{**row, "text_tokens": source.text_tokenizer.encode(row["text"]).ids} for row in rows]
+    rows = [cosyvoice_row(seconds, chance) for part in parts for seconds in part[(len(part) - size) // 2 :][:size]]
+    model = save_cosyvoice(settings, folder / "model")
+    tokenizer = ModelFolder.open(folder / "model").text_tokenizer
+    encoded = [{**row, "text_tokens": tokenizer.encode(row["text"]).ids} for row in rows]
     for name, content in (("ours", in_plan_order(rows)), ("peer", encoded)):
         write_rows(folder / f"{name}.jsonl", content)
 
@@ -73,11 +92,7 @@ def cosyvoice(settings: Settings, folder: Path) -> Work:
     ]
     timed = encoded[settings.warm_up * size :]
     lengths = [len(row["text_tokens"]) + len(row["speech_tokens"]) + 2 for row in timed]
-    matrices = sum(weight.numel() for weight in model.backbone.layers.parameters() if weight.ndim == 2)
-    operations = decoder_operations(
-        matrices, len(model.backbone.layers), model.llm_decoder.in_features, lengths, sum(lengths), 3
-    )
-    operations += 6 * model.llm_decoder.weight.numel() * sum(len(row["speech_tokens"]) + 1 for row in timed)
+    operations = cosyvoice_operations(model, lengths, sum(len(row["speech_tokens"]) for row in timed))
     resident = 12 * sum(map(torch.numel, model.parameters()))
     return Work(
         f"CosyVoice2 at full size: {sum(lengths):,} tokens",
@@ -94,20 +109,22 @@ def cosyvoice(settings: Settings, folder: Path) -> Work:
 def _beside_the_plain_form(settings: Settings, folder: Path, name: str, size: int, **flags: Any) -> list[Side]:
     """The published recipe without its downloads, and without dropout, so that the first losses can be compared."""
     recipe = yaml.safe_load((ROOT / f"recipes/{name}/published.yaml").read_text())
-    left_out = ("backbone_weights", "lr_decay_epochs")
+    if settings.tiny:
+        recipe.update(_TINY[name])
+    left_out = ("backbone_weights", "lr_decay_epochs", "dataloader_num_workers")
     (folder / "recipe.yaml").write_text(yaml.safe_dump({key: recipe[key] for key in recipe if key not in left_out}))
     layout = {"global_batch_size": size, "gradient_accumulation_steps": 1}
     python, script, *rest = settings.ours(
         f"train_{name}", folder, config=folder / "recipe.yaml", train_data=folder / "data", **layout, **flags
     )
-    plain = [python, ROOT / "benchmarks/peers/plain_forms.py", script, *rest]
+    plain = [python, ROOT / "benchmarks/peers/plain_forms.py", script, *rest, "--torch_compile=false"]
     return [Side("Trainyard", [python, script, *rest]), Side("the plain form", plain)]
 
 
 def ernie_sat(settings: Settings, folder: Path) -> Work:
     chance, size, lines = np.random.default_rng(SEED), 8 * settings.scale, []
     (folder / "data").mkdir()
-    for index, seconds in enumerate(_like_ljspeech(size * settings.all_steps, chance) * 2.5 / 6.6):  # upstream's mean
+    for index, seconds in enumerate(like_ljspeech(size * settings.all_steps, chance) * 2.5 / 6.6):  # upstream's mean
         durations = 1 + chance.poisson(80 / _PHONES_PER_SECOND - 1, math.ceil(seconds * _PHONES_PER_SECOND))
         soundfile.write(folder / f"data/{index}.wav", chance.normal(0, 0.1, 300 * durations.sum()), 24000)
         lines.append(f"{index}|voice|" + " ".join(f"P{chance.integers(40)} {count}" for count in durations))
