@@ -343,3 +343,7 @@ def test_measuring_memory_and_compiling_leave_no_trace_and_ask_for_no_reward(set
     rehearsed = run(PPO, tmp_path / "rehearsed", **faster, **settings)
     assert rehearsed.console.count("rewarded") == 2 and "failed" not in rehearsed.console
     assert_same_run(rehearsed, plain, tolerance=1e-3, near_zero=1e-6)
+
+
+def test_preparing_on_two_ranks_builds_a_sampler_on_one_without_waiting_for_the_other(settings, tmp_path):
+    assert "Rollouts" not in run(GRPO, tmp_path, ranks=2, prepare_only=True, **settings).console

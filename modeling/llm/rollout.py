@@ -10,6 +10,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from modeling.llm.forward import without_peft
 
+_WHOLE = 2**40  # a probability of 1, as a whole number
+
 
 @dataclass
 class Sampling:
@@ -24,7 +26,7 @@ class Sampling:
 
         With these drawn first, a row's tokens depend neither on the kind of cache nor on when the other rows end.
         """
-        return torch.rand(rows, self.max_tokens, device=device)
+        return torch.rand(rows, self.max_tokens, dtype=torch.float64, device=device)
 
     def choose(self, logits: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
         """The tokens [rows, 1] at which the cumulative probability of [rows, vocabulary] passes the draws [rows, 1]."""
@@ -36,12 +38,13 @@ class Sampling:
         # A model that has diverged still gets an answer here, so that the step can name the cause.
         logits = logits.float().nan_to_num(0, 1e4, -1e4)
         probabilities = (logits / self.temperature).softmax(1)
+        # Whole numbers add up exactly and in any order, so a GPU's running sum is deterministic and never falls.
+        shares = (probabilities * _WHOLE).long()
         if self.top_p < 1:
-            share_of_likelier = probabilities.cumsum(1) - probabilities
-            probabilities = probabilities.masked_fill(share_of_likelier >= self.top_p, 0)
-        cumulative = probabilities.cumsum(1)
-        chosen = torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)
-        chosen = chosen.clamp(max=logits.shape[1] - 1)
+            share_of_likelier = shares.cumsum(1) - shares
+            shares = shares.masked_fill(share_of_likelier >= int(self.top_p * _WHOLE), 0)
+        cumulative = shares.cumsum(1)
+        chosen = torch.searchsorted(cumulative, (draws.double() * cumulative[:, -1:]).long(), right=True)
         return chosen if candidates is None else candidates.gather(1, chosen)
 
 

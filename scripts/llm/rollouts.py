@@ -51,13 +51,12 @@ class Rollouts:
         for split in filter(None, (self._data.train, self._data.eval)):  # a prompt is computed once for its copies
             split.lengths = split.lengths + self._copies * self._options.max_completion_length
         # Much of a step is sampling, which waits for memory and not for arithmetic, so no `mfu` is logged.
-        parts: dict[str, Any] = {
+        parts = {
             "collate": _collate,
             "build_model": self.build,
             "throughput_unit": "samples",
             "flops": None,
         }
-        parts["before_rehearsal"] = partial(_rehearse, script_parts.get("before_step"))
         return self.tuned.task(self._data, loss_weights, **{**parts, **script_parts})
 
     def build(self) -> Any:
@@ -83,14 +82,12 @@ class Rollouts:
         """The packed prompts and completions, with their `rewards`, and `reference` log-probabilities if needed."""
         world = self._run.world
         rows = [row for row in prompts["rows"] for _ in range(self._copies)]
-        prompt_tokens = [row["tokens"] for row in prompts["rows"]]
-        is_rehearsal = prompts.get("is_rehearsal")
+        is_rehearsal = prompts.get("is_rehearsal", False)
+        completions = self._sample(model, [row["tokens"] for row in prompts["rows"]], self._copies, is_rehearsal)
         if is_rehearsal:
-            self._sample.rehearse(model, prompt_tokens, self._copies)
+            # Completions of full length, since a policy's may grow that long as it trains.
             shape = (len(rows), self._options.max_completion_length)
             completions = torch.randint(self._source.setting("vocab_size"), shape).tolist()
-        else:
-            completions = self._sample(model, prompt_tokens, self._copies)
         tokens = [np.array(row["tokens"] + completion) for row, completion in zip(rows, completions, strict=True)]
         written = [np.arange(len(whole)) >= len(row["tokens"]) for whole, row in zip(tokens, rows, strict=True)]
         batch = on_device(pack(tokens, written), world.device)
@@ -157,11 +154,6 @@ class Rollouts:
             )
         (folder := self._run.path / run_folder.COMPLETIONS).mkdir(exist_ok=True)
         durable.write_text(folder / f"step-{step}.jsonl", "\n".join(lines) + "\n")
-
-
-def _rehearse(before_step: Any, model: Any, prompts: Batch) -> Batch:
-    """With completions of full length, since a policy's may grow that long as it trains."""
-    return before_step(model, {**prompts, "is_rehearsal": True})
 
 
 def _collate(rows: list[Row], _: list[np.random.Generator]) -> Batch:

@@ -31,46 +31,65 @@ class Sampler:
     """Make it once the policy has its companions, and before ZeRO-3 hides the sizes of their weights."""
 
     def __init__(self, run: Run[Any], model: Any, attention: str, sampling: Sampling) -> None:
-        options: OnlineOptions = run.options
+        self._run = run
         self._world = run.world
         self._attention = attention
         self._sampling = sampling
-        self._dtype = DTYPES[options.precision or "fp32"]
+        self._dtype = DTYPES[run.options.precision or "fp32"]
         self._is_sharded = bool(run.deepspeed and run.deepspeed.stage == 3)
+        self._copy_bytes = _copy_bytes(model, self._dtype, self._is_sharded)
+        self._resident_bytes = _resident_bytes(run, model, self._dtype)
+        self._has_chosen = False
 
-        self._copies_weights = options.rollout_weight_copy
-        if self._copies_weights is None:
-            self._copies_weights = _copy_fits(run, model, self._dtype)
+    def _choose_way(self, model: Any) -> None:
+        """At the first rollout, when all ranks are there: one alone may build the model, to estimate its memory."""
+        options: OnlineOptions = self._run.options
+        self._has_chosen = True
+        self._copies_weights = self._copy_fits() if options.rollout_weight_copy is None else options.rollout_weight_copy
         self._gathers_per_token = self._is_sharded and not self._copies_weights
         if self._gathers_per_token:
             logger.info("Rollouts gather the weights for every token, which is slow")
 
-        obstacle = obstacle_to_static_cache(model, attention)
+        obstacle = obstacle_to_static_cache(model, self._attention)
         self._has_static_cache = obstacle is None
         if obstacle:
             logger.info("Rollouts cannot use a static cache (%s), so theirs grows", obstacle)
+
         self._compiled = None
-        if run.compiles and self._copies_weights and self._has_static_cache:
+        if self._run.compiles and self._copies_weights and self._has_static_cache:
             self._compiled = CompiledCall()
-            if attention == "sdpa" and without_peft(model)._supports_attention_backend:
+            if self._attention == "sdpa" and without_peft(model)._supports_attention_backend:
                 self._attention = GROUPED_SDPA
+
         self._in_cuda_graph = options.rollout_cuda_graph
-        if run.world.device.type != "cuda":
+        if self._world.device.type != "cuda":
             self._do_without_graph("there is no GPU")
         if self._gathers_per_token or obstacle:
             self._do_without_graph("it needs a static cache and whole weights")
 
-    def __call__(self, model: Any, prompts: Sequence[Sequence[int]], copies: int) -> list[list[int]]:
-        """`copies` completions for each prompt in turn. Under ZeRO-3 all ranks must call this together."""
-        return self._sample(model, prompts, copies, self._any_rank if self._gathers_per_token else bool)
+    def _copy_fits(self) -> bool:
+        """From sizes alone, never from the memory that happens to be free, so that a resumed run decides alike."""
+        room = _SHARE_FOR_WEIGHTS * _memory_of(self._world.device) - self._resident_bytes
+        is_short = self._any_rank(self._copy_bytes > max(room, 0))
+        if is_short:
+            logger.info("Rollouts have no room for a copy of the weights (%.1f GB)", self._copy_bytes / 1e9)
+        return not is_short
 
-    def rehearse(self, model: Any, prompts: Sequence[Sequence[int]], copies: int) -> None:
-        """Takes the memory of a rollout and compiles its step, but stops at the first look for finished rows."""
-        self._sample(model, prompts, copies, lambda _: False)
-
-    def _sample(
-        self, model: Any, prompts: Sequence[Sequence[int]], copies: int, anyone_goes_on: Callable[[bool], bool]
+    def __call__(
+        self, model: Any, prompts: Sequence[Sequence[int]], copies: int, is_rehearsal: bool = False
     ) -> list[list[int]]:
+        """`copies` completions for each prompt in turn. All ranks must call this equally often.
+
+        A rehearsal takes the memory of a rollout and compiles its step, but stops at the first look for finished rows.
+        """
+        if not self._has_chosen:
+            self._choose_way(model)
+
+        def anyone_goes_on(mine: bool) -> bool:
+            if is_rehearsal:
+                return False
+            return self._any_rank(mine) if self._gathers_per_token else mine
+
         with _generating(model, self._attention), ExitStack() as settings:
             if self._copies_weights:
                 gather = partial(_gather, device=self._world.device) if self._is_sharded else None
@@ -112,17 +131,10 @@ def _gather(parameter: Any, device: torch.device) -> torch.Tensor:
     return whole[: parameter.ds_numel].view(parameter.ds_shape)
 
 
-def _copy_fits(run: Run[Any], model: Any, dtype: torch.dtype) -> bool:
-    """From sizes alone, never from the memory that happens to be free, so that a resumed run decides alike."""
-    is_sharded = run.deepspeed and run.deepspeed.stage == 3
+def _copy_bytes(model: Any, dtype: torch.dtype, is_sharded: bool) -> int:
     copied = set(model.parameters()) if is_sharded else weights_to_copy(model, dtype)
     copied -= set(model.companions.parameters())
-    copy_bytes = dtype.itemsize * sum(weight.numel() for weight in copied)
-    room = _SHARE_FOR_WEIGHTS * _memory_of(run.world.device) - _resident_bytes(run, model, dtype)
-    is_short_anywhere = run.world.max([copy_bytes > max(room, 0)])[0]
-    if is_short_anywhere:
-        logger.info("Rollouts have no room for a copy of the weights (%.1f GB)", copy_bytes / 1e9)
-    return not is_short_anywhere
+    return dtype.itemsize * sum(weight.numel() for weight in copied)
 
 
 def _resident_bytes(run: Run[Any], model: Any, dtype: torch.dtype) -> float:
