@@ -2,7 +2,8 @@
 # train.sbatch inside a container: Apptainer for a .sif image, Pyxis for any other. Submit it from the folder that
 # holds slurm/, or name that folder's slurm/ in TRAINYARD_SLURM_DIR.
 #
-#   IMAGE=/shared/trainyard.sif MOUNTS=/shared sbatch --nodes 2 --gpus-per-node 8 slurm/container.sbatch \
+#   IMAGE=/shared/trainyard.sif MOUNTS=/shared sbatch --nodes 2 --gpus-per-node 8 --cpus-per-task 64 --mem 0 \
+#       --time 8:00:00 slurm/container.sbatch \
 #       train_cosyvoice --train_data /shared/corpus --cache_dir /shared/cache --output_dir /shared/run
 #
 #SBATCH --job-name=trainyard
@@ -16,11 +17,23 @@ set -euo pipefail
 mounts=$PWD${MOUNTS:+,$MOUNTS}
 # The image's own cache folders are read-only or private to a node here.
 cache=${TRAINYARD_CACHE:-$PWD/.cache/trainyard}
-caches=(env "TRAINYARD_CACHE=$cache" "HF_HOME=${HF_HOME:-$cache/huggingface}" "XDG_CACHE_HOME=$cache"
-    "TRITON_CACHE_DIR=$cache/triton" "TORCH_EXTENSIONS_DIR=$cache/torch_extensions")
+# Moving HF_HOME must not lose the token of `hf auth login`, which lies in the usual one.
+token=${HF_TOKEN_PATH:-${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface}/token}
+if [[ -f $token ]]; then
+    mounts+=,$token
+elif [[ -z ${HF_TOKEN_PATH:-} ]]; then
+    token=${HF_HOME:-$cache/huggingface}/token
+fi
+caches=(env "TRAINYARD_CACHE=$cache" "HF_HOME=${HF_HOME:-$cache/huggingface}" "HF_TOKEN_PATH=$token"
+    "XDG_CACHE_HOME=$cache" "TRITON_CACHE_DIR=$cache/triton" "TORCH_EXTENSIONS_DIR=$cache/torch_extensions")
 
 # shellcheck disable=SC2034
 if [[ $IMAGE == *.sif ]]; then
+    # Some sites signal every process of a step, and SIGUSR1 would kill the one that serves the image's files.
+    # So the early warning reaches `trainyard` as a file.
+    mkdir -p "$cache"
+    export TRAINYARD_WARNING_FILE=$cache/.warned-$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}
+    trap 'rm -f "$TRAINYARD_WARNING_FILE"' EXIT
     container=(apptainer exec --nv --bind "$mounts" "$IMAGE" "${caches[@]}")
 else
     container=(--container-image="$IMAGE" --container-mounts="$mounts" --container-workdir="$PWD" "${caches[@]}")

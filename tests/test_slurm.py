@@ -32,7 +32,7 @@ SlurmctldHost={host}(127.0.0.1)
 SlurmctldPort={ports[0]}
 SlurmdPort={ports[1]}
 SlurmUser=root
-AuthInfo=socket={folder}/munge.sock,cred_expire=10
+AuthInfo=socket={folder}/munge.sock,cred_expire=5
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool
@@ -46,7 +46,10 @@ SchedulerParameters=sched_interval=1,batch_sched_delay=0
 SlurmdParameters=config_overrides
 SelectType=select/cons_tres
 NodeName={host} NodeAddr=127.0.0.1 CPUs=2 State=UNKNOWN
-PartitionName=test Nodes=ALL Default=YES State=UP
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+PartitionName=test Nodes=ALL Default=YES State=UP PriorityTier=1 GraceTime=300
+PartitionName=urgent Nodes=ALL State=UP PriorityTier=2 PreemptMode=OFF
 """
 
 
@@ -71,6 +74,9 @@ class Cluster:
 
     def job(self, number):
         return dict(item.partition("=")[::2] for item in self("scontrol", "show", "job", number).split())
+
+    def wait_for_step(self, number, folder, step):
+        wait_until(lambda: folder.reached(step) or self.job(number)["JobState"] == "FAILED", pause=0.2)
 
     def wait_for(self, number, *states):
         wait_until(lambda: self.job(number)["JobState"] in (*states, "FAILED"), pause=0.5)
@@ -112,7 +118,7 @@ def cluster():
 def test_a_warned_job_saves_is_requeued_and_finishes(cluster, tmp_path):
     folder, options = RunFolder(tmp_path / "my run"), {"max_steps": 150, "deepspeed": "zero2"}
     job = cluster.submit("slurm/train.sbatch", folder, {"PROCESSES_PER_NODE": "2"}, **options)
-    wait_until(lambda: folder.reached(1) or cluster.job(job)["JobState"] == "FAILED", pause=0.2)
+    cluster.wait_for_step(job, folder, 1)
     cluster("scancel", "--batch", "--signal=USR1", job)  # what --signal=B:USR1@300 does
     assert cluster.wait_for(job, "PENDING", "COMPLETED")["Restarts"] == "1", (tmp_path / "job.out").read_text()
     assert folder.status["state"] == "stopped" and folder.checkpoints == [folder.status["step"]]
@@ -120,6 +126,24 @@ def test_a_warned_job_saves_is_requeued_and_finishes(cluster, tmp_path):
     assert cluster.wait_for(job, "COMPLETED")["ExitCode"] == "0:0", (tmp_path / "job.out").read_text()
     assert_layout(folder, 2, 2)
     assert_same_run(folder, run(COSYVOICE, tmp_path / "unbroken", ranks=2, **SETTINGS, **options))
+
+
+def test_a_job_is_preempted_six_times_and_finishes(cluster, tmp_path):
+    """SLURM holds a job that it has had to requeue more than five times by itself."""
+    folder, options = RunFolder(tmp_path / "run"), {"max_steps": 8, "report_to": "none"}
+    gate = tmp_path / "wait for a signal"
+    gate.touch()
+    environment = {"PYTHONPATH": f"{ROOT}/tests/waiting_steps{os.pathsep}{ROOT}", "WAIT_WHILE": str(gate)}
+    job = cluster.submit("slurm/train.sbatch", folder, environment, **options)
+    for restarts in range(1, 7):
+        cluster.wait_for_step(job, folder, restarts)
+        cluster("sbatch", "--partition=urgent", "--exclusive", "--output=/dev/null", "--wrap=true")
+        assert cluster.wait_for(job, "PENDING")["Restarts"] == str(restarts), (tmp_path / "job.out").read_text()
+        assert (folder.status["stopped_by"], folder.checkpoints[-1]) == ("SIGTERM", restarts)
+        assert cluster.job(job)["Priority"] != "0", "the job is held"
+    gate.unlink()
+    assert cluster.wait_for(job, "COMPLETED")["ExitCode"] == "0:0", (tmp_path / "job.out").read_text()
+    assert_same_run(folder, run(COSYVOICE, tmp_path / "unbroken", **SETTINGS, **options))
 
 
 def test_a_cancelled_container_job_outlasts_the_launchers_kill_timer(cluster, tmp_path):
@@ -130,13 +154,75 @@ def test_a_cancelled_container_job_outlasts_the_launchers_kill_timer(cluster, tm
         "IMAGE": "image.sif",
         "MOUNTS": "/shared",
         "PATH": f"{tmp_path}{os.pathsep}{cluster.environment['PATH']}",
-        "PYTHONPATH": str(ROOT / "tests/slow_disk"),
+        "PYTHONPATH": f"{ROOT}/tests/slow_disk{os.pathsep}{ROOT}",
     }
     folder = RunFolder(tmp_path / "run")
     job = cluster.submit("slurm/container.sbatch", folder, environment, max_steps=10**6)
-    wait_until(lambda: folder.reached(1) or cluster.job(job)["JobState"] == "FAILED", pause=0.2)
+    cluster.wait_for_step(job, folder, 1)
     cluster("scancel", job)  # SIGTERM to every process, as on preemption
     assert cluster.wait_for(job, "CANCELLED")["Restarts"] == "0"
     assert folder.status["state"] == "stopped", (tmp_path / "job.out").read_text()
     assert folder.checkpoints == [folder.status["step"]]
     assert (tmp_path / "apptainer.arguments").read_text() == f"exec --nv --bind {ROOT},/shared image.sif\n"
+
+
+def submit_with_stand_ins(cluster, folder, batch_file, programs, *sbatch_flags, **environment):
+    """For what the batch files decide by themselves, which needs no training."""
+    for name, body in programs.items():
+        (folder / name).write_text(f"#!/bin/bash\ncd '{folder}'\n{body}\n")
+        (folder / name).chmod(0o755)
+    environment["PATH"] = f"{folder}{os.pathsep}{cluster.environment['PATH']}"
+    output = f"--output={folder}/job.out"
+    return cluster("sbatch", "--parsable", output, *sbatch_flags, batch_file, "train_llm", **environment)
+
+
+@pytest.mark.parametrize(
+    ("programs", "environment", "expected"),
+    [
+        ({}, {"CUDA_VISIBLE_DEVICES": "0,3,5"}, "3 300"),
+        ({}, {"CUDA_VISIBLE_DEVICES": "", "SBATCH_SIGNAL": "B:USR1@900"}, "1 900"),
+        ({"sacct": "echo sbatch --signal B:USR1@1200 slurm/train.sbatch"}, {"SLURM_GPUS_ON_NODE": "4"}, "4 1200"),
+    ],
+)
+def test_the_job_finds_its_gpus_and_its_signals_lead(programs, environment, expected, cluster, tmp_path):
+    programs = {"trainyard": 'echo "$4 $TRAINYARD_SIGNAL_LEAD" > found', **programs}
+    job = submit_with_stand_ins(cluster, tmp_path, "slurm/train.sbatch", programs, **environment)
+    assert cluster.wait_for(job, "COMPLETED")["ExitCode"] == "0:0", (tmp_path / "job.out").read_text()
+    assert (tmp_path / "found").read_text().strip() == expected
+
+
+def test_a_container_keeps_the_login_and_is_warned_without_a_signal(cluster, tmp_path):
+    """This SLURM signals every process of a step, which would kill the `sleep` that stands for squashfuse."""
+    token = tmp_path / ".cache/huggingface/token"
+    token.parent.mkdir(parents=True)
+    token.write_text("made up")
+    programs = {
+        "apptainer": 'echo "$4" > mounts; sleep 300 & export FUSE=$!; "${@:6}"; status=$?; kill $FUSE; exit $status',
+        "trainyard": """
+            [[ -e started ]] && exit 0
+            echo "$HF_TOKEN_PATH" > started
+            until [[ -e $TRAINYARD_WARNING_FILE ]]; do sleep 0.1; done
+            kill -0 "$FUSE" && exit 75""",
+    }
+    environment = {"IMAGE": "image.sif", "HOME": str(tmp_path), "HF_HOME": "", "XDG_CACHE_HOME": ""}
+    job = submit_with_stand_ins(cluster, tmp_path, "slurm/container.sbatch", programs, **environment)
+    wait_until((tmp_path / "started").exists, 60)
+    cluster("scancel", "--batch", "--signal=USR1", job)
+    assert cluster.wait_for(job, "COMPLETED")["Restarts"] == "1", (tmp_path / "job.out").read_text()
+    assert (tmp_path / "started").read_text().strip() == str(token)
+    assert (tmp_path / "mounts").read_text().strip() == f"{ROOT},{token}"
+
+
+def test_a_job_that_meets_its_time_limit_while_stopping_is_requeued(cluster, tmp_path):
+    slow_save = """
+        [[ -e started ]] && exit 0
+        trap 'echo saving; sleep 4; echo saved; exit 0' TERM
+        touch started
+        while true; do sleep 0.2; done"""
+    job = submit_with_stand_ins(cluster, tmp_path, "slurm/train.sbatch", {"trainyard": slow_save}, "--time=60")
+    wait_until((tmp_path / "started").exists, 60)
+    cluster("scontrol", "update", f"JobId={job}", "EndTime=now+2")
+    ended = cluster.wait_for(job, "COMPLETED", "TIMEOUT")
+    output = (tmp_path / "job.out").read_text()
+    assert (ended["JobState"], ended["Restarts"]) == ("COMPLETED", "1"), output
+    assert output.index("The time limit came") < output.index("saved")
