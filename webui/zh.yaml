@@ -95,6 +95,7 @@ options:
   deepspeed: DeepSpeed 的 JSON 文件，或 zero2 等内置配置
   precision: GPU 支持时默认 bf16，否则 fp32
   gradient_checkpointing: 反向传播时重算激活值，以节省显存
+  use_cpu: 即使有 GPU 也用 CPU 训练
   deterministic: 只用确定性的 CUDA 算子，使结果逐位一致
   per_device_eval_batch_size: 评估时每个进程一次处理的样本数
   dataloader_num_workers: 每个进程用于预取数据的子进程数；默认在 GPU 上最多 4 个，否则为 0
@@ -104,7 +105,10 @@ options:
   optim: 优化器；后两项是 Hugging Face 对 adamw 的叫法
   learning_rate: 峰值学习率
   lr_scheduler_type: 预热之后的学习率变化方式
-  warmup_steps: 线性预热的步数
+  warmup_steps: 预热的步数
+  warmup_type: 预热期间学习率的上升方式
+  warmup_min_ratio: 预热起点占学习率的比例
+  min_lr_ratio: 学习率最终降到的比例
   warmup_ratio: 预热占总步数的比例
   lr_decay_steps: step 调度的衰减步；默认在 1/2 和 3/4 处
   lr_decay_epochs: 同上，但以轮数计；步数优先
