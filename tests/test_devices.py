@@ -2,6 +2,8 @@
 
 import logging
 import os
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -122,3 +124,11 @@ def test_fewer_cores_than_ranks_get_a_warning(launched, monkeypatch, caplog):
     with caplog.at_level(logging.WARNING):
         Threads(on_gpu=True)
     assert "4 processes of this node share 1 core" in caplog.text and torch.get_num_threads() == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="GNU's OpenMP")
+def test_idle_threads_soon_stop_spinning():
+    environment = {**os.environ, "OMP_DISPLAY_ENV": "verbose"}
+    environment.pop("GOMP_SPINCOUNT", None)
+    command = [sys.executable, "-c", "import trainyard.quick_imports, torch"]
+    assert "GOMP_SPINCOUNT = '10000'" in subprocess.run(command, env=environment, capture_output=True, text=True).stderr

@@ -1,9 +1,16 @@
 """A script imports this first. torch and transformers make millions of objects as they load, and hardly any garbage.
 
-Searching them for some, over and over, would take a seventh of the time to the first step.
+Searching them for some, over and over, would take a seventh of the time to the first step. It also holds the one
+setting that must be made before torch loads.
 """
 
 import gc
+import os
+
+# An idle OpenMP thread spins for milliseconds before it sleeps. On shared cores, it takes that time from the thread
+# that it waits for. This many spins still bridge the gap between two operations.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 _USUAL = gc.get_threshold()
 gc.set_threshold(100_000)
