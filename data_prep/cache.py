@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from trainyard import durable
+from trainyard.cache_root import cache_root as cache_root
 from trainyard.errors import UserError
 
 _INPUTS = "inputs.jsonl"
@@ -23,11 +24,6 @@ Watch = Callable[[Path], None]
 
 def ignore(_path: Path) -> None:
     """A `Watch` for reading files a second time."""
-
-
-def cache_root(chosen: str | None) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "trainyard"
-    return Path(chosen or os.environ.get("TRAINYARD_CACHE") or default).expanduser().absolute()
 
 
 def cached(

@@ -120,7 +120,7 @@ elif ((status == REQUEUE_STATUS)) || { $warned && ((status == 138)); }; then
     requeue "The run has stopped cleanly"
     exit 0
 elif ((status == 0 || status == 143)) && [[ $(describe_job) =~ JobState=RUNNING.*\ PreemptTime=[0-9] ]]; then
-    # SLURM would requeue it too, but would count that as a failed launch, and hold the job after MaxBatchRequeue.
+    # Older SLURM would take the job for finished. Newer counts a failed launch, and holds it after MaxBatchRequeue.
     requeue "The run was preempted"
     exit 0
 fi

@@ -188,7 +188,11 @@ def test_a_run_that_began_without_following_the_scheduler_goes_on_so(tmp_path):
 
 @pytest.mark.parametrize(
     ("params", "cause"),
-    [({"warmup_min_lr": 0.1}, "needs a warmup_max_lr"), ({"cos_min_ratio": 0.1}, "not a parameter of WarmupLR")],
+    [
+        (5, "must be an object"),
+        ({"warmup_min_lr": 0.1}, "needs a warmup_max_lr"),
+        ({"cos_min_ratio": 0.1}, "not a parameter of WarmupLR"),
+    ],
 )
 def test_a_scheduler_that_cannot_be_followed_is_refused(params, cause, tmp_path):
     with pytest.raises(UserError, match=cause):

@@ -129,7 +129,7 @@ def test_a_warned_job_saves_is_requeued_and_finishes(cluster, tmp_path):
 
 
 def test_a_job_is_preempted_six_times_and_finishes(cluster, tmp_path):
-    """SLURM holds a job that it has had to requeue more than five times by itself."""
+    """Left to SLURM, a job that stops cleanly in its grace time is over, or is held after five requeues."""
     folder, options = RunFolder(tmp_path / "run"), {"max_steps": 8, "report_to": "none"}
     gate = tmp_path / "wait for a signal"
     gate.touch()

@@ -3,8 +3,8 @@
 import copy
 import difflib
 import json
-import math
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -38,7 +38,7 @@ class DeepSpeedConfig:
 
     @property
     def stage(self) -> int:
-        return self.get(f"{ZERO}.stage") or 0
+        return int(self.get(f"{ZERO}.stage") or 0)
 
     def get(self, dotted_key: str) -> Any:
         value: Any = self.content
@@ -151,7 +151,7 @@ class DeepSpeedConfig:
             if key in keys.ONLY_VALUE and value != keys.ONLY_VALUE[key][0]:
                 raise UserError(f"{self._describe(key)} cannot be honoured: {keys.ONLY_VALUE[key][1]}")
         stage = self.get(f"{ZERO}.stage")
-        if stage is not None and (type(stage) is not int or stage not in (0, 1, 2, 3)):
+        if isinstance(stage, bool) or stage not in (None, 0, 1, 2, 3):
             raise UserError(f"{self._describe(f'{ZERO}.stage')} is not 0, 1, 2 or 3")
         for offload in _OFFLOADS:
             self._check_choice(f"{ZERO}.{offload}.device", ("cpu", "none"))
@@ -172,9 +172,10 @@ class DeepSpeedConfig:
             )
         self._check_choice("scheduler.params.warmup_type", ("linear", "log"))
         _, own_parameters = _SCHEDULERS[kind]
-        for name in self.get("scheduler.params") or ():
-            if name not in (*own_parameters, *_EVERY_SCHEDULER_TAKES):
-                raise UserError(f"{self._describe(f'scheduler.params.{name}')} is not a parameter of {kind}")
+        for key, _ in self._entries("scheduler"):
+            name = key.rpartition(".")[2]
+            if name not in ("type", *own_parameters, *_EVERY_SCHEDULER_TAKES):
+                raise UserError(f"{self._describe(key)} is not a parameter of {kind}")
 
     def _check_choice(self, key: str, choices: tuple[str, ...]) -> None:
         if self.get(key) not in (None, *choices):
@@ -268,7 +269,7 @@ class DeepSpeedConfig:
         return default if self.get(key) is None else self._number(key, self.get(key), float)
 
     def _number(self, key: str, value: Any, kind: Any) -> Any:
-        is_number = type(value) in (int, float) and 0 <= value < math.inf
+        is_number = type(value) in (int, float) and 0 <= value <= sys.float_info.max
         if not is_number or kind(value) != value:
             wanted = "a whole number" if kind is int else "a number"
             raise UserError(f'{self._describe(key)} must be {wanted}, not below 0, or "auto"')
@@ -316,6 +317,7 @@ def load_deepspeed_config(name: str | None) -> DeepSpeedConfig | None:
             raise UserError(f"--deepspeed {name} contradicts Accelerate's deepspeed_config_file {launcher_file}")
         if launcher_stage is not None and isinstance(config.content.get(ZERO, {}), dict):
             config.content.setdefault("zero_optimization", {}).setdefault("stage", int(launcher_stage))
+            config.check_supported()
             if config.stage != int(launcher_stage):
                 raise UserError(
                     f"ZeRO stage {config.stage} in {config.source} contradicts --zero_stage {launcher_stage}"
