@@ -39,6 +39,12 @@ TRAIN_TYPES = {
 }
 # A line of rank 0's console, and the phase that begins with it.
 PHASE_AFTER = {"steps of up to": "training", "checkpoint-2": "export"}
+# Unlike a GPU run, a CPU run keeps the memory that it has freed, which would hide one phase behind another.
+# Older checkouts have no option for that.
+RUN_WITHOUT_KEEPING_MEMORY = (
+    "import runpy, training.cpu_tuning as tuning; tuning.keep_freed_memory = lambda: None; "
+    "runpy.run_path('scripts/train_llm.py', run_name='__main__')"
+)
 Peaks = dict[tuple[str, int, str], float]  # GB, by phase, rank and kind of memory
 
 
@@ -63,6 +69,7 @@ def start_ranks(checkout: Path, flags: list[str]) -> list[subprocess.Popen[str]]
         "PYTHONPATH": str(checkout),
         "CUDA_VISIBLE_DEVICES": "",
         "OMP_NUM_THREADS": "1",
+        "MALLOC_MMAP_THRESHOLD_": "1048576",  # glibc gives every freed block of this size back at once
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
         "WORLD_SIZE": str(RANKS),
@@ -70,7 +77,8 @@ def start_ranks(checkout: Path, flags: list[str]) -> list[subprocess.Popen[str]]
     }
     return [
         subprocess.Popen(
-            [sys.executable, str(checkout / "scripts/train_llm.py"), *flags],
+            [sys.executable, "-c", RUN_WITHOUT_KEEPING_MEMORY, *flags],
+            cwd=checkout,
             env={**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)},
             stdout=subprocess.PIPE if rank == 0 else None,
             stderr=subprocess.STDOUT,
