@@ -269,6 +269,22 @@ def test_zero_starts_resumes_and_exports_without_loading_the_model(stage, option
         assert not re.search(r"layers\.2\..*weight", (tmp_path / "resume").read_text())
 
 
+@pytest.mark.parametrize(("start", "stage"), [("random", 2), ("olora", 3)])
+def test_a_start_that_cannot_stay_in_its_files_trains_and_exports_under_zero(start, stage, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", uneven_chats())
+    options = {"model": save_model(tmp_path / "model"), "train_type": "full", "freeze_parameters": "layers.1"}
+    options.update(train_data=rows, eval_data=rows, max_steps=1, adam_epsilon=1e-5, report_to="none")
+    if start == "random":
+        options["from_scratch"] = True
+    else:
+        base = AutoModelForCausalLM.from_pretrained(options["model"])
+        peft.get_peft_model(base, peft.LoraConfig(init_lora_weights="olora")).save_pretrained(tmp_path / "adapter")
+        options["model"] = tmp_path / "adapter"
+    sharded = run(LLM, tmp_path / "sharded", ranks=2, deepspeed=f"zero{stage}", **options)
+    assert_layout(sharded, 2, stage)
+    assert_same_run(sharded, run(LLM, tmp_path / "plain", **options), 1e-4)
+
+
 def note_the_model(path, _rank):
     """Its parameters as `--prepare_only` estimates them, or as a run has built them."""
     import training.train

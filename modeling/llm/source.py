@@ -277,7 +277,7 @@ def _find_base(name: str | None, adapter: Path, revision: str | None) -> Path:
     except UserError as error:
         raise UserError(
             f"--model: {adapter} is an adapter on {name}, which cannot be found ({error}). "
-            f"If it has moved, mend base_model_name_or_path in the adapter's {ADAPTER_CONFIG}"
+            f"If it has moved, mend base_model_name_or_path and revision in the adapter's {ADAPTER_CONFIG}"
         ) from None
 
 

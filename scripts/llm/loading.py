@@ -93,7 +93,8 @@ def load(
         else:
             device = run.world.device if source.base_name else CPU
             model = source.load_base(dtype, device, quantization(run.options) if quantized else None)
-        forward, attention, with_masks = run.world.on_main(lambda: _probe(run, model, on_main_only))
+        is_off_device = on_main_only or source.base_name is None
+        forward, attention, with_masks = run.world.on_main(lambda: _probe(run, model, is_off_device))
     if sharded and forward.most_padding == 0:
         raise UserError("this model can be neither packed nor padded, which rules out ZeRO-3. Use zero2")
     if sharded:

@@ -116,7 +116,8 @@ class TunedModel:
             take_buffers_from_main(run, model)
         if self._without_dropout:
             switch_off_dropout(model, spare_adapter=not self._continues_adapter)
-        (base := without_peft(model)).set_attn_implementation(attention)
+        base = without_peft(model)
+        base.set_attn_implementation(attention)
         if not (self._source.gives_rewards or (self.forward.logit_shape and plain_head(model))):
             logger.info("The head is not a plain linear layer here, so it makes logits for every position")
         if options.gradient_checkpointing:
