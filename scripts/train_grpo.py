@@ -11,9 +11,9 @@ import trainyard.quick_imports
 
 import torch
 
+from llm_training.online_options import OnlineOptions
+from llm_training.rollouts import Rollouts
 from modeling.llm.policy_losses import clipped_policy_loss, group_advantages, kl_estimate
-from scripts.llm.online_options import OnlineOptions
-from scripts.llm.rollouts import Rollouts
 from training.command_line import option
 from training.run import Run, run_script
 from training.task import Batch, Sums

@@ -16,11 +16,11 @@ import trainyard.quick_imports
 import numpy as np
 
 from data_prep.llm.collator import collate
+from llm_training.data import load_data
+from llm_training.loading import open_source
+from llm_training.model import TunedModel
+from llm_training.options import LanguageModelOptions
 from modeling.llm.template import LossScale
-from scripts.llm.data import load_data
-from scripts.llm.loading import open_source
-from scripts.llm.model import TunedModel
-from scripts.llm.options import LanguageModelOptions
 from training.command_line import option
 from training.run import Run, run_script
 from training.task import Batch, Sums

@@ -14,10 +14,10 @@ import trainyard.quick_imports
 import torch
 from torch import nn
 
+from llm_training.online_options import OnlineOptions
+from llm_training.rollouts import Rollouts
 from modeling.llm.forward import by_row, plain_head, scalar_outputs
 from modeling.llm.policy_losses import clipped_policy_loss, clipped_value_loss, generalized_advantages, kl_estimate
-from scripts.llm.online_options import OnlineOptions
-from scripts.llm.rollouts import Rollouts
 from training.command_line import option
 from training.run import Run, run_script
 from training.task import Batch, Sums

@@ -16,13 +16,13 @@ import torch
 
 from data_prep.llm.collator import Row, WithMismatch, collate, extra, sides
 from data_prep.llm.columns import Purpose
+from llm_training.data import TextData, load_data, max_length
+from llm_training.loading import load_frozen, open_reference, open_source
+from llm_training.model import TunedModel
+from llm_training.options import LanguageModelOptions
 from modeling.llm import preference_losses as losses
 from modeling.llm.forward import Forward, by_row, pack_for_rewards
 from modeling.llm.source import ModelSource
-from scripts.llm.data import TextData, load_data, max_length
-from scripts.llm.loading import load_frozen, open_reference, open_source
-from scripts.llm.model import TunedModel
-from scripts.llm.options import LanguageModelOptions
 from training.command_line import option
 from training.run import Run, run_script
 from training.task import Batch, Reference, Sums

@@ -11,6 +11,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
+from llm_training.loading import quiet_peft
+from llm_training.options import LanguageModelOptions
+from llm_training.tuners import apply_tuner
 from modeling.llm import model_files
 from modeling.llm.adapters import merged
 from modeling.llm.blocks import find_blocks
@@ -19,9 +22,6 @@ from modeling.llm.deferred import CPU, deferred_parameters, reader_of
 from modeling.llm.probe import choose_forward
 from modeling.llm.source import ModelSource
 from modeling.llm.stored_weights import StoredWeights
-from scripts.llm.loading import quiet_peft
-from scripts.llm.options import LanguageModelOptions
-from scripts.llm.tuners import apply_tuner
 from tests.launching import LLM, PPO, assert_layout, assert_same_run, run
 from tests.tiny_llms import ARCHITECTURES, chat, save_model, uneven_chats, write_rows
 from trainyard.errors import UserError

@@ -212,7 +212,7 @@ def install_fake_liger(supported, _rank):
     """Like the real one, it changes transformers' classes, so that a model built afterwards fails on a CPU."""
     from transformers.models.llama import modeling_llama
 
-    from scripts.llm import tuners
+    from llm_training import tuners
 
     class NeedsGpu(modeling_llama.LlamaRMSNorm):
         forward = None

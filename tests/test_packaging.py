@@ -17,7 +17,18 @@ from packaging.requirements import Requirement
 
 from tests.launching import ROOT, TIMEOUT, RunFolder, assert_layout
 
-PACKAGES = ("trainyard", "data_prep", "ds_configs", "modeling", "recipes", "scripts", "slurm", "training", "webui")
+PACKAGES = (
+    "trainyard",
+    "data_prep",
+    "ds_configs",
+    "llm_training",
+    "modeling",
+    "recipes",
+    "scripts",
+    "slurm",
+    "training",
+    "webui",
+)
 
 
 def call(*command, **settings):
@@ -80,11 +91,11 @@ def test_the_image_installs_every_extra():
 @pytest.mark.parametrize(
     ("package", "forbidden"),
     [
-        ("trainyard", {"training", "modeling", "data_prep", "scripts", "torch", "numpy"}),
-        ("webui", {"modeling", "data_prep", "scripts", "accelerate", "deepspeed"}),
-        ("training", {"modeling", "data_prep", "scripts"}),
-        ("modeling", {"training", "data_prep", "scripts", "accelerate", "datasets", "deepspeed"}),
-        ("data_prep", {"training", "scripts", "accelerate", "deepspeed"}),
+        ("trainyard", {"training", "modeling", "data_prep", "llm_training", "scripts", "torch", "numpy"}),
+        ("webui", {"modeling", "data_prep", "llm_training", "scripts", "accelerate", "deepspeed"}),
+        ("training", {"modeling", "data_prep", "llm_training", "scripts"}),
+        ("modeling", {"training", "data_prep", "llm_training", "scripts", "accelerate", "datasets", "deepspeed"}),
+        ("data_prep", {"training", "llm_training", "scripts", "accelerate", "deepspeed"}),
     ],
 )
 def test_imports_run_one_way(package, forbidden):

@@ -10,13 +10,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from llm_training import sampler
 from modeling.cuda_graphs import CaptureFailed
 from modeling.llm import static_rollout
 from modeling.llm.compiled_decoding import GROUPED_SDPA, CompiledCall
 from modeling.llm.rollout import Sampling, sample_completions
 from modeling.llm.sampling_copy import sampling_copy, weights_to_copy
 from modeling.llm.static_rollout import StaticDecoder, obstacle_to_static_cache, sample_with_static_cache
-from scripts.llm import sampler
 from tests.launching import GRPO, PPO, assert_layout, assert_same_run, run
 from tests.tiny_llms import chat, make_model, save_model, write_rows
 from training.compiling import compile_blocks

@@ -126,3 +126,5 @@ class Task:
     """Gives `export` a mapping that reads each trainable tensor or buffer from the checkpoint when it is asked for."""
     frozen_models: Mapping[str, str] = field(default_factory=dict)
     """By option name, a fingerprint of the weights that a resumed run reads again. It refuses other weights."""
+    show_example: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+    """Turns a row into what a person can check, for `preview.jsonl`. A value is JSON, a PIL image or an `Audio`."""

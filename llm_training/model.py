@@ -9,6 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from llm_training import tuners
+from llm_training.data import TextData
+from llm_training.loading import load, quiet_peft, take_buffers_from_main, with_adapter_merged
+from llm_training.options import ADAPTERS, LanguageModelOptions
+from llm_training.run_models import fetch_all_weights, frozen_fingerprints, models_of
 from modeling.decoder_flops import DecoderFlops
 from modeling.llm import export
 from modeling.llm.adalora import Pruner, orthogonality_loss
@@ -17,11 +22,6 @@ from modeling.llm.deferred import Reader, deferred_parameters, reader_of, settle
 from modeling.llm.forward import Forward, plain_head, without_peft
 from modeling.llm.source import ModelSource
 from modeling.llm.template import ChatTemplate
-from scripts.llm import tuners
-from scripts.llm.data import TextData
-from scripts.llm.loading import load, quiet_peft, take_buffers_from_main, with_adapter_merged
-from scripts.llm.options import ADAPTERS, LanguageModelOptions
-from scripts.llm.run_models import fetch_all_weights, frozen_fingerprints, models_of
 from training.options import DTYPES
 from training.run import Run
 from training.task import Batch, Sums, Task, Weights

@@ -5,8 +5,8 @@ from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any, ClassVar
 
-from scripts.llm.options import LanguageModelOptions
-from scripts.llm.reward_functions import with_absolute_file
+from llm_training.options import LanguageModelOptions
+from llm_training.reward_functions import with_absolute_file
 from training.command_line import option
 from trainyard.errors import UserError
 

@@ -10,13 +10,13 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from llm_training.online_options import OnlineOptions
 from modeling.cuda_graphs import CaptureFailed
 from modeling.llm.compiled_decoding import GROUPED_SDPA, CompiledCall
 from modeling.llm.forward import without_peft
 from modeling.llm.rollout import Sampling, sample_completions
 from modeling.llm.sampling_copy import sampling_copy, weights_to_copy
 from modeling.llm.static_rollout import obstacle_to_static_cache, sample_with_static_cache
-from scripts.llm.online_options import OnlineOptions
 from training.host_memory import local_world_size
 from training.options import DTYPES
 from training.run import Run

@@ -12,9 +12,9 @@ from data_prep.llm.encoding import Encoding
 from data_prep.llm.prepare import PROMPT_SAMPLE, SAMPLE, DataSettings, prepare
 from data_prep.llm.summary import log_data
 from data_prep.prepared import PreparedData
+from llm_training.options import LanguageModelOptions
 from modeling.llm.source import ModelSource
 from modeling.llm.template import VERSION, ChatTemplate, LossScale, read_system
-from scripts.llm.options import LanguageModelOptions
 from training.checkpoint import MANIFEST
 from training.run import Run
 from training.task import Split

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 import yaml
 
+from llm_training.run_models import models_of, open_pinned
+from llm_training.tuners import quantization, shrink_as_if_quantized
 from modeling.chunked_head import LogitShape
 from modeling.llm.adapters import merged, untie_head
 from modeling.llm.cut_down import cut_down
@@ -19,8 +21,6 @@ from modeling.llm.forward import Forward
 from modeling.llm.probe import choose_forward
 from modeling.llm.source import ModelSource
 from modeling.packed_attention import PACKED
-from scripts.llm.run_models import models_of, open_pinned
-from scripts.llm.tuners import quantization, shrink_as_if_quantized
 from training.options import DTYPES
 from training.run import Run
 from trainyard import run_folder

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 
 from data_prep.llm.collator import Row
+from llm_training.loading import load_frozen, open_named
+from llm_training.online_options import OnlineOptions
+from llm_training.reward_functions import RewardFunction
 from modeling.devices import on_device
 from modeling.llm.forward import is_reward_model, pack_for_rewards
 from modeling.llm.source import ModelSource
 from modeling.llm.template import ChatTemplate, UnfitConversation
-from scripts.llm.loading import load_frozen, open_named
-from scripts.llm.online_options import OnlineOptions
-from scripts.llm.reward_functions import RewardFunction
 from training.run import Run
 from trainyard.errors import UserError
 

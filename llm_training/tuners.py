@@ -13,6 +13,7 @@ from peft.tuners.lora import ParamWrapper
 from transformers import BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
+from llm_training.options import LanguageModelOptions
 from modeling.llm.adapters import with_base_values
 from modeling.llm.blocks import find_blocks, freeze
 from modeling.llm.deferred import CPU, posing_as_loaded
@@ -21,7 +22,6 @@ from modeling.llm.galore import GaLore, projected_weights
 from modeling.llm.lisa import Lisa
 from modeling.llm.llamapro import deepen
 from modeling.llm.source import ModelSource
-from scripts.llm.options import LanguageModelOptions
 from training.options import DTYPES
 from training.task import UpdateRule
 from trainyard.errors import UserError

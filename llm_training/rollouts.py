@@ -9,18 +9,18 @@ import torch
 from torch import nn
 
 from data_prep.llm.collator import Row, extra
+from llm_training.data import load_data
+from llm_training.judge import Judge
+from llm_training.loading import load_frozen, open_reference, open_source
+from llm_training.model import TunedModel
+from llm_training.online_options import OnlineOptions
+from llm_training.sampler import Sampler
 from modeling.devices import on_device
 from modeling.llm.blocks import switch_off_dropout
 from modeling.llm.export import end_token_ids
 from modeling.llm.forward import Forward, pack
 from modeling.llm.rewards import SOLUTION_COLUMNS
 from modeling.llm.rollout import Sampling
-from scripts.llm.data import load_data
-from scripts.llm.judge import Judge
-from scripts.llm.loading import load_frozen, open_reference, open_source
-from scripts.llm.model import TunedModel
-from scripts.llm.online_options import OnlineOptions
-from scripts.llm.sampler import Sampler
 from training.run import Run
 from training.task import Batch, Sums, Task
 from trainyard import durable, run_folder
