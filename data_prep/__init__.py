@@ -1,1 +1,3 @@
 """Users' files in; checked, cached datasets and their collators out."""
+
+import trainyard.released

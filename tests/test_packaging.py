@@ -100,6 +100,8 @@ def test_the_image_installs_every_extra():
 )
 def test_imports_run_one_way(package, forbidden):
     for path in (ROOT / package).rglob("*.py"):
+        if path.is_relative_to(ROOT / "trainyard/released"):
+            continue  # these files mirror every package, and load only for a name of an earlier release
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 modules = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
