@@ -12,8 +12,7 @@ from data_prep.llm.sources import with_absolute_path
 from modeling.llm.galore import Projection
 from modeling.model_source import check_new_shape
 from training.command_line import default_of, fields_of, option
-from training.compiling import CompilingOptions
-from training.options import NEW_MODEL_GROUP, Precision
+from training.options import NEW_MODEL_GROUP, CompilingOptions, Precision
 from trainyard.errors import UserError
 
 TrainType = Literal["full", "lora", "adalora", "vera", "boft", "fourierft", "ia3", "miss", "llamapro"]

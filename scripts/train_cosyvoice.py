@@ -29,8 +29,7 @@ from modeling.cosyvoice.model import CosyVoiceLM
 from modeling.decoder_flops import DecoderFlops
 from modeling.model_source import check_new_shape
 from training.command_line import option
-from training.compiling import CompilingOptions
-from training.options import NEW_MODEL_GROUP
+from training.options import NEW_MODEL_GROUP, CompilingOptions
 from training.run import Run, run_script
 from training.task import Audio, Batch, Split, Sums, Task, Weights
 from training.train import train

@@ -10,13 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from safetensors import SafetensorError
 
 from training.checkpoint_format import (
+    AVERAGE,
     FORMAT_VERSION,
+    FURTHER_STATE,
     MANIFEST,
     MODEL,
-    OPTIMIZER,
     Checkpoint,
     DamagedCheckpoint,
     checksum,
@@ -50,10 +52,15 @@ SHARD_BYTES = 512 * 2**20
 
 def shards_to_save(engine: Engine) -> dict[str, list[Shard]]:
     """This rank's share of each part, as views of the engine's tensors. Frozen parameters come from --model again."""
-    model = engine.weight_shards()
+    parts = {MODEL: engine.weight_shards()}
+    for part, owner in engine.by_optimizer().items():
+        parts[part] = owner.optimizer_shards()
+    if engine.average:
+        parts[AVERAGE] = engine.average.shards()
     if engine.world.is_main:  # each rank has its own running statistics, and rank 0's are the ones that count
-        model += [Shard.whole(name, buffer) for name, buffer in engine.buffers().items()]
-    return {MODEL: model, OPTIMIZER: engine.optimizer_shards()}
+        parts[MODEL] += [Shard.whole(name, buffer) for name, buffer in engine.buffers().items()]
+        parts[FURTHER_STATE] = [Shard.whole(name, tensor) for name, tensor in engine.further_state.items()]
+    return parts
 
 
 @dataclass
@@ -182,13 +189,30 @@ def save_checkpoint(path: Path, engine: Engine, state: dict[str, Any], beat: Cal
 
 def load_checkpoint(checkpoint: Checkpoint, engine: Engine, updates: int, beat: Callable[[], None]) -> None:
     buffers = engine.buffers()
-    expected = {**engine.shapes, **{name: buffer.shape for name, buffer in buffers.items()}}
-    for name, shape in checkpoint.model.shapes.items():
-        if expected.pop(name, None) != shape:
-            raise UserError(f"{checkpoint.path} is of another model: this one has no {name} of {list(shape)}")
-    if expected:
-        raise UserError(f"{checkpoint.path} is of another model: it lacks {next(iter(expected))}")
+    _check_shapes(checkpoint, MODEL, {**engine.shapes, **{name: buffer.shape for name, buffer in buffers.items()}})
+    _check_shapes(checkpoint, FURTHER_STATE, {name: tensor.shape for name, tensor in engine.further_state.items()})
+
     for name, buffer in buffers.items():
         buffer.copy_(checkpoint.model[name])
-    engine.load(checkpoint.model, checkpoint.part(OPTIMIZER), beat)
-    engine.finish_writing(updates)
+    for name, stored in checkpoint.tensors(FURTHER_STATE):
+        engine.further_state[name].copy_(stored)
+    for part, owner in engine.by_optimizer().items():
+        owner.load(checkpoint.model, checkpoint.part(part), beat)
+    engine.set_update_counts(updates, checkpoint.state["progress"].get("network_updates", {}))
+
+    if engine.average:
+        stored_average = checkpoint.part(AVERAGE)
+        if stored_average:
+            engine.average.load(stored_average)
+        else:  # this run branches off one that kept no average
+            engine.average.restart()
+
+
+def _check_shapes(checkpoint: Checkpoint, part: str, expected: Mapping[str, torch.Size]) -> None:
+    stored = checkpoint.part(part).shapes
+    for name, shape in stored.items():
+        if expected.get(name) != shape:
+            raise UserError(f"{checkpoint.path} is of another model: this one has no {name} of {list(shape)}")
+    for name in expected:
+        if name not in stored:
+            raise UserError(f"{checkpoint.path} is of another model: it lacks {name}")

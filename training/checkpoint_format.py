@@ -5,6 +5,7 @@ import json
 import math
 import re
 import zlib
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -22,6 +23,9 @@ FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 MODEL = "model"
 OPTIMIZER = "optimizer"
+"""With several networks, each has a part `optimizer.NETWORK` instead."""
+AVERAGE = "ema"
+FURTHER_STATE = "state"
 _SLICE = re.compile(r"(?P<key>.+)\[(?P<start>\d+):(?P<end>\d+)\]")
 
 
@@ -103,13 +107,19 @@ class Checkpoint:
     """By part and key, the shapes of the tensors that are stored in slices. Format 1 has none."""
 
     def part(self, name: str) -> StoredTensors:
-        """MODEL or OPTIMIZER."""
-        files = [self.path / file_name for file_name in sorted(self.files) if file_name.startswith(name)]
+        """A part that the checkpoint lacks is empty."""
+        files = [self.path / file for file in sorted(self.files) if file.rpartition("-")[0] == name]
         return StoredTensors(files, self.sliced_shapes.get(name, {}))
 
     @cached_property
     def model(self) -> StoredTensors:
         return self.part(MODEL)
+
+    @property
+    def weights_to_export(self) -> Mapping[str, torch.Tensor]:
+        """The trainable weights and the buffers. Where the run keeps an average, that stands in for the weights."""
+        parts: Any = (self.part(AVERAGE), self.model)
+        return ChainMap(*parts)
 
     def tensors(self, part: str) -> Iterator[tuple[str, torch.Tensor]]:
         """The whole tensors of a part, one at a time."""
@@ -137,7 +147,9 @@ def open_checkpoint(path: Path, world: World) -> Checkpoint:
     problems = []
     for name, expected in checkpoint.files.items():
         # On the layout that saved it, a rank verifies the files that it wrote, which are those that it loads next.
-        if _file_number(name) % world.size == world.rank and (problem := _verify(path / name, expected)):
+        if _file_number(name) % world.size != world.rank:
+            continue
+        if problem := _verify(path / name, expected):
             problems.append(f"{name} {problem}")
     problems = sorted(itertools.chain(*world.gather(problems)))
     if problems:
@@ -150,7 +162,7 @@ def file_name(part: str, number: int) -> str:
 
 
 def _file_number(name: str) -> int:
-    return int(re.sub(r"\D", "", name) or 0)
+    return int(re.sub(r"\D", "", name.rpartition("-")[2]) or 0)
 
 
 def checksum(path: Path) -> int:
@@ -167,6 +179,8 @@ def _verify(path: Path, expected: dict[str, int]) -> str | None:
     if path.stat().st_size != expected["bytes"]:
         return f"has {path.stat().st_size} bytes instead of {expected['bytes']}"
     try:
-        return None if checksum(path) == expected["crc32"] else "does not match its checksum"
+        if checksum(path) != expected["crc32"]:
+            return "does not match its checksum"
     except OSError as error:
         return f"cannot be read ({error.strerror})"
+    return None

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from training.batch_plan import BatchPlan
+from training.batch_plan import BatchPlan, Layout
 from training.command_line import fields_of, option
 from training.engine import Engine
-from training.loader import StepBatches, training_layout
+from training.loader import StepBatches
 from training.options import LAYOUT_GROUP, TrainingOptions
 from training.resume import Progress
 from training.run import Run
@@ -26,18 +26,10 @@ from trainyard.compiled import compile_or_go_on
 from trainyard.errors import UserError
 
 logger = logging.getLogger(__name__)
-_OPTION = fields_of(TrainingOptions)["torch_compile"].metadata
 
 # On an H100, compiling takes 8 to 60 seconds, and saves 40 ms a step or 4 to 30 microseconds a token.
 LEAST_STEPS = 500
 LEAST_TOKENS_PER_PROCESS = 3_000_000
-
-
-@dataclass
-class CompilingOptions(TrainingOptions):
-    """The earlier home of `torch_compile`, which every script takes now."""
-
-    torch_compile: bool | None = option(None, _OPTION["help"], group=LAYOUT_GROUP, sets_course=False)
 
 
 def decide_on_compiling(run: Run[Any], task: Task, plan: BatchPlan, progress: Progress) -> bool:
@@ -74,12 +66,11 @@ def compile_model(run: Run[Any], task: Task, model: torch.nn.Module) -> None:
     compile_blocks(blocks)
 
 
-def warm_up(engine: Engine, task: Task, plan: BatchPlan, max_tokens: int | None, next_step: int) -> None:
+def warm_up(engine: Engine, task: Task, plan: BatchPlan, layout: Layout, next_step: int) -> None:
     """Compiles on the batch of step 1, also after a resume: the compiler fits its kernels to the first sizes."""
     assert task.train is not None
     logger.info("Compiling the model; --torch_compile false switches this off")
     started = time.perf_counter()
-    layout = training_layout(task, engine.options, engine.world, max_tokens)
     batches = StepBatches(task, task.train, plan.examples, layout, engine.world.rank, engine.options.seed)
     rehearse(engine, task, batches[1][0], next_step)
     logger.info("Compiling took %.0f s", time.perf_counter() - started)

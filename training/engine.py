@@ -2,20 +2,22 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
-from training.checkpoint_format import StoredTensors
+from training.average import WeightAverage
+from training.checkpoint_format import OPTIMIZER, StoredTensors
 from training.optimization import build_optimizer, moment_names
 from training.options import DTYPES, TrainingOptions
 from training.shards import Shard, even_share, split_evenly
 from training.starting_weights import StartingWeights
 from training.task import Batch, Sums, UpdateRule, Weights
 from training.world import World
+from trainyard.errors import UserError
 
 Objective = Callable[[Any, Batch], tuple[torch.Tensor, Sums]]
 WEIGHT = "weight"
@@ -28,7 +30,7 @@ class Caller(nn.Module):
         super().__init__()
         self.model = model
         self.device_type = device.type
-        self.autocast_dtype = None if precision == "fp32" else DTYPES.get(precision or "")
+        self.autocast_dtype = DTYPES[precision] if precision in ("bf16", "fp16") else None
 
     def forward(self, function: Callable[[Any, Batch], Any], batch: Batch) -> Any:
         with torch.autocast(self.device_type, self.autocast_dtype, enabled=self.autocast_dtype is not None):
@@ -36,16 +38,23 @@ class Caller(nn.Module):
 
 
 class Engine(ABC):
-    """All ranks call each method together. `kind` is WEIGHT or one of `moments`."""
+    """All ranks call each method together. A `kind` is WEIGHT, or the name of one of Adam's `moments`."""
 
     wrapped: Any
+    """The `Caller`, inside DDP or DeepSpeed where the run has one of them."""
     zero_stage: int | None = None
+    average: WeightAverage | None = None
+    """With `--ema_decay`. Checkpoints keep it beside the weights, as they do `further_state`."""
+    further_state: Mapping[str, torch.Tensor] = {}
 
     def __init__(self, model: nn.Module, options: TrainingOptions, world: World, rule: UpdateRule) -> None:
+        self._describe(model, options, world)
+        self.optimizer = build_optimizer(model, options, rule)
+
+    def _describe(self, model: nn.Module, options: TrainingOptions, world: World) -> None:
         self.model = model
         self.options = options
         self.world = world
-        self.optimizer = build_optimizer(model, options, rule)
         self.moments = moment_names(options)
         self.trainable = {name: value for name, value in model.named_parameters() if value.requires_grad}
         self.shapes = {name: value.shape for name, value in self.trainable.items()}
@@ -81,6 +90,24 @@ class Engine(ABC):
     @abstractmethod
     def restore_loss_scaler(self, state: dict[str, float]) -> None: ...
 
+    def of_network(self, network: str | None) -> "Engine":
+        """The engine whose optimizer steps this network. `NetworkEngines` has several."""
+        if network is not None:
+            raise UserError(f'an update names the network "{network}", but the task has no `networks`')
+        return self
+
+    def training_only(self, network: str | None) -> AbstractContextManager[None]:
+        """Freezes all other networks for a while."""
+        return nullcontext()
+
+    def by_optimizer(self) -> dict[str, "Engine"]:
+        """The engine of each optimizer, by the name of its part in a checkpoint."""
+        return {OPTIMIZER: self}
+
+    def set_update_counts(self, updates: int, network_updates: Mapping[str, int]) -> None:
+        """Tells each optimizer how many updates it has made, which Adam's bias correction depends on."""
+        self.finish_writing(updates)
+
     def can_lower_loss_scale(self) -> bool:
         return self.loss_scaler_state().get("scale", 1.0) > 1
 
@@ -94,11 +121,27 @@ class Engine(ABC):
 
     def weight_shards(self) -> list[Shard]:
         """This rank's share of the trainable weights, for a checkpoint. The shares of all ranks add up to the whole."""
-        weights = {name: self.read(name, WEIGHT) for name in self.trainable}
-        return even_share(weights, self.world.rank, self.world.size)
+        return self.shards_like_weights(self.held_weights())
+
+    def held_weights(self) -> Weights:
+        """Views of the fp32 weights that this rank's optimizer steps: whole tensors, or flat shards under ZeRO."""
+        return {name: self.read(name, WEIGHT) for name in self.trainable}
+
+    def refresh_working_weights(self) -> None:
+        """Carries a change in `held_weights` over to the model. Without ZeRO, they are the model's own."""
+        return
+
+    def shards_like_weights(self, tensors: Weights) -> list[Shard]:
+        """Like `weight_shards`, for other tensors that have the names and shapes of `held_weights`."""
+        return even_share({name: tensors[name] for name in self.trainable}, self.world.rank, self.world.size)
+
+    def load_like_weights(self, stored: StoredTensors, tensors: Weights) -> None:
+        """Fills such tensors from a part of a checkpoint."""
+        for name, whole in self._read_together(stored, list(self.trainable)):
+            tensors[name].copy_(whole)
 
     def optimizer_shards(self) -> list[Shard]:
-        """Likewise for the optimizer's tensors, by `kind/name`."""
+        """This rank's share of the optimizer's tensors, by `kind/name`."""
         return even_share(dict(self.optimizer_tensors()), self.world.rank, self.world.size)
 
     def load(self, weights: StoredTensors, optimizer: StoredTensors, beat: Callable[[], None]) -> None:
@@ -144,7 +187,8 @@ class Engine(ABC):
     def gather_weights(self, with_frozen: bool = True) -> Weights:
         """A CPU copy of the whole model on rank 0, and nothing on the others."""
         weights = {}
-        for name, parameter in self.model.named_parameters() if with_frozen else self.trainable.items():
+        parameters = dict(self.model.named_parameters()) if with_frozen else self.trainable
+        for name, parameter in parameters.items():
             whole = self.read(name, WEIGHT) if name in self.trainable else self.read_frozen(parameter)
             if self.world.is_main:
                 weights[name] = whole.to("cpu", copy=True)
@@ -192,7 +236,9 @@ class ReplicatedEngine(Engine):
         return self.world.accelerator.prepare_model(caller)
 
     def accumulate(self, objective: Objective, batch: Batch, last: bool) -> Sums:
-        with nullcontext() if last else self.world.accelerator.no_sync(self.wrapped):
+        # DDP exchanges the gradients only after the last micro-batch.
+        syncing = nullcontext() if last else self.world.accelerator.no_sync(self.wrapped)
+        with syncing:
             loss, sums = self.wrapped(objective, batch)
             self._scaler.scale(loss).backward()
         return sums
@@ -239,7 +285,9 @@ class ReplicatedEngine(Engine):
 
     def loss_scaler_state(self) -> dict[str, float]:
         state = self._scaler.state_dict()
-        return {"scale": state["scale"], "steps_since_change": state["_growth_tracker"]} if state else {}
+        if not state:
+            return {}
+        return {"scale": state["scale"], "steps_since_change": state["_growth_tracker"]}
 
     def restore_loss_scaler(self, state: dict[str, float]) -> None:
         if state and self._scaler.is_enabled():
@@ -273,5 +321,8 @@ def _gradient_norm(gradients: list[torch.Tensor]) -> torch.Tensor:
     if gradients[0].is_cuda:
         return nn.utils.get_total_norm(gradients)
     # The CPU kernel adds in a plain fp32 loop, which drifts by over a percent over a large embedding.
-    row_norms = [torch.linalg.vector_norm(each, dim=[*range(1, each.ndim)] or None).flatten() for each in gradients]
+    row_norms = []
+    for gradient in gradients:
+        within_a_row = list(range(1, gradient.ndim)) or None  # a vector counts as one row
+        row_norms.append(torch.linalg.vector_norm(gradient, dim=within_a_row).flatten())
     return torch.linalg.vector_norm(torch.cat(row_norms).double()).float()

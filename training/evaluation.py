@@ -1,4 +1,4 @@
-"""Evaluation over a whole split: every example once, whatever the layout."""
+"""Evaluation over a whole split. Every example counts once, on any layout."""
 
 import itertools
 from collections.abc import Callable, Iterable
@@ -9,53 +9,76 @@ import numpy as np
 
 from training.engine import Engine
 from training.loader import MicroBatch, load_passes
-from training.step import complete_batch, pool, seed_torch
-from training.task import Split, Task
+from training.loss_checks import check_sums
+from training.run import Run
+from training.seeding import seed_torch
+from training.step_hooks import without_shorthands
+from training.task import Split, Task, Weights
 from training.totals import Totals, with_total_loss
+from training.trainer import StepEnded, Trainer
 
 
 def evaluate(
     engine: Engine, task: Task, split: Split, interrupted: Callable[[], bool], max_tokens: int | None = None
 ) -> dict[str, float] | None:
-    """The `eval_` metrics, or None if `interrupted` (asked on all ranks between micro-batches) said to give up."""
+    """Returns the `eval_` metrics, or None if it gave up because `interrupted()` said so between two micro-batches."""
+    task = without_shorthands(task)
     world = engine.world
     for buffer in engine.buffers().values():
-        world.copy_from_main(buffer)  # each rank has its own running statistics; rank 0's are the ones exported
+        world.copy_from_main(buffer)  # each rank has its own running statistics, and rank 0's are the ones exported
     seed_torch(0, 0, world.rank)
 
-    totals = Totals()
-    records: list[tuple[int, Any]] = []
+    def give_up_if_interrupted() -> None:
+        if interrupted():
+            raise StepEnded
+
+    trainer = Trainer(engine, task, "evaluation", before_call=give_up_if_interrupted)
+    examples = np.arange(len(split.lengths))
     engine.wrapped.eval()
     try:
-        examples = np.arange(len(split.lengths))
         with closing(load_passes(task, split, examples, engine.options, world, max_tokens)) as passes:
-            completed: Iterable[MicroBatch] = (
-                complete_batch(engine, task, micro_batch, None)
-                for micro_batches in passes
-                for micro_batch in micro_batches
-            )
-            if task.pools:
-                completed = list(itertools.takewhile(lambda _: not interrupted(), completed))
-                if interrupted():
-                    return None
-                pool(completed, world)
-            for micro_batch in completed:
-                if interrupted():
-                    return None
-                batch = micro_batch.to(world.device)
-                if task.assess:
-                    sums, predictions = engine.call(task.assess, batch)
-                else:
-                    sums, predictions = engine.call(task.compute_loss, batch), []
-                totals.add_sums(sums if micro_batch.examples else {name: 0 * sums[name] for name in sums})
-                totals.add_counts(micro_batch.counts)
-                records.extend(zip(micro_batch.examples, predictions, strict=False))
+            metrics = _metrics(trainer, task, itertools.chain.from_iterable(passes))
+    except StepEnded:
+        return None
     finally:
         engine.wrapped.train()
+    return _with_prefix(metrics)
 
+
+def measure(run: Run[Any], task: Task, weights: Weights) -> dict[str, float]:
+    """The `eval_` metrics of `Task.measure`, on all ranks. Only rank 0 needs to have the `weights`."""
+    measure_weights = task.measure
+    if measure_weights is None:
+        return {}
+    return _with_prefix(run.on_main(lambda: measure_weights(weights)))
+
+
+def _metrics(trainer: Trainer, task: Task, micro_batches: Iterable[MicroBatch]) -> dict[str, float]:
+    if task.prepare_evaluation:
+        micro_batches = task.prepare_evaluation(trainer, micro_batches)
+
+    totals = Totals()
+    records: list[tuple[int, Any]] = []  # each with the position of its example
+    for micro_batch in micro_batches:
+        if task.assess:
+            sums, predictions = trainer.no_grad(task.assess, micro_batch)
+            records.extend(zip(micro_batch.examples, predictions, strict=False))  # a dummy has no examples
+        else:
+            sums = trainer.no_grad(task.compute_loss, micro_batch)
+        check_sums(sums, micro_batch.counts, task)
+        if not micro_batch.examples:
+            sums = {name: 0 * value for name, value in sums.items()}
+        totals.add_sums(sums)
+        totals.add_counts(micro_batch.counts)
+
+    world = trainer.world
     totals.counts = world.sum(totals.counts)
     metrics = with_total_loss(totals.means(world), task.loss_weights)
     if task.score:
         in_order = sorted(itertools.chain(*world.gather(records)), key=lambda pair: pair[0])
         metrics.update(task.score([record for _, record in in_order]))
+    return metrics
+
+
+def _with_prefix(metrics: dict[str, float]) -> dict[str, float]:
     return {f"eval_{name}": value for name, value in metrics.items()}

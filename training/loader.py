@@ -69,10 +69,6 @@ class StepBatches(Dataset[list[MicroBatch]]):
         ]
 
 
-def training_layout(task: Task, options: TrainingOptions, world: World, max_tokens: int | None) -> Layout:
-    return Layout(world.size, options.gradient_accumulation_steps * task.updates_per_pass, max_tokens)
-
-
 def count_workers(options: TrainingOptions, device: torch.device) -> int:
     """Beside a GPU the cores are idle, and building a batch in the training process would keep the GPU waiting."""
     if options.dataloader_num_workers is not None:

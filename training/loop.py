@@ -6,16 +6,19 @@ from contextlib import closing
 from typing import Any
 
 from training import mfu
-from training.batch_plan import BatchPlan
+from training.average import averaged
+from training.batch_plan import BatchPlan, Layout
 from training.engine import Engine
-from training.evaluation import evaluate
-from training.loader import MicroBatch, load_steps, training_layout
+from training.evaluation import evaluate, measure
+from training.loader import MicroBatch, load_steps
 from training.optimization import learning_rate_at
 from training.reporting import Reporter, finite_or_null
 from training.resume import Progress
 from training.run import Run
 from training.saving import Saver
-from training.step import Step, StepResult
+from training.step import Step
+from training.step_hooks import without_shorthands
+from training.update import StepResult
 from training.stopping import REASONS
 from training.task import Task
 from training.throughput import Throughput
@@ -39,15 +42,25 @@ class Loop:
         progress: Progress,
         saver: Saver,
         reporter: Reporter | None,
-        max_tokens: int | None = None,
+        layout: Layout | None = None,
     ) -> None:
-        """`max_tokens` is what `--max_tokens_per_device auto` has found."""
+        """Without a `layout`, the options give it."""
         assert task.train is not None
-        self._run, self._options, self._world = run, run.options, run.world
-        self._task, self._split, self._engine, self._plan = task, task.train, engine, plan
-        self._total_steps, self._progress, self._saver, self._reporter = total_steps, progress, saver, reporter
+        self._run = run
+        self._options = run.options
+        self._world = run.world
+        self._task = without_shorthands(task)
+        self._split = task.train
+        self._engine = engine
+        self._plan = plan
+        self._total_steps = total_steps
+        self._progress = progress
+        self._saver = saver
+        self._reporter = reporter
+        accumulation = run.options.gradient_accumulation_steps * self._task.minibatches
+        self._layout = layout or Layout(run.world.size, accumulation, run.options.token_limit)
+        self._epoch_drops = [plan.steps_in(epochs) for epochs in run.options.lr_decay_epochs]
         self._unlogged = Totals.from_state(progress.unlogged, run.world)
-        self._max_tokens = max_tokens or run.options.token_limit
         self._throughput = Throughput()
         self._peak_flops = mfu.peak_flops(run.world.device, run.options.precision)
         self._status_written = 0.0
@@ -57,11 +70,11 @@ class Loop:
 
     def run(self) -> str:
         """Trains to the end and returns "", or saves and returns what stopped it."""
-        options, progress = self._options, self._progress
-        layout = training_layout(self._task, options, self._world, self._max_tokens)
+        options = self._options
+        progress = self._progress
         steps = range(progress.step + 1, self._total_steps + 1)
         self._evaluate_and_save()  # step 0, or an evaluation that a stop cut short
-        loader = load_steps(self._task, self._split, self._plan.examples, steps, layout, options, self._world)
+        loader = load_steps(self._task, self._split, self._plan.examples, steps, self._layout, options, self._world)
         with closing(loader):
             while progress.step < self._total_steps and not self._stopped_by:
                 started = time.perf_counter()
@@ -82,45 +95,61 @@ class Loop:
 
     def _expects_a_save_midway(self) -> bool:
         options = self._options
-        intervals = [options.save_steps, options.eval_steps] if options.load_best_model_at_end else [options.save_steps]
+        intervals = [options.save_steps]
+        if options.load_best_model_at_end:
+            intervals.append(options.eval_steps)
         return any(0 < interval < self._total_steps for interval in intervals)
 
     def _is_due(self, interval: int) -> bool:
         step = self._progress.step
-        return step == self._total_steps or (interval > 0 and step > 0 and step % interval == 0)
+        if step == self._total_steps:
+            return True
+        return interval > 0 and step > 0 and step % interval == 0
+
+    def _learning_rate(self, step: int) -> float:
+        return learning_rate_at(step, self._total_steps, self._options, self._epoch_drops)
 
     def _step(self, micro_batches: list[MicroBatch]) -> StepResult:
         progress = self._progress
         step = Step(self._engine, self._task, progress.step + 1, micro_batches)
-        result = step.run(learning_rate_at(progress.step + 1, self._total_steps, self._options))
+        result = step.run(self._learning_rate(progress.step + 1))
         progress.step += 1
         progress.extra_updates += result.earlier_updates
+        for network, grad_norms in result.network_grad_norms.items():
+            progress.network_updates[network] = progress.network_updates.get(network, 0) + len(grad_norms)
+
         if result.applied:
             progress.skipped_in_a_row = 0
             self._unlogged.add_sums(result.totals.sums)
             self._unlogged.add_counts(result.totals.counts)
+            if self._engine.average:
+                self._engine.average.update()
         elif result.overflowed:
             progress.overflow_steps += 1
         else:
             progress.skipped_steps += 1
             progress.skipped_in_a_row += 1
             self._report_skipped(step)
-        for micro_batch in micro_batches:
-            by_tokens = self._task.throughput_unit == "tokens"
-            examples = micro_batch.examples
-            self._throughput.work += int(self._split.lengths[examples].sum()) if by_tokens else len(examples)
+        self._count_work(step, micro_batches)
+        return result
+
+    def _count_work(self, step: Step, micro_batches: list[MicroBatch]) -> None:
+        examples = [example for micro_batch in micro_batches for example in micro_batch.examples]
+        if self._task.throughput_unit == "tokens":
+            self._throughput.work += int(self._split.lengths[examples].sum())
+        else:
+            self._throughput.work += len(examples)
         if self._peak_flops:
             self._throughput.flops += step.flops()
-        return result
 
     def _report_skipped(self, step: Step) -> None:
         cause = ""
         if self._diagnosis is None:
-            own = [
+            found_here = [
                 f"rank {self._world.rank}: {finding}, examples {', '.join(map(self._example_name, examples))}"
                 for finding, examples in step.diagnose()
             ]
-            findings = [finding for findings in self._world.gather(own) for finding in findings]
+            findings = [finding for findings in self._world.gather(found_here) for finding in findings]
             self._diagnosis = "; ".join(findings) or "a replay of the step showed no NaN or Inf in any module"
             cause = f": {self._diagnosis}"
         if self._world.is_main:
@@ -140,7 +169,8 @@ class Loop:
             )
 
     def _log(self, result: StepResult) -> None:
-        progress, world = self._progress, self._world
+        progress = self._progress
+        world = self._world
         if self._reporter:
             self._reporter.advance()
             self._run.folder.status["seconds_left"] = self._reporter.seconds_left(progress.step)
@@ -154,12 +184,15 @@ class Loop:
         means = self._unlogged.means(world)
         record: dict[str, Any] = with_total_loss(means, self._task.loss_weights) if means else {"loss": None}
         record["grad_norm"] = result.grad_norm
-        record["learning_rate"] = learning_rate_at(progress.step, self._total_steps, self._options)
+        for network, grad_norms in result.network_grad_norms.items():
+            record[f"{network}_grad_norm"] = grad_norms[-1]
+        record["learning_rate"] = self._learning_rate(progress.step)
         record.update(self._throughput.metrics(world, self._task.throughput_unit, self._peak_flops))
         record["epoch"] = self._plan.examples(progress.step)[0] + 1
         if progress.skipped_steps:
             record["skipped_steps"] = progress.skipped_steps
-        if scaler := self._engine.loss_scaler_state():
+        scaler = self._engine.loss_scaler_state()
+        if scaler:
             record.update(loss_scale=scaler["scale"], overflow_steps=progress.overflow_steps)
         if self._reporter:
             self._reporter.record(progress.step, record)
@@ -169,8 +202,8 @@ class Loop:
     def _check_requests(self) -> bool:
         """Agrees among the ranks whether to stop, whether the clock asks for a save, and whether one is written."""
         self._run.watchdog.beat()
-        own = [self._run.stop.pending(), self._saver.is_overdue(), self._saver.is_writing()]
-        reason, overdue, is_writing = self._world.max(own)
+        on_this_rank = [self._run.stop.pending(), self._saver.is_overdue(), self._saver.is_writing()]
+        reason, overdue, is_writing = self._world.max(on_this_rank)
         if not is_writing:
             self._saver.publish()
         self._stopped_by = self._stopped_by or REASONS[int(reason)]
@@ -178,32 +211,41 @@ class Loop:
         return bool(self._stopped_by)
 
     def _evaluate_and_save(self) -> None:
-        options, progress = self._options, self._progress
-        is_due = progress.step == 0 or self._is_due(options.eval_steps)
-        if is_due and progress.evaluated_step < progress.step and not self._stopped_by:
+        options = self._options
+        progress = self._progress
+        evaluation_is_due = progress.step == 0 or self._is_due(options.eval_steps)
+        if evaluation_is_due and progress.evaluated_step < progress.step and not self._stopped_by:
             self._evaluate()
-        is_best = self._saver.beats_best()
-        routine = self._is_due(options.save_steps) or self._save_is_overdue
+
         already_saved = self._saver.saved_step == progress.step
-        if self._stopped_by or routine or (is_best and (options.load_best_model_at_end or already_saved)):
+        keeps_best = self._saver.beats_best() and (options.load_best_model_at_end or already_saved)
+        save_is_due = self._is_due(options.save_steps) or self._save_is_overdue
+        if self._stopped_by or save_is_due or keeps_best:
             goes_on = not self._stopped_by and progress.step < self._total_steps
             self._save(in_background=goes_on)
             if goes_on and not already_saved:
                 self._saver.upload_midway()
 
     def _evaluate(self) -> None:
-        task, progress = self._task, self._progress
+        task = self._task
+        progress = self._progress
         if task.eval is None:
             return
-        # A stop does not wait for a long evaluation, which is made up for after the resume.
-        metrics = evaluate(self._engine, task, task.eval, self._check_requests, self._max_tokens)
-        if metrics is None:
-            return
-        progress.evaluated_step, progress.last_evaluation = progress.step, finite_or_null(metrics)
-        if self._reporter:
-            self._reporter.record(progress.step, metrics)
-        if task.preview and "tensorboard" in self._options.report_to:
-            preview, weights, reporter = task.preview, self._engine.gather_weights(), self._reporter
+        preview = task.preview if "tensorboard" in self._options.report_to else None
+        with averaged(self._engine):
+            # A stop does not wait for a long evaluation, which is made up for after the resume.
+            metrics = evaluate(self._engine, task, task.eval, self._check_requests, self._layout.max_tokens)
+            if metrics is None:
+                return
+            weights = self._engine.gather_weights() if preview or task.measure else {}
+        metrics.update(measure(self._run, task, weights))
+        progress.evaluated_step = progress.step
+        progress.last_evaluation = finite_or_null(metrics)
+
+        reporter = self._reporter
+        if reporter:
+            reporter.record(progress.step, metrics)
+        if preview:
             self._run.on_main(lambda: reporter.show(progress.step, preview(weights)) if reporter else None)
 
     def _save(self, prune: bool = True, in_background: bool = False) -> None:

@@ -42,7 +42,10 @@ def estimate(
 ) -> Estimate:
     stage = deepspeed.stage if deepspeed else 0
     working_bytes = DTYPES[options.precision or "fp32"].itemsize
-    checkpoint = size.trainable * _FP32 * (1 + len(moment_names(options)))
+    fp32_copies = 1 + len(moment_names(options))
+    if options.ema_decay:
+        fp32_copies += 1
+    checkpoint = size.trainable * _FP32 * fp32_copies
 
     weights: float = size.trainable * working_bytes + size.frozen_bytes
     if stage == 0 and working_bytes == _FP32:

@@ -13,8 +13,10 @@ from training.engine import Caller
 class NonFiniteDetector:
     """Watches one forward and backward pass. It waits for the device at every module, so it is for replays only."""
 
-    def __init__(self, wrapped: nn.Module) -> None:
+    def __init__(self, wrapped: nn.Module, model: nn.Module | None = None) -> None:
+        """`model` is the whole model, where `wrapped` holds only one of its networks."""
         self._caller = next(module for module in wrapped.modules() if isinstance(module, Caller))
+        self._model = self._caller.model if model is None else model
         self._handles: list[Any] = []
         self._running: list[str] = []
         self._owned_nodes: set[Any] = set()
@@ -23,7 +25,7 @@ class NonFiniteDetector:
 
     def __enter__(self) -> "NonFiniteDetector":
         labels: dict[nn.Module, str] = {self._caller: "the loss function"}
-        for name, module in self._caller.model.named_modules():
+        for name, module in self._model.named_modules():
             labels[module] = f"{name or 'the model'} ({type(module).__name__})"
         for module, label in labels.items():
             self._handles.append(module.register_forward_pre_hook(partial(self._enter, label), with_kwargs=True))
@@ -43,7 +45,9 @@ class NonFiniteDetector:
     def _leave(self, label: str, module: nn.Module, args: Any, output: Any) -> None:
         self._running.pop()
         self._watch_backward(output, label)
-        if self.forward_finding is None and module is not self._caller and (kind := _nonfinite_kind(output)):
+        if self.forward_finding or module is self._caller:
+            return
+        if kind := _nonfinite_kind(output):
             where = "input" if _nonfinite_kind(args) else "output"
             self.forward_finding = f"{kind} in the {where} of {label}, forward"
 
@@ -58,15 +62,19 @@ class NonFiniteDetector:
                 pending.extend(parent for parent, _ in node.next_functions)
 
     def _check_gradients(self, label: str, operation: str, produced: Any, _received: Any) -> None:
-        if self.backward_finding is None and (kind := _nonfinite_kind(produced)):
+        if self.backward_finding:
+            return
+        if kind := _nonfinite_kind(produced):
             self.backward_finding = f"{kind} in the gradient of {label}, backward ({operation})"
 
 
 def _tensors(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
+    elif isinstance(value, Mapping):
+        yield from _tensors(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
             yield from _tensors(item)
 
 

@@ -1,6 +1,7 @@
 """Optimizers and learning-rate schedules."""
 
 import math
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -16,8 +17,12 @@ def build_optimizer(model: torch.nn.Module, options: TrainingOptions, rule: Upda
             decay = options.weight_decay if parameter.ndim >= 2 else 0.0
             factor = rule.learning_rate_factor(name) if rule.learning_rate_factor else 1.0
             groups.setdefault((decay, factor), []).append(parameter)
-    adam = torch.optim.Adam if options.optim == "adam" else torch.optim.AdamW
-    return (partial(rule.optimizer, model) if rule.optimizer else adam)(
+    make_optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.AdamW
+    if rule.optimizer:
+        make_optimizer = partial(rule.optimizer, model)
+    elif options.optim == "adam":
+        make_optimizer = torch.optim.Adam
+    return make_optimizer(
         [{"params": group, "weight_decay": decay, "lr_factor": factor} for (decay, factor), group in groups.items()],
         lr=options.learning_rate,
         betas=(options.adam_beta1, options.adam_beta2),
@@ -28,23 +33,29 @@ def build_optimizer(model: torch.nn.Module, options: TrainingOptions, rule: Upda
 
 
 def moment_names(options: TrainingOptions) -> list[str]:
-    """The optimizer's tensors per parameter."""
-    return ["exp_avg", "exp_avg_sq"] + (["max_exp_avg_sq"] if options.amsgrad else [])
+    """Names the tensors that Adam keeps for each parameter."""
+    if options.amsgrad:
+        return ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"]
+    return ["exp_avg", "exp_avg_sq"]
 
 
-def learning_rate_at(step: int, total_steps: int, options: TrainingOptions) -> float:
-    """The rate of a step, counted from 1. No step gets a rate of zero, which would waste it."""
+def learning_rate_at(step: int, total_steps: int, options: TrainingOptions, epoch_drops: Sequence[int] = ()) -> float:
+    """Gives the rate of a step, counted from 1. No step gets a rate of zero, which would waste it.
+
+    `epoch_drops` is `--lr_decay_epochs` in steps.
+    """
     warmup = options.warmup_steps if options.warmup_ratio is None else math.ceil(options.warmup_ratio * total_steps)
     if step <= warmup:
         return _warming_rate(step, warmup, options)
     progress = (step - 1 - warmup) / (total_steps - warmup)
-    drops = options.lr_decay_steps or [math.ceil(total_steps / 2), math.ceil(total_steps * 3 / 4)]
+    drops = options.lr_decay_steps or epoch_drops or [math.ceil(total_steps / 2), math.ceil(total_steps * 3 / 4)]
+    drops_passed = len([drop for drop in drops if step > drop])
     factors = {
         "constant": 1.0,
         "linear": 1 - progress,
         "cosine": (1 + math.cos(math.pi * progress)) / 2,
         "noam": math.sqrt(warmup / step),
-        "step": options.lr_decay_factor ** sum(step > drop for drop in drops),
+        "step": options.lr_decay_factor ** drops_passed,
     }
     lowest = options.learning_rate * options.min_lr_ratio
     return lowest + (options.learning_rate - lowest) * factors[options.lr_scheduler_type]

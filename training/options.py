@@ -14,6 +14,7 @@ Precision = Literal["fp32", "bf16", "fp16"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 NEW_MODEL_GROUP = "a new model (without --model)"
 LAYOUT_GROUP = "layout and memory"
+_COMPILE_HELP = "Compile the model's blocks; default: on a GPU, if the run is long enough to repay it"
 
 _data = partial(option, group="model and data")
 _batch = partial(option, group="batch", at_least=1, one_of="batch size", sets_course=False)  # compared once resolved
@@ -43,7 +44,10 @@ class TrainingOptions:
         None, "Prepared data; default: $TRAINYARD_CACHE or ~/.cache/trainyard", is_path=True, sets_course=False
     )
     preprocessing_num_workers: int | None = _data(
-        None, "Threads that prepare the data; default: one per core, at most 16", at_least=1, sets_course=False
+        None,
+        "Processes that prepare the data on each node; default: one per core, at most 16 for each rank",
+        at_least=1,
+        sets_course=False,
     )
 
     global_batch_size: int | None = _batch(None, "Examples in one step, over all processes (default: 16)")
@@ -65,9 +69,6 @@ class TrainingOptions:
     )
     dataloader_pin_memory: bool = _layout(True, "Pin batches for faster copies to a GPU")
     ddp_timeout: int = _layout(1800, "Seconds without progress that end a distributed run", at_least=1)
-    torch_compile: bool | None = _by_keyword(
-        _layout(None, "Compile the model's blocks; default: on a GPU, if the run is long enough to repay it")
-    )
     cpu_tuning: bool = _by_keyword(_layout(True, "On a CPU: keep freed memory, and multiply with oneDNN on AMD"))
 
     optim: Literal["adamw", "adam", "adamw_torch", "adamw_torch_fused"] = _optimisation(
@@ -95,6 +96,11 @@ class TrainingOptions:
     adam_epsilon: float = _optimisation(1e-8, "Adam's epsilon", at_least=1e-30)
     amsgrad: bool = _optimisation(False, "Use the AMSGrad variant")
     max_grad_norm: float = _optimisation(1.0, "Clip the gradient to this norm; 0: no clipping", at_least=0)
+    ema_decay: float = _by_keyword(
+        _optimisation(
+            0.0, "Evaluate and export a moving average of the weights, often 0.999; 0: none", at_least=0, at_most=0.999999
+        )
+    )
     max_steps: int | None = _optimisation(None, "Steps to train; wins over epochs", at_least=0, sets_course=False)
     num_train_epochs: float = _optimisation(3.0, "Passes over the data", at_least=0, sets_course=False)
     seed: int = _optimisation(42, "Decides initial weights, split, order and dropout", at_least=0, at_most=2**32 - 1)
@@ -107,7 +113,7 @@ class TrainingOptions:
     save_total_limit: int = _run(3, "Newest checkpoints kept beside the best one; 0: all", at_least=0)
     save_in_background: bool = _by_keyword(_run(True, "Train on while a checkpoint is written, if host memory allows"))
     load_best_model_at_end: bool = _run(False, "Make final/ from the best evaluated step instead of the last")
-    metric_for_best_model: str = _run("eval_loss", "Lowest wins if the name holds 'loss', else highest")
+    metric_for_best_model: str = _run("eval_loss", "Lowest wins if the name holds 'loss' or 'error', else highest")
     resume_from_checkpoint: str | None = _run(None, "Go on from this checkpoint, not the newest", is_path=True)
     stop_at_step: int | None = _run(None, "Save and stop on reaching this step", at_least=1)
     max_minutes: float | None = _run(None, "Save and stop this long after the launch", at_least=0)
@@ -120,6 +126,7 @@ class TrainingOptions:
     hub_strategy: Literal["end", "every_save", "checkpoint", "all_checkpoints"] = _reporting(
         "end", "Upload at the end, or the model at every save, or with the newest or every checkpoint too"
     )
+    torch_compile: bool | None = _by_keyword(_layout(None, _COMPILE_HELP))
 
     @classmethod
     def defaults_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -138,7 +145,9 @@ class TrainingOptions:
     @property
     def token_limit(self) -> int | None:
         """`max_tokens_per_device`, where the user gave a number."""
-        return None if self.max_tokens_per_device == "auto" else self.max_tokens_per_device
+        if self.max_tokens_per_device == "auto":
+            return None
+        return self.max_tokens_per_device
 
     def __post_init__(self) -> None:
         if self.optim.startswith("adamw"):
@@ -164,3 +173,10 @@ class TrainingOptions:
                 raise UserError(f"--{name} needs --lr_scheduler_type step")
         if not self.eval_data and self.eval_ratio == 0 and (self.load_best_model_at_end or self.eval_only):
             raise UserError("there is nothing to evaluate: give --eval_data, or an --eval_ratio above 0")
+
+
+@dataclass
+class CompilingOptions(TrainingOptions):
+    """The same options, but `torch_compile` is positional, as it is for CosyVoice and the language models."""
+
+    torch_compile: bool | None = _layout(None, _COMPILE_HELP)

@@ -1,7 +1,6 @@
 """What a run keeps: checkpoints, the best one among them, `final/`, and their uploads."""
 
 import logging
-import math
 import os
 import time
 from collections.abc import Callable, Mapping
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 
 from training import background_save, hub
+from training.average import averaged
 from training.background_save import BackgroundSave, snapshot_bytes
 from training.checkpoint import CheckpointWriter, shards_to_save
 from training.checkpoint_format import Checkpoint, DamagedCheckpoint, open_checkpoint, read_checkpoint
@@ -62,14 +62,20 @@ class Saver:
 
     def beats_best(self) -> bool:
         """Whether this step was evaluated, with a better result than any checkpoint."""
-        progress, metric = self._progress, self._run.options.metric_for_best_model
+        progress = self._progress
+        metric = self._run.options.metric_for_best_model
         if progress.evaluated_step != progress.step or not progress.last_evaluation:
             return False
         if metric not in progress.last_evaluation:
             raise UserError(f"--metric_for_best_model {metric} is none of: {', '.join(progress.last_evaluation)}")
-        value, sign = progress.last_evaluation[metric], 1 if "loss" in metric else -1
-        best = sign * progress.best_evaluation[metric] if progress.best_evaluation else math.inf
-        return progress.step > 0 and value is not None and sign * value < best
+        value = progress.last_evaluation[metric]
+        if progress.step == 0 or value is None:  # None stands for a value that was not finite
+            return False
+        if not progress.best_evaluation:
+            return True
+        if "loss" in metric or "error" in metric:
+            return value < progress.best_evaluation[metric]
+        return value > progress.best_evaluation[metric]
 
     def reserve_snapshot(self) -> bool:
         """Whether a save can run in the background. Called ahead of the first one, it also shortens that one."""
@@ -89,10 +95,12 @@ class Saver:
 
     def save(self, prune: bool = True, in_background: bool = False) -> None:
         """A save `in_background` gets its name in a later call of `publish` or `wait`."""
-        run, progress = self._run, self._progress
+        run = self._run
+        progress = self._progress
         self.wait()
         if self.beats_best():
-            progress.best_step, progress.best_evaluation = progress.step, progress.last_evaluation
+            progress.best_step = progress.step
+            progress.best_evaluation = progress.last_evaluation
         if self.saved_step == progress.step:
             if prune:
                 run.on_main(self._pruning())
@@ -137,7 +145,8 @@ class Saver:
     def wait(self) -> None:
         """Until the last save has its name, and the checkpoints that it displaces are gone."""
         beat = self._run.watchdog.beat
-        if save := self._unpublished:
+        save = self._unpublished
+        if save:
             started = time.monotonic()
             self._background.wait(save.writer, beat)
             save.paused_seconds += time.monotonic() - started
@@ -151,7 +160,9 @@ class Saver:
         best_step = self._progress.best_step
 
         def prune() -> None:
-            for step in run_folder.checkpoint_steps(path)[:-limit] if limit else []:
+            if limit == 0:  # which keeps them all
+                return
+            for step in run_folder.checkpoint_steps(path)[:-limit]:
                 if step != best_step:
                     durable.remove_folder(run_folder.checkpoint_path(path, step))
 
@@ -159,7 +170,9 @@ class Saver:
 
     def upload_midway(self) -> None:
         """After a save. A hub that is down costs a warning, not the run."""
-        run, repository, progress = self._run, self._repository, self._progress
+        run = self._run
+        repository = self._repository
+        progress = self._progress
         if repository is None or run.options.hub_strategy == "end":
             return
         self.wait()
@@ -182,16 +195,20 @@ class Saver:
     def _upload_checkpoint(self, repository: str) -> None:
         path = run_folder.checkpoint_path(self._run.path, self._progress.step)
         subfolders = {"checkpoint": "last-checkpoint", "all_checkpoints": path.name}
-        if (subfolder := subfolders.get(self._run.options.hub_strategy)) and path.is_dir():
+        subfolder = subfolders.get(self._run.options.hub_strategy)
+        if subfolder and path.is_dir():
             hub.upload(repository, path, self._progress.step, subfolder)
 
     def export_final(self) -> None:
         """The last step is saved by now, so a stop request may end this: the next launch exports again."""
-        run, progress = self._run, self._progress
-        step, evaluation = progress.step, progress.last_evaluation
+        run = self._run
+        progress = self._progress
+        step = progress.step
+        evaluation = progress.last_evaluation
         best = None
         if run.options.load_best_model_at_end and progress.best_step is not None and progress.best_step != step:
-            step, evaluation = progress.best_step, progress.best_evaluation
+            step = progress.best_step
+            evaluation = progress.best_evaluation
             try:
                 best = open_checkpoint(run_folder.checkpoint_path(run.path, step), run.world)
             except DamagedCheckpoint as error:
@@ -205,7 +222,8 @@ class Saver:
         run.prepare(write_final)
         final = run.path / run_folder.FINAL
         logger.info("Wrote the model of step %d to %s", step, final)
-        if repository := self._repository:
+        repository = self._repository
+        if repository:
             run.prepare(lambda: hub.upload(repository, final, step))
             run.prepare(lambda: self._upload_checkpoint(repository))
 
@@ -215,10 +233,12 @@ class Saver:
         if self._task.exports_lazily:
             if not run.world.is_main:
                 return {}
-            return (earlier or read_checkpoint(run_folder.checkpoint_path(run.path, self._progress.step))).model
-        weights = self._engine.gather_weights(self._task.exports_frozen)
+            checkpoint = earlier or read_checkpoint(run_folder.checkpoint_path(run.path, self._progress.step))
+            return checkpoint.weights_to_export
+        with averaged(self._engine):
+            weights = self._engine.gather_weights(self._task.exports_frozen)
         if earlier and run.world.is_main:
-            weights.update((name, tensor.clone()) for name, tensor in earlier.model.items())
+            weights.update((name, tensor.clone()) for name, tensor in earlier.weights_to_export.items())
         return weights
 
     def _export(self, weights: Any, folder: Path, step: int, evaluation: dict[str, Any]) -> None:

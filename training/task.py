@@ -1,31 +1,42 @@
 """What a script hands to the loop."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
 
+if TYPE_CHECKING:
+    from training.loader import MicroBatch
+    from training.setup import Setup
+    from training.trainer import Trainer
+
 Batch = dict[str, Any]
 Sums = dict[str, torch.Tensor]
 Weights = dict[str, torch.Tensor]
+Loss = Callable[[Any, Batch], Sums]
+"""From the model and a micro-batch to named scalars, each a sum over that micro-batch."""
 
 
 @dataclass
 class Split:
+    """The training set or the evaluation set."""
+
     rows: Any
-    """Indexed by position, giving a dict. Its "id", if any, names the example in messages."""
+    """Indexing it by position gives a dict. The dict's "id", if it has one, names the example in messages."""
     lengths: np.ndarray
-    """Each example's cost, in tokens or frames."""
+    """[examples]. The cost of each, in tokens or frames."""
     fingerprint: str
-    """Changes when the content does."""
+    """It changes when the content does."""
 
     @classmethod
     def of(cls, prepared: Any) -> "Split | None":
-        """From any object with these three fields, or from None."""
-        return None if prepared is None else cls(prepared.rows, prepared.lengths, prepared.fingerprint)
+        """Takes any object that has these three fields, or None."""
+        if prepared is None:
+            return None
+        return cls(prepared.rows, prepared.lengths, prepared.fingerprint)
 
 
 @dataclass
@@ -39,84 +50,101 @@ class UpdateRule:
     """What a task changes about plain Adam."""
 
     learning_rate_factor: Callable[[str], float] | None = None
-    """By parameter name."""
+    """Gives the factor on the learning rate for a parameter's name."""
     optimizer: Callable[..., torch.optim.Optimizer] | None = None
     """Takes the model, then Adam's arguments. Checkpoints keep all of its state, which rules out DeepSpeed."""
     start_step: Callable[[Any, int], None] | None = None
-    """Gets the optimizer and the step's number, before the forward pass."""
+    """Gets the optimizer and the step's number, before the step's first update."""
     prune: Callable[[int, Weights, Weights], Weights] | None = None
-    """From the step's number, whole weights and their unclipped gradients: masks of what to keep after the update."""
+    """A shorthand for an `apply_gradients` that masks weights. See `step_hooks.py`."""
+    apply_gradients: Callable[["Trainer"], None] | None = None
+    """`Trainer.update` calls this in place of `Trainer.apply_gradients`, to let a tuner work around the optimizer."""
 
 
 @dataclass
 class Reference:
-    """Numbers for each example from the untrained model. They are computed once, and join its row as "reference"."""
+    """A shorthand for `Setup.add_column("reference", ...)`, whose arguments these are."""
 
     compute: Callable[[Any, Batch], torch.Tensor]
-    """[examples, width] for a micro-batch."""
     width: int
     identity: Any
-    """JSON that changes when that model's weights do."""
     build_model: Callable[[], torch.nn.Module] | None = None
-    """Another model to ask. Each rank holds it whole, and drops it before the trained one is built."""
 
 
 @dataclass
 class Task:
+    """Only the first seven fields are needed. docs/add-a-model.md builds a task from the start."""
+
     train: Split | None
     eval: Split | None
     data_report: dict[str, Any]
-
     collate: Callable[[list[dict[str, Any]], list[np.random.Generator]], Batch]
     """Joins rows, each with its own random generator. `batch["counts"]` holds a count for each sum of the loss."""
     build_model: Callable[[], torch.nn.Module]
-    """Called once the options, the data and the run folder have passed their checks.
+    """It is called once the options, the data and the run folder have passed their checks.
 
     Under ZeRO-3 only rank 0's values count, so the others may leave their parameters on the meta device.
     """
-    compute_loss: Callable[[Any, Batch], Sums]
-    """Named sums over one micro-batch. It must call the same modules for every batch."""
+    compute_loss: Loss
+    """Gives named sums over one micro-batch. It must call the same modules for every batch."""
     export: Callable[[Weights, Path], None]
-    """Writes the model into an empty folder, on rank 0, from whole weights on the CPU."""
+    """Writes the model into an empty folder. It runs on rank 0, and gets whole weights on the CPU."""
 
     loss_weights: Mapping[str, float] = field(default_factory=lambda: {"loss": 1.0})
-    """The sums that are optimised. The others are metrics."""
+    """The sums that are optimised, with their weights. All other sums are only logged."""
     throughput_unit: Literal["tokens", "samples"] = "tokens"
     description: str = ""
     """Markdown for the model card."""
     update_rule: UpdateRule = field(default_factory=UpdateRule)
     exports_frozen: bool = True
-    """False spares gathering the frozen parameters."""
+    """Whether `export` needs the frozen parameters too."""
     export_settings: dict[str, Any] = field(default_factory=dict)
     """When these change, a finished run writes `final/` again."""
 
+    # Shorthands for `step`, `prepare_evaluation` and `before_training`. `step_hooks.py` says what they stand for.
     before_step: Callable[[Any, Batch], Batch] | None = None
-    """Completes each micro-batch without gradients, before counts are summed.
-
-    `batch["step"]` is None in evaluation. It is also None in a rehearsal, which measures memory or compiles, and
-    there `batch["is_rehearsal"]` asks a hook that samples to complete the micro-batch at its largest.
-    """
     pools: bool = False
-    """Whether to sum the numbers in `batch["pooled"]` over the step, or the evaluation set, after `before_step`."""
     passes_per_step: int = 1
     updates_per_pass: int = 1
-    """Above 1, these make a step several optimizer updates on the same examples."""
     reference: Reference | None = None
+
+    # Evaluation and augmentation.
     assess: Callable[[Any, Batch], tuple[Sums, list[Any]]] | None = None
-    """Takes the place of `compute_loss` in evaluation, and also gives a record per example."""
+    """Takes the place of `compute_loss` in evaluation, and also gives a record for each example."""
     score: Callable[[Sequence[Any]], dict[str, float]] | None = None
-    """Metrics from the records of the whole evaluation set, in its order."""
+    """Gives metrics from the records of the whole evaluation set, which come in its order."""
     preview: Callable[[Weights], Mapping[str, Audio | torch.Tensor]] | None = None
-    """Audio, or pictures as [3, height, width], for TensorBoard at each evaluation. Runs on rank 0."""
+    """Gives audio, or pictures as [3, height, width], for TensorBoard at each evaluation. It runs on rank 0."""
     augment: Callable[[dict[str, Any], np.random.Generator], dict[str, Any]] | None = None
     """Varies a row before it is collated, in training only."""
 
+    _: KW_ONLY
+    measure: Callable[[Weights], dict[str, float]] | None = None
+    """Gives further evaluation metrics from the whole weights, by generating with them, say. It runs on rank 0."""
+    show_example: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+    """Turns a row into what a person can check, for `preview.jsonl`. A value is JSON, a PIL image or an `Audio`."""
+
+    # A step of the script's own.
+    step: Callable[["Trainer", list["MicroBatch"]], None] | None = None
+    """Trains on this rank's micro-batches of one global batch. The default is one update with `compute_loss`."""
+    prepare_evaluation: Callable[["Trainer", Iterable["MicroBatch"]], Iterable["MicroBatch"]] | None = None
+    """Adds to the evaluation's micro-batches what `step` adds to its own before it computes the loss."""
+    minibatches: int = 1
+    """How many groups `step` wants to split its micro-batches into. It gets that many times more of them."""
+    before_training: Callable[["Setup"], None] | None = None
+    """Runs at each launch, while the model still has the weights that the run began with."""
+    networks: Sequence[str] = ()
+    """Children of the model that each get an optimizer of their own. Every update then names one of them."""
+    further_state: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """Tensors that `step` changes in place, alike on all ranks. Checkpoints keep them, and a resume restores them."""
+
+    # Speed, and large models.
     blocks: Callable[[Any], Iterable[torch.nn.Module]] | None = None
     """Finds the model's repeated blocks, which a run that compiles turns into shared graphs for inputs of any size."""
     flops: Callable[[Batch], float] | None = None
-    """The arithmetic of a micro-batch's forward and backward pass, for `mfu`. It must not read tensors' values."""
+    """Counts the operations of a micro-batch's forward and backward pass, for `mfu`. It must not read tensors."""
     skeleton: Callable[[], torch.nn.Module] | None = None
-    """The model as it will be trained, with parameters on the meta device. `--prepare_only` estimates memory by it."""
+    """Builds the model with its parameters on the meta device. `--prepare_only` estimates the memory from it."""
     stored_weight: Callable[[str], torch.Tensor] | None = None
     """Reads the starting value of a parameter that `build_model` left on the meta device, by its name in the model.
 
@@ -125,6 +153,4 @@ class Task:
     exports_lazily: bool = False
     """Gives `export` a mapping that reads each trainable tensor or buffer from the checkpoint when it is asked for."""
     frozen_models: Mapping[str, str] = field(default_factory=dict)
-    """By option name, a fingerprint of the weights that a resumed run reads again. It refuses other weights."""
-    show_example: Callable[[dict[str, Any]], dict[str, Any]] | None = None
-    """Turns a row into what a person can check, for `preview.jsonl`. A value is JSON, a PIL image or an `Audio`."""
+    """By option name, a fingerprint of the weights that a resumed run reads again. Other weights are refused."""

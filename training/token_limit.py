@@ -38,7 +38,8 @@ def find_token_limit(engine: Engine, task: Task, course: Course, progress: Progr
 
 
 def _describe_layout(engine: Engine) -> str:
-    world, options = engine.world, engine.options
+    world = engine.world
+    options = engine.options
     card = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "cpu"
     memory_settings = [options.precision, options.deepspeed, engine.zero_stage, options.gradient_checkpointing]
     return json.dumps([sorted(set(world.gather(card))), world.size, *memory_settings])
@@ -46,11 +47,13 @@ def _describe_layout(engine: Engine) -> str:
 
 def _measure(engine: Engine, task: Task, course: Course, progress: Progress) -> int:
     assert task.train is not None
-    split, world = task.train, engine.world
+    split = task.train
+    world = engine.world
     longest_first = np.argsort(-split.lengths, kind="stable")
     tokens_in_first = np.cumsum(split.lengths[longest_first], dtype=np.int64)
 
-    engine.finish_writing(progress.updates)  # this makes Adam's state, which would only appear in the first step
+    # This creates Adam's state, which would otherwise appear only in the first step.
+    engine.set_update_counts(progress.updates, progress.network_updates)
     memory = _DeviceMemory(world.device)
     room = memory.room()
     if task.update_rule.optimizer:  # its state is not known yet, and may be as large as Adam's

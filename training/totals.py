@@ -40,12 +40,15 @@ class Totals:
         if state:
             totals.counts = dict(state["counts"])
             for name in state["sums"][0]:
-                own = sum(sums[name] for sums in state["sums"][world.rank :: world.size])
-                totals.sums[name] = torch.tensor(own, dtype=torch.float64, device=world.device)
+                # On fewer ranks than before, each one takes over the sums of several.
+                total = sum(sums[name] for sums in state["sums"][world.rank :: world.size])
+                totals.sums[name] = torch.tensor(total, dtype=torch.float64, device=world.device)
         return totals
 
 
 def with_total_loss(means: Mapping[str, float], loss_weights: Mapping[str, float]) -> dict[str, float]:
     """The means with each loss term weighted, so that the terms add up to `loss`."""
-    terms = {name: weight * means[name] for name, weight in loss_weights.items()}
-    return {"loss": 0.0, **means, **terms} | {"loss": sum(terms.values())}
+    terms = {name: weight * means[name] for name, weight in loss_weights.items() if name in means}
+    metrics = {"loss": 0.0, **means, **terms}  # the total comes first in a record
+    metrics["loss"] = sum(terms.values())
+    return metrics

@@ -62,6 +62,11 @@ class World:
         if self.accelerator.num_processes != self.size:
             raise UserError(f"{self.size} processes were started, but Accelerate sees {self.accelerator.num_processes}")
 
+    @property
+    def store(self) -> dist.Store | None:
+        """Where the ranks can leave each other messages without waiting for each other. A lone process has none."""
+        return self._store
+
     def _meet(self) -> dist.Store:
         if self.size == 1:  # DeepSpeed wants a process group even then
             os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -15,7 +16,7 @@ from training.engine import WEIGHT, Caller, Engine, Objective, ReplicatedEngine
 from training.options import DTYPES, TrainingOptions
 from training.shards import Shard
 from training.starting_weights import StartingWeights
-from training.task import Batch, Sums, UpdateRule
+from training.task import Batch, Sums, UpdateRule, Weights
 from training.world import World
 from trainyard.errors import ExplainedError, UserError
 
@@ -176,7 +177,9 @@ class ShardedEngine(Engine):
     def step(self, learning_rate: float) -> float:
         self._set_learning_rate(learning_rate)
         self.wrapped.step()  # checks the norm of all partitions first, and skips on all ranks together
-        return float(self.wrapped.get_global_grad_norm()) if self.wrapped.was_step_applied() else math.inf
+        if not self.wrapped.was_step_applied():
+            return math.inf
+        return float(self.wrapped.get_global_grad_norm())
 
     def read(self, name: str, kind: str) -> torch.Tensor:
         from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
@@ -229,6 +232,16 @@ class ShardedEngine(Engine):
         shards = [self._own_shard(name, WEIGHT) for name in self.trainable]
         return [shard for shard in shards if len(shard.values)]
 
+    def held_weights(self) -> Weights:
+        return {shard.key: shard.values for shard in self.weight_shards()}
+
+    def shards_like_weights(self, tensors: Weights) -> list[Shard]:
+        return [replace(shard, values=tensors[shard.key]) for shard in self.weight_shards()]
+
+    def load_like_weights(self, stored: StoredTensors, tensors: Weights) -> None:
+        for shard in self.shards_like_weights(tensors):
+            shard.values.copy_(stored.read(shard.key, shard.start, shard.end))
+
     def optimizer_shards(self) -> list[Shard]:
         shards = [self._own_shard(name, kind) for name in self.trainable for kind in self.moments]
         return [shard for shard in shards if len(shard.values)]
@@ -238,10 +251,10 @@ class ShardedEngine(Engine):
             for shard in shards:
                 shard.values.copy_(stored.read(shard.key, shard.start, shard.end))
                 beat()
-        self._refresh_working_weights()
+        self.refresh_working_weights()
         self.check_partitions()
 
-    def _refresh_working_weights(self) -> None:
+    def refresh_working_weights(self) -> None:
         """Rounds the partitions into the working weights, as the end of a step does."""
         if self.zero_stage != 3:
             self._zero.update_lp_params()
@@ -263,8 +276,8 @@ class ShardedEngine(Engine):
             master = shard.values[::stride].to(working.device, working.dtype)
             matches.append(((master == working) | master.isnan()).all())  # a save refuses NaN with its own message
         is_match = torch.stack(matches).tolist() if matches else []
-        own = [shard.key for shard, matched in zip(shards, is_match, strict=True) if not matched]
-        wrong = sorted({name for names in self.world.gather(own) for name in names})
+        wrong_here = [shard.key for shard, matched in zip(shards, is_match, strict=True) if not matched]
+        wrong = sorted({name for names in self.world.gather(wrong_here) for name in names})
         if wrong:
             raise ExplainedError(
                 f"DeepSpeed's optimizer does not hold the model's weights where it says it does, for {len(wrong)} "

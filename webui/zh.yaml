@@ -86,7 +86,7 @@ options:
   prepare_only: 只检查并缓存数据，不加载权重
   eval_only: 只在 --eval_data 上评估 --model
   cache_dir: 数据缓存的位置；默认 $TRAINYARD_CACHE 或 ~/.cache/trainyard
-  preprocessing_num_workers: 准备数据的线程数；默认每核一个，最多 16 个
+  preprocessing_num_workers: 每个节点上准备数据的进程数；默认每核一个，每个 rank 最多 16 个
   global_batch_size: 每步的样本数，所有进程合计（默认 16）
   global_batch_tokens: 每步最多的 token 数或帧数，所有进程合计
   per_device_train_batch_size: 会乘以进程数和梯度累积步数
@@ -119,6 +119,7 @@ options:
   adam_epsilon: Adam 的 epsilon
   amsgrad: 使用 AMSGrad
   max_grad_norm: 梯度裁剪的范数；0 表示不裁剪
+  ema_decay: 评估并导出权重的滑动平均，常用 0.999；0 表示不用
   max_steps: 训练步数；优先于轮数
   num_train_epochs: 训练轮数
   seed: 随机种子；决定初始权重、数据划分、顺序和 dropout

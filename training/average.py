@@ -1,0 +1,76 @@
+"""`--ema_decay`: an exponential moving average of the trainable weights."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import torch
+
+from training.checkpoint_format import StoredTensors
+from training.shards import Shard
+
+if TYPE_CHECKING:
+    from training.engine import Engine
+
+logger = logging.getLogger(__name__)
+_TOLERABLE_SHARE_OF_THE_START = 0.05
+
+
+class WeightAverage:
+    """It is kept in fp32 beside the optimizer's weights. Under ZeRO, a rank therefore holds only its own shards."""
+
+    def __init__(self, engine: "Engine", decay: float) -> None:
+        self._decay = decay
+        self._engines = list(engine.by_optimizer().values())
+        self._weights = {name: weight for each in self._engines for name, weight in each.held_weights().items()}
+        self._averages = {name: weight.clone() for name, weight in self._weights.items()}
+
+    def update(self) -> None:
+        """average = decay * average + (1 - decay) * weight"""
+        if self._averages:  # ZeRO may leave a rank without any part of a tiny model
+            torch._foreach_lerp_(list(self._averages.values()), list(self._weights.values()), 1 - self._decay)
+
+    def restart(self) -> None:
+        for name, average in self._averages.items():
+            average.copy_(self._weights[name])
+
+    def shards(self) -> list[Shard]:
+        return [shard for engine in self._engines for shard in engine.shards_like_weights(self._averages)]
+
+    def load(self, stored: StoredTensors) -> None:
+        for engine in self._engines:
+            engine.load_like_weights(stored, self._averages)
+
+    def swap(self) -> None:
+        """Exchanges the average and the weights in place, which needs no memory for a third copy."""
+        for name, weight in self._weights.items():
+            spare = weight.clone()
+            weight.copy_(self._averages[name])
+            self._averages[name].copy_(spare)
+        for engine in self._engines:
+            engine.refresh_working_weights()
+
+
+@contextmanager
+def averaged(engine: "Engine") -> Iterator[None]:
+    """Inside this block the model has the averaged weights, if the run keeps any."""
+    if engine.average:
+        engine.average.swap()
+    yield
+    # An error ends the run, and swapping back then could wait for ever on ranks that are gone.
+    if engine.average:
+        engine.average.swap()
+
+
+def warn_if_average_lags(decay: float, total_steps: int) -> None:
+    share_of_the_start = decay**total_steps
+    if total_steps and share_of_the_start > _TOLERABLE_SHARE_OF_THE_START:
+        logger.warning(
+            "after %d steps, --ema_decay %s leaves %.0f%% of the starting weights in the exported average. "
+            "A decay of %.4g or less would leave under 5%%",
+            total_steps,
+            decay,
+            100 * share_of_the_start,
+            max(0.0, 1 - 3 / total_steps),
+        )

@@ -1,0 +1,1 @@
+from training.options import CompilingOptions
