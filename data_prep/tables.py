@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from data_prep.rows import LeftOut
 from trainyard.errors import DataError
-from trainyard.text_files import MAX_LINE_CHARACTERS, NOT_UTF8, is_garbled, numbered_lines, read_text
+from trainyard.text_files import MAX_LINE_CHARACTERS, NOT_UTF8, is_unicode, numbered_lines, read_text
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 SEPARATORS = ",\t;|"
@@ -47,13 +47,22 @@ def is_parquet(path: Path) -> bool:
         return file.read(4) == b"PAR1"
 
 
+def checked_lines(path: Path) -> Iterator[tuple[int, str] | LeftOut]:
+    """The lines of a file that has a row a line. One with bytes that are not text costs only its own row."""
+    for number, line in numbered_lines(path):
+        if is_unicode(line):
+            yield number, line
+        else:
+            yield LeftOut(f"{path}:{number}", NOT_UTF8)
+
+
 def _record(place: str, content: Any) -> Record | LeftOut:
     if not isinstance(content, dict):
         return LeftOut(place, "expected a JSON object")
     fields = {plain_name(name): value for name, value in content.items()}
     if len(fields) < len(content):
         return LeftOut(place, f"two of these keys are the same but for their spelling: {', '.join(content)}")
-    if any(isinstance(value, str) and is_garbled(value) for value in fields.values()):
+    if any(isinstance(value, str) and not is_unicode(value) for value in fields.values()):
         return LeftOut(place, NOT_UTF8)
     return Record(place, fields)
 

@@ -29,7 +29,7 @@ from modeling.ernie_sat.vocoder import UserVocoder
 from training.command_line import option, run_command
 from trainyard.errors import UserError
 from trainyard.outputs import check_free, writing
-from trainyard.text_files import is_garbled
+from trainyard.text_files import is_unicode
 
 MAX_SECONDS = 600
 MAX_TEXT_CHARACTERS = 20_000
@@ -56,7 +56,7 @@ class Options:
             self.text, self.textgrid = "", self.text
         if not (self.model and self.input and self.new_text.strip() and (self.text.strip() or self.textgrid)):
             raise UserError("--model, --input, --new_text, and --text or --textgrid are needed")
-        if max(len(self.text), len(self.new_text)) > MAX_TEXT_CHARACTERS or is_garbled(self.text + self.new_text):
+        if max(len(self.text), len(self.new_text)) > MAX_TEXT_CHARACTERS or not is_unicode(self.text + self.new_text):
             raise UserError(f"--text and --new_text must be UTF-8, and at most {MAX_TEXT_CHARACTERS:,} characters")
         if self.vocoder_stats and not self.vocoder:
             raise UserError("--vocoder_stats needs --vocoder")

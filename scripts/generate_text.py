@@ -22,7 +22,7 @@ from training.options import DTYPES
 from training.world import supports, uses_gpu
 from trainyard.errors import UserError
 from trainyard.outputs import check_free, writing
-from trainyard.text_files import is_garbled
+from trainyard.text_files import is_unicode
 
 
 @dataclass
@@ -70,7 +70,7 @@ class Speaker:
     def answer(self, prompt: str) -> str:
         """Prints it as it comes."""
         options, tokenizer = self._options, self._tokenizer
-        if is_garbled(prompt):
+        if not is_unicode(prompt):
             raise UserError("the prompt is not UTF-8 text")
         self._messages.append({"role": "user", "content": prompt})
         try:

@@ -17,7 +17,7 @@ from training.command_line import option, run_command
 from trainyard import durable
 from trainyard.errors import UserError
 from trainyard.outputs import check_free, writing
-from trainyard.text_files import is_garbled
+from trainyard.text_files import is_unicode
 
 MAX_TEXT_CHARACTERS = 20_000
 MAX_PROMPT_SECONDS = 30
@@ -40,7 +40,7 @@ class Options:
     def __post_init__(self) -> None:
         if not self.model or not self.text.rpartition("<|endofprompt|>")[2].strip():
             raise UserError("--model and --text are needed")
-        if len(self.text) > MAX_TEXT_CHARACTERS or is_garbled(self.text + self.prompt_text):
+        if len(self.text) > MAX_TEXT_CHARACTERS or not is_unicode(self.text + self.prompt_text):
             raise UserError(f"--text must be UTF-8, and at most {MAX_TEXT_CHARACTERS:,} characters")
         if bool(self.prompt_audio) != bool(self.prompt_text):
             raise UserError("--prompt_audio and --prompt_text need each other")

@@ -1,54 +1,97 @@
-"""Text files as people save them: UTF-8, or UTF-16 and UTF-32 with a byte-order mark, with any line ending."""
+"""Text files as people save them: UTF-8, or UTF-16 with a byte-order mark, with any line ending, and maybe packed."""
 
-import codecs
-import re
+import io
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
+
+import webencodings
 
 from trainyard.errors import UserError
 
 MAX_LINE_CHARACTERS = 64 * 2**20
 NOT_UTF8 = "not UTF-8 text; save the file as UTF-8"
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_UNDECODED = re.compile("[\ud800-\udfff]")
-
-
-def is_garbled(text: str) -> bool:
-    """Whether text holds bytes that could not be decoded, or NULs."""
-    return "\0" in text or (not text.isascii() and bool(_UNDECODED.search(text)))
-
-
-def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Lines without their endings, counted from 1. Undecodable bytes are kept for `is_garbled` to find."""
-    number = 0
-    try:
-        with path.open("rb") as raw:
-            start = raw.read(4)
-        encoding = next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8")
-        if encoding == "utf-8" and b"\x00" in start:
-            raise UserError(f"{path}:1: {NOT_UTF8}")
-        with path.open(encoding=encoding, errors="surrogateescape") as file:
-            while line := file.readline(MAX_LINE_CHARACTERS + 1):
-                number += 1
-                if len(line) > MAX_LINE_CHARACTERS:
-                    raise UserError(f"{path}:{number}: the line is longer than {MAX_LINE_CHARACTERS:,} characters")
-                # Joined files have a mark at each seam, and DOS tools end with Ctrl-Z.
-                yield number, line.lstrip("\ufeff").rstrip("\n\x1a")
-    except UnicodeError:
-        raise UserError(f"{path}:{number + 1}: {NOT_UTF8}") from None
-    except OSError as error:
-        raise UserError(f"{path}: {error.strerror}") from None
+PACKED_SUFFIXES = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}
+_CHUNK_BYTES = 2**16
 
 
 def read_text(path: Path) -> str:
-    lines = []
+    return "\n".join(line for _, line in read_lines(path))
+
+
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Lines without their endings, counted from 1. Bytes that are not text are an error that names their line."""
     for number, line in numbered_lines(path):
-        if is_garbled(line):
+        if not is_unicode(line):
             raise UserError(f"{path}:{number}: {NOT_UTF8}")
-        lines.append(line)
-    return "\n".join(lines)
+        yield number, line
+
+
+def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Like `read_lines`, but a line with bytes that are not text is passed on, so that its row can be left out."""
+    number = 1
+    unfinished: list[str] = []
+    unfinished_length = 0
+    for chunk in text_chunks(path):
+        *lines, rest = chunk.split("\n")
+        unfinished_length += len(lines[0] if lines else rest)
+        if unfinished_length > MAX_LINE_CHARACTERS:
+            raise UserError(f"{path}:{number}: the line is longer than {MAX_LINE_CHARACTERS:,} characters")
+        if lines:
+            lines[0] = "".join([*unfinished, lines[0]])
+            unfinished = []
+            unfinished_length = len(rest)
+        unfinished.append(rest)
+        for line in lines:
+            yield number, _without_marks(line)
+            number += 1
+    if unfinished_length:
+        yield number, _without_marks("".join(unfinished))
+
+
+def text_chunks(path: Path) -> Iterator[str]:
+    """The file's text in pieces of a bounded size, with every line ending as a line feed."""
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    try:
+        with _open_bytes(path) as file:
+            byte_chunks = iter(lambda: file.read(_CHUNK_BYTES), b"")
+            chunks, _ = webencodings.iter_decode(byte_chunks, "utf-8", errors="surrogateescape")
+            for chunk in chunks:
+                yield newlines.decode(chunk)
+        yield newlines.decode("", final=True)
+    except UnicodeError:
+        raise UserError(f"{path}: {NOT_UTF8}") from None
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror or f'it cannot be unpacked: {error}'}") from None
+
+
+def is_unicode(text: str) -> bool:
+    """False for text with a lone surrogate, which stands for an undecodable byte or for half of an emoji."""
+    if text.isascii():
+        return True
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def unpacked_suffix(path: Path) -> str:
+    """The suffix that says what a file holds, in lower case: `.jsonl` for `chats.JSONL.gz`."""
+    if path.suffix.lower() in PACKED_SUFFIXES:
+        path = path.with_suffix("")
+    return path.suffix.lower()
+
+
+def _without_marks(line: str) -> str:
+    """Joined files have a byte-order mark at each seam, and DOS tools end a file with Ctrl-Z."""
+    return line.lstrip("\ufeff").rstrip("\x1a")
+
+
+def _open_bytes(path: Path) -> BinaryIO:
+    compression = PACKED_SUFFIXES.get(path.suffix.lower())
+    if compression is None:
+        return path.open("rb")
+    import pyarrow  # The `trainyard` command reads text too, and should start without this import.
+
+    return pyarrow.input_stream(path.open("rb"), compression=compression)

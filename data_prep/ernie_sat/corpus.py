@@ -18,7 +18,7 @@ from data_prep.speech.corpus import read_corpus
 from data_prep.speech.loose_files import is_audio
 from data_prep.speech.utterance import Utterance
 from trainyard.errors import DataError
-from trainyard.text_files import NOT_UTF8, is_garbled, numbered_lines
+from trainyard.text_files import read_lines
 
 DURATIONS = "durations.txt"
 
@@ -47,8 +47,6 @@ class Recording:
 
 
 def parse_durations(line: str) -> list[Timed]:
-    if is_garbled(line):
-        raise BadRow(NOT_UTF8)
     cells = unicodedata.normalize("NFC", line).split("|", 2)
     items = cells[-1].split()
     if len(cells) < 3 or len(items) % 2 or not all(re.fullmatch("[0-9]{1,9}", item) for item in items[1::2]):
@@ -67,7 +65,7 @@ class Alignments:
             if path.suffix.lower() == textgrid.SUFFIX:
                 self._by_name[path.stem][path.parent.name].append(Stored(path, path.parent.name))
                 continue
-            for number, line in numbered_lines(path):
+            for number, line in read_lines(path):
                 name, *others = (cell.strip() for cell in line.split("|", 2))
                 if others and name:
                     self._by_name[name][others[0]].append(Stored(path, others[0], (number, line)))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from data_prep.rows import BadRow
 from trainyard.errors import DataError, UserError
-from trainyard.text_files import NOT_UTF8, is_garbled, numbered_lines
+from trainyard.text_files import read_lines
 
 PAUSE = ","
 _DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
@@ -40,12 +40,10 @@ class Lexicon:
     def __init__(self, paths: Sequence[str | Path] = ()) -> None:
         self.entries: dict[str, list[str]] = {}
         for path in map(Path, paths):
-            for number, line in numbered_lines(path):
+            for number, line in read_lines(path):
                 cells = line.partition(" #")[0].split()
                 if not cells or cells[0].startswith(";;;"):
                     continue
-                if is_garbled(line):
-                    raise DataError(f"{path}:{number}: {NOT_UTF8}")
                 phones = [cell for cell in cells[1:] if not re.fullmatch(r"[0-9]+\.[0-9]+", cell)]  # MFA's odds
                 if not phones or re.search(r"\w[,;]\w", cells[0]):
                     raise DataError(f"{path}:{number}: expected a word and its phones, with spaces or tabs between")

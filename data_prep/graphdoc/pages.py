@@ -19,7 +19,7 @@ from data_prep.graphdoc.regions import Ocr, Region, class_name, mended_boxes
 from data_prep.rows import BadRow, LeftOut
 from modeling.graphdoc.config import FRAME
 from trainyard.errors import DataError
-from trainyard.text_files import numbered_lines
+from trainyard.text_files import read_lines
 
 MAX_REGIONS = 5000
 _OCR_SUFFIXES = (".json", ".tsv", ".txt", ".csv")
@@ -135,14 +135,14 @@ def read_page(files: PageFiles, ocr_language: str) -> Page:
 def _read_ocr(paths: list[Path]) -> Ocr | None:
     found, key_fields, unknown = {}, None, []
     for path in paths:
-        opening = [line.strip() for _, line in itertools.islice(numbered_lines(path), 30) if line.strip()] or [""]
+        opening = [line.strip() for _, line in itertools.islice(read_lines(path), 30) if line.strip()] or [""]
         if path.suffix.lower() == ".json" or opening[0].startswith(("{", "[[", "[{")):
             if sroie.is_key_fields(content := read_json_file(path)):
                 key_fields = content
             else:
                 found[path] = from_json(content)
         elif header := tables.find_header(path, tesseract.is_header):
-            found[path] = tesseract.parse(itertools.islice(numbered_lines(path), header[0], None), *header[1:], path)
+            found[path] = tesseract.parse(itertools.islice(read_lines(path), header[0], None), *header[1:], path)
         elif any(map(sroie.is_row, opening)):
             found[path] = sroie.read_lines(path)
         else:

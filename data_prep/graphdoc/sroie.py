@@ -7,8 +7,8 @@ from typing import Any
 
 from data_prep.graphdoc.regions import Ocr, Region, as_box
 from modeling.graphdoc.config import OTHER
+from trainyard import text_files
 from trainyard.errors import DataError
-from trainyard.text_files import NOT_UTF8, is_garbled, numbered_lines
 
 FIELDS = ("company", "address", "date", "total")
 _NUMBER = r'\s*"?(-?[0-9]+(?:\.[0-9]+)?)"?\s*'
@@ -28,12 +28,11 @@ def is_key_fields(content: Any) -> bool:
 
 def read_lines(path: Path) -> Ocr:
     regions = []
-    for number, line in numbered_lines(path):
+    for number, line in text_files.read_lines(path):
         if not line.strip(",;\t "):
             continue
-        if is_garbled(line) or not (row := _ROW.fullmatch(line)):
-            reason = NOT_UTF8 if is_garbled(line) else "expected eight corner numbers, then the text"
-            raise DataError(f"{path}:{number}: {reason}")
+        if not (row := _ROW.fullmatch(line)):
+            raise DataError(f"{path}:{number}: expected eight corner numbers, then the text")
         text = row[10] or ""
         if len(text) > 1 and text[0] == text[-1] == '"' and re.search(f'[{row[2]}"]', text[1:-1]):  # by a spreadsheet
             text = text[1:-1].replace('""', '"')

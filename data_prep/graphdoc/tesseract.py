@@ -14,7 +14,6 @@ from data_prep.graphdoc.regions import Ocr, Region, as_box, joined
 from data_prep.label_files import stated_size
 from data_prep.rows import BadRow
 from trainyard.errors import DataError, UserError
-from trainyard.text_files import NOT_UTF8, is_garbled
 
 _NUMBERS = ("level", "page_num", "block_num", "par_num", "line_num", "left", "top", "width", "height")
 _PAGE_LEVEL, _WORD_LEVEL = 1, 5
@@ -41,8 +40,8 @@ def parse(lines: Iterable[tuple[int, str]], separator: str, names: list[str], so
             box = as_box([left, top, left + width, top + height])
         except (KeyError, ValueError, BadRow):
             raise DataError(f"{source}:{number}: expected a number for each of {', '.join(_NUMBERS)}") from None
-        if is_garbled(line) or any(cell.strip() for cell in cells[len(names) :]):
-            raise DataError(f"{source}:{number}: {NOT_UTF8 if is_garbled(line) else 'more cells than the header has'}")
+        if any(cell.strip() for cell in cells[len(names) :]):
+            raise DataError(f"{source}:{number}: more cells than the header has")
         if level == _PAGE_LEVEL and ocr.size:
             ocr.notes.append("only the first of its pages is read")
             break

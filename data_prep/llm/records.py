@@ -10,7 +10,7 @@ from data_prep import tables
 from data_prep.llm.turns import parse_cell
 from data_prep.rows import BadRow, LeftOut
 from trainyard.errors import DataError
-from trainyard.text_files import NOT_UTF8, is_garbled, numbered_lines
+from trainyard.text_files import NOT_UTF8, is_unicode, numbered_lines
 
 SUFFIXES = (*tables.JSON_SUFFIXES, ".csv", ".tsv", ".txt", ".parquet", ".arrow")
 TextRows = Literal["line", "paragraph", "file"]
@@ -42,7 +42,7 @@ def _read_table(path: Path, known: Collection[str]) -> tables.Records:
     if (header := _find_header(path, known)) is None:
         return iter(())
     line, separator, names = header
-    if is_garbled("".join(names)):
+    if not is_unicode("".join(names)):
         raise DataError(f"{path}:{line}: {NOT_UTF8}")
     return tables.read_delimited(path, line, separator, names, free_text_lines=MAX_LINES_PER_CELL)
 
@@ -94,7 +94,7 @@ def _read_text(path: Path, rows: TextRows) -> tables.Records:
     keys = {"line": lambda line: line[0], "paragraph": lambda line: not line[1].strip(), "file": lambda _: 0}
     for _, group in itertools.groupby(numbered_lines(path), keys[rows]):
         lines = list(group)
-        if garbled := [number for number, line in lines if is_garbled(line)]:
+        if garbled := [number for number, line in lines if not is_unicode(line)]:
             yield LeftOut(f"{path}:{garbled[0]}", NOT_UTF8)
         elif (text := "\n".join(line for _, line in lines).strip("\n")).strip():
             yield tables.Record(f"{path}:{lines[0][0]}", {"text": text})

@@ -7,7 +7,7 @@ from typing import Any
 
 from data_prep.rows import BadRow
 from modeling.llm.template import Message
-from trainyard.text_files import NOT_UTF8, is_garbled
+from trainyard.text_files import NOT_UTF8, is_unicode
 
 MAX_TURNS = 1000
 _CALL = "a tool call"
@@ -57,7 +57,7 @@ def as_text(value: Any, what: str) -> str:
         return ""
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise BadRow(f"{what} must be text, not {type(value).__name__}")
-    if is_garbled(str(value)):
+    if not is_unicode(str(value)):
         raise BadRow(NOT_UTF8)
     return str(value)
 

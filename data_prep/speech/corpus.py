@@ -24,7 +24,7 @@ from data_prep.speech.utterance import (
     names_an_utterance,
 )
 from trainyard.errors import DataError
-from trainyard.text_files import NOT_UTF8, is_garbled, numbered_lines
+from trainyard.text_files import numbered_lines
 
 ROWS_ALWAYS_WITH_AUDIO = 8
 _INDEX_FILES = ("data.list", "metadata.csv", "metadata.tsv", "metadata.jsonl")
@@ -90,8 +90,6 @@ class _Reader:
             return _from_records(tables.read_delimited(path, *header, sign_of_a_row=_AUDIO_CELL), path)
         if has_bars:
             return read_ljspeech(path, self.watch)
-        if is_garbled(opening[0]):
-            raise DataError(f"{path}:1: {NOT_UTF8}")
         raise DataError(f"{path}:1: expected a header with `text` and `audio` or `speech_tokens`: {opening[0][:80]!r}")
 
     def _shard(self, path: Path) -> tables.Records:

@@ -12,7 +12,7 @@ from data_prep.rows import BadRow, LeftOut
 from data_prep.speech.audio import Clip
 from data_prep.speech.utterance import Utterance, Utterances, as_speech_tokens, audio_path, segment
 from trainyard.errors import DataError
-from trainyard.text_files import NOT_UTF8, is_garbled, numbered_lines
+from trainyard.text_files import read_lines
 
 FILES = TEXT, RECORDINGS, SEGMENTS, TOKENS = ("text", "wav.scp", "segments", "utt2speech_token.pt")
 Table = dict[str, tuple[int, str]]  # id: line number, and the rest of the line
@@ -41,8 +41,6 @@ def read_kaldi(folder: Path, watch: Watch) -> Utterances:
         try:
             if seen.setdefault(key, number) != number:
                 raise BadRow(f"{key} is already on line {seen[key]}")
-            if is_garbled(key + text):
-                raise BadRow(NOT_UTF8)
             if tokens is not None and key not in tokens:
                 raise BadRow(f"{key} is not in {TOKENS}")
             speech_tokens = None if tokens is None else as_speech_tokens(tokens[key])
@@ -67,7 +65,7 @@ def read_kaldi(folder: Path, watch: Watch) -> Utterances:
 
 def _entries(path: Path) -> Iterator[tuple[int, str, str]]:
     if path.is_file():
-        for number, line in numbered_lines(path):
+        for number, line in read_lines(path):
             if parts := line.split(maxsplit=1):
                 yield number, parts[0], "".join(parts[1:]).strip()
 

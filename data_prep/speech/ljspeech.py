@@ -10,7 +10,6 @@ from data_prep.rows import BadRow, LeftOut
 from data_prep.speech.audio import AUDIO_SUFFIXES, Clip
 from data_prep.speech.utterance import TEXT_COLUMNS, Utterance, Utterances, audio_path
 from trainyard.errors import DataError
-from trainyard.text_files import NOT_UTF8, is_garbled, numbered_lines
 
 _FIRST_COLUMN_NAMES = ("id", "name", "file", "filename", "file_name", "utt")
 _RESAVED_AS_CSV = re.compile(r'(,,|;;)$|," [^"]*""')  # padded to the widest row, or a quoted cell after a comma
@@ -20,7 +19,11 @@ _QUOTED_BY_A_CSV_WRITER = re.compile(r'"[^"]*(""[^"]*)+"')
 def read_ljspeech(path: Path, watch: Watch) -> Utterances:
     watch(path.parent / "wavs")  # where a missing clip would turn up
     in_body, text_column = False, None
-    for number, line in numbered_lines(path):
+    for entry in tables.checked_lines(path):
+        if isinstance(entry, LeftOut):
+            yield entry
+            continue
+        number, line = entry
         place, cells = f"{path}:{number}", _cells(line)
         if not any(cells):
             continue
@@ -33,8 +36,6 @@ def read_ljspeech(path: Path, watch: Watch) -> Utterances:
                 continue
         in_body = True
         try:
-            if is_garbled(line):
-                raise BadRow(NOT_UTF8)
             if _RESAVED_AS_CSV.search(line):
                 raise BadRow("a spreadsheet has saved this as CSV and changed the text. Save it with | between cells")
             yield Utterance(place, cells[0], _text(cells, text_column), Clip(audio))
