@@ -35,16 +35,30 @@ def cached(
 ) -> Path:
     """The folder that `build(folder, watch)` filled. It must `watch` each file and folder before it looks at it.
 
-    Entries never change once they have their name, so runs can share a cache and need no lock. One that is no longer
-    whole, as after a scratch file system's purge, is passed over.
+    Entries never change once they have their name, so runs can share a cache and need no lock.
     """
+    return find_entry(cache_dir, name, settings, is_whole) or make_entry(cache_dir, name, settings, build)
+
+
+def find_entry(
+    cache_dir: str | None, name: str, settings: Mapping[str, Any], is_whole: Callable[[Path], bool]
+) -> Path | None:
+    """An entry that is no longer whole, as after a scratch file system's purge, is passed over."""
     root = cache_root(cache_dir)
-    key = f"{name}-{hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]}"
-    draft = root / f".{key}-{uuid.uuid4().hex}.partial"
     with writing_to_cache(root):
-        for entry in root.glob(f"{key}-*"):
+        for entry in root.glob(f"{_key(name, settings)}-*"):
             if _has_its_files(entry) and is_whole(entry) and _is_current(entry):
                 return entry
+    return None
+
+
+def make_entry(
+    cache_dir: str | None, name: str, settings: Mapping[str, Any], build: Callable[[Path, Watch], None]
+) -> Path:
+    root = cache_root(cache_dir)
+    key = _key(name, settings)
+    draft = root / f".{key}-{uuid.uuid4().hex}.partial"
+    with writing_to_cache(root):
         draft.mkdir(parents=True)
     _remove_abandoned_drafts(root)
     try:
@@ -60,6 +74,14 @@ def cached(
         shutil.rmtree(draft, ignore_errors=True)
 
 
+def shard_folder(cache_dir: str | None, name: str, settings: Mapping[str, Any]) -> Path:
+    """Where the shards that are made with these settings lie. Entries hold copies, so it may be deleted.
+
+    It is hidden, so that no reader takes the shards for data when the cache lies in a folder of `--train_data`.
+    """
+    return cache_root(cache_dir) / ".shards" / _key(name, settings)
+
+
 @contextmanager
 def writing_to_cache(root: Path) -> Iterator[None]:
     try:
@@ -70,7 +92,13 @@ def writing_to_cache(root: Path) -> Iterator[None]:
         raise UserError(f"the cache {root} cannot be written: {error.strerror}. Choose another --cache_dir") from None
 
 
+def _key(name: str, settings: Mapping[str, Any]) -> str:
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
+    return f"{name}-{digest[:16]}"
+
+
 def _signature(path: str) -> list[int] | None:
+    """What changes when the file does, or None if there is no such file."""
     try:
         status = os.stat(path)  # noqa: PTH116 (this runs for every clip)
     except (OSError, ValueError):
@@ -101,5 +129,9 @@ def _is_current(entry: Path) -> bool:
 
 def _remove_abandoned_drafts(root: Path) -> None:
     for draft in root.glob(".*.partial"):
-        if (signature := _signature(str(draft))) and time.time() - signature[1] / 1e9 > _ABANDONED_SECONDS:
+        try:
+            age_seconds = time.time() - draft.stat().st_mtime
+        except OSError:
+            continue  # its run has just finished
+        if age_seconds > _ABANDONED_SECONDS:
             shutil.rmtree(draft, ignore_errors=True)

@@ -1,20 +1,28 @@
-"""Prepares data whose rows each become one example on their own: one streaming pass, then the split."""
+"""Prepares data whose items, such as clips or pages, each become one example on their own."""
 
 import hashlib
+import itertools
 from array import array
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
+from data_prep.data_warnings import collecting_warnings
 from data_prep.holdout import content_key, hold_out
-from data_prep.prepared import HELD_OUT, SPLITS, SplitWriter
+from data_prep.parallel import Workers
 from data_prep.preparing import Report, Sources
-from data_prep.rows import LeftOut, ProgressLog, SplitReport, check_reports, length_statistics
+from data_prep.rows import LeftOut
+from data_prep.shards import Block, Shard, map_shards
+from data_prep.splits import Splits, storable
 from trainyard.errors import DataError
+
+Item = TypeVar("Item")
+_MOST_BLOCK_BYTES = 2**22  # items may hold their audio or image
 
 
 @dataclass
@@ -27,43 +35,119 @@ class Example:
     """What is learned from it. Names and paths stay out, so that the data may move."""
     notes: list[str] = field(default_factory=list)
     """What was mended in it, or is odd."""
+    digest: bytes = field(default=b"", kw_only=True)
+    """The SHA-256 of the content, which a shard keeps in its place."""
+
+
+def make_examples(
+    workers: Workers,
+    schema: pa.Schema,
+    make: Callable[[Item], Example | LeftOut],
+    items: Iterable[Item],
+    *,
+    step: str = "Making examples",
+    depends_on: Any = None,
+    items_per_shard: int = 32,
+    in_threads: bool = False,
+) -> Iterator[Example | LeftOut]:
+    """What `make` gives for each item, in order. It runs in worker processes, and only on what is not in the cache.
+
+    An item must name each file that `make` opens by a `Path`, and `depends_on` must name those that all items share.
+    `items_per_shard` should come to a few seconds of work. `map_shards` explains the other arguments.
+    """
+    make_shard = partial(_make_shard, schema, make)
+    blocks = _in_blocks(items, items_per_shard)
+    for block, shard in map_shards(workers, make_shard, blocks, step, depends_on, in_threads):
+        rows = iter(shard.rows.to_pylist())
+        for item, facts in zip(block.content, shard.facts, strict=True):
+            own_place = getattr(item, "place", None)
+            workers.warnings.extend(_with_place_replaced(facts["warnings"], None, own_place))
+            place = facts["place"] or own_place
+            if "left_out" in facts:
+                yield LeftOut(**{**facts["left_out"], "place": place})
+            else:
+                digest = bytes.fromhex(facts["digest"])
+                yield Example(place, next(rows), facts["length"], b"", facts["notes"], digest=digest)
+
+
+def _in_blocks(items: Iterable[Any], usual_count: int) -> Iterator[Block]:
+    """The items' own digests decide where a block ends, so a new item does not shift all the blocks after it."""
+    shortest = max(1, usual_count // 2)
+    parts: list[Block] = []
+    size = 0
+    for item in items:
+        part = replace(Block.of(_without_place(item)), content=item)
+        parts.append(part)
+        size += part.size
+        is_boundary = len(parts) >= shortest and int.from_bytes(part.digest[:4]) % shortest == 0
+        if is_boundary or len(parts) >= 4 * usual_count or size >= _MOST_BLOCK_BYTES:
+            yield Block.joined(parts)
+            parts = []
+            size = 0
+    if parts:
+        yield Block.joined(parts)
+
+
+def _without_place(item: Any) -> Any:
+    """When a line is deleted from a list of clips, the clips below it must not be decoded again."""
+    if not is_dataclass(item):
+        return item
+    values = {each.name: getattr(item, each.name) for each in fields(item) if each.name != "place"}
+    return type(item).__name__, values
+
+
+def _make_shard(schema: pa.Schema, make: Callable[[Any], Example | LeftOut], items: list[Any]) -> Shard:
+    """An item's own place is stored as None, since the item may stand on another line when the shard is used again."""
+    rows = []
+    all_facts = []
+    for item in items:
+        with collecting_warnings() as warnings:
+            result = make(item)
+        own_place = getattr(item, "place", None)
+        facts: dict[str, Any] = {
+            "place": None if result.place == own_place else result.place,
+            "warnings": _with_place_replaced(warnings.as_list(), own_place, None),
+        }
+        if isinstance(result, LeftOut):
+            facts["left_out"] = asdict(result)
+        else:
+            rows.append({**result.row, "id": storable(result.row["id"])})
+            facts.update(length=int(result.length), notes=result.notes, digest=_digest(result).hex())
+        all_facts.append(facts)
+    return Shard(pa.Table.from_pylist(rows, schema), all_facts)
+
+
+def _with_place_replaced(warnings: list[dict[str, Any]], old: str | None, new: str | None) -> list[dict[str, Any]]:
+    return [
+        {**warning, "places": [new if place == old else place for place in warning["places"]]} for warning in warnings
+    ]
+
+
+def _digest(example: Example) -> bytes:
+    return example.digest or hashlib.sha256(example.content).digest()
 
 
 def write_splits(
     folder: Path, schema: pa.Schema, sources: Sources, read: Callable[[Path], Iterable[Example | LeftOut]]
 ) -> Report:
-    """Held-out rows stay in the training file, and a mask picks them."""
-    given = sources.by_split
+    """Writes what `read` gives for each path. Held-out rows stay in the training file, and a mask picks them."""
+    given = {split: paths for split, paths in sources.by_split.items() if paths}
     for path in (*sources.train_data, *sources.eval_data):
         if not Path(path).exists():
             raise DataError(f"{path} does not exist")
-    reports = {split: SplitReport() for split in SPLITS}
-    notes: dict[str, list[dict[str, str]]] = {split: [] for split in SPLITS}
-    lengths, keys, progress = {}, array("Q"), ProgressLog("Prepared %d rows")
+    splits = Splits(folder, schema, sources.skip_bad_rows)
+    train_keys = array("Q")
     for split, paths in given.items():
-        writer = SplitWriter(folder, split, schema)
-        for example in (example for path in paths for example in read(Path(path))):
-            progress.advance()
+        for example in itertools.chain.from_iterable(read(Path(path)) for path in paths):
             if isinstance(example, LeftOut):
-                reports[split].leave_out(example, stop_on_malformed=not sources.skip_bad_rows)
+                splits.leave_out(split, example)
                 continue
-            name, digest = example.row["id"].encode(errors="replace").decode(), hashlib.sha256(example.content).digest()
-            writer.add({**example.row, "id": name}, example.length, digest)
-            reports[split].rows_kept += 1
-            notes[split] += ({"place": example.place, "id": name, "note": note} for note in example.notes)
+            name = storable(example.row["id"])
+            digest = _digest(example)
+            splits.add(split, {**example.row, "id": name}, example.length, digest)
+            for note in example.notes:
+                splits.note(split, example.place, name, note)
             if split == "train":
-                keys.append(content_key(sources.seed, digest))
-        lengths[split] = writer.close()
-    check_reports(reports, [split for split in SPLITS if given[split]], sources.skip_bad_rows)
-
-    if not sources.eval_data:
-        np.save(folder / HELD_OUT, held_out := hold_out(np.array(keys), sources.eval_ratio))
-        lengths = {"train": lengths["train"][~held_out], "eval": lengths["train"][held_out]}
-    summary = {}
-    for split, report in reports.items():
-        report.rows_kept, report.lengths = len(lengths[split]), length_statistics(lengths[split])
-        if report.rows_kept:
-            summary[split] = {**report.as_dict(), "notes": notes[split]}
-    if "eval" in summary:
-        summary["eval"]["held_out_from_train_data"] = not sources.eval_data
-    return summary
+                train_keys.append(content_key(sources.seed, digest))
+    held_out = None if sources.eval_data else hold_out(np.array(train_keys), sources.eval_ratio)
+    return splits.close(given, held_out)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from datasets import Dataset
+from datasets.table import InMemoryTable
 
 from trainyard.errors import UserError
 
 SPLITS = ("train", "eval")
-REPORT, HELD_OUT = "report.json", "held_out.npy"
-_ROWS_PER_BATCH, _TOKENS_PER_BATCH = 1000, 2**22
+REPORT = "report.json"
+HELD_OUT = "held_out.npy"
+_PYTHON_ROWS = 256
+_PYTHON_TOKENS = 2**22
+_BATCH_BYTES = 2**25  # every rank reads the header of each batch when it starts, so there should be few
+_MASK_CHUNK = 2**22
 
 
 class SplitWriter:
@@ -26,6 +32,8 @@ class SplitWriter:
         self._writer = pa.ipc.new_stream(self._file, schema)
         self._rows: list[dict[str, Any]] = []
         self._tokens_held = 0
+        self._tables: list[pa.Table] = []
+        self._bytes_held = 0
         self._lengths = array("i")
         self._digest = hashlib.sha256()
 
@@ -35,16 +43,39 @@ class SplitWriter:
         self._lengths.append(length)
         self._tokens_held += length
         self._digest.update(content if isinstance(content, bytes) else repr(content).encode())
-        if len(self._rows) == _ROWS_PER_BATCH or self._tokens_held >= _TOKENS_PER_BATCH:
-            self._write_rows()
+        if len(self._rows) == _PYTHON_ROWS or self._tokens_held >= _PYTHON_TOKENS:
+            self._convert_rows()
 
-    def _write_rows(self) -> None:
-        self._writer.write_batch(pa.RecordBatch.from_pylist(self._rows, self._schema))
-        self._rows, self._tokens_held = [], 0
+    def add_table(self, rows: pa.Table, lengths: np.ndarray, contents: Iterable[bytes | memoryview]) -> None:
+        """The same as `add` for each of the rows, but much quicker."""
+        self._convert_rows()
+        self._lengths.frombytes(lengths.astype(np.int32).tobytes())
+        for content in contents:
+            self._digest.update(content)
+        self._hold(rows)
+
+    def _convert_rows(self) -> None:
+        if self._rows:
+            self._hold(pa.Table.from_pylist(self._rows, self._schema))
+        self._rows = []
+        self._tokens_held = 0
+
+    def _hold(self, rows: pa.Table) -> None:
+        self._tables.append(rows)
+        self._bytes_held += rows.nbytes
+        if self._bytes_held >= _BATCH_BYTES:
+            self._write_batch()
+
+    def _write_batch(self) -> None:
+        if self._tables:
+            self._writer.write_table(pa.concat_tables(self._tables).combine_chunks())
+        self._tables = []
+        self._bytes_held = 0
 
     def close(self) -> np.ndarray:
         """Returns the lengths."""
-        self._write_rows()
+        self._convert_rows()
+        self._write_batch()
         self._writer.close()
         self._file.close()
         lengths = np.array(self._lengths, dtype=np.int32)
@@ -69,28 +100,49 @@ class PreparedData:
 
     @classmethod
     def open(cls, folder: Path) -> "PreparedData":
-        return cls(folder, *open_splits(folder), read_report(folder))
+        train, evaluation = open_splits(folder)
+        return cls(folder, train, evaluation, read_report(folder))
 
 
 def open_splits(folder: Path) -> tuple[PreparedSplit | None, PreparedSplit | None]:
-    train, evaluation = (open_split(folder, name) for name in SPLITS)
+    """Where there is a `HELD_OUT` mask, it picks the evaluation rows out of the training file."""
+    train = open_split(folder, "train")
+    evaluation = open_split(folder, "eval")
     if train is None or not (folder / HELD_OUT).exists():
         return train, evaluation
     held_out = np.load(folder / HELD_OUT)
-    return (_part(train, ~held_out), _part(train, held_out)) if held_out.any() else (train, None)
+    if not held_out.any():
+        return train, None
+    return _part(train, ~held_out), _part(train, held_out)
 
 
 def _part(split: PreparedSplit, chosen: np.ndarray) -> PreparedSplit:
-    fingerprint = hashlib.sha256(split.fingerprint.encode() + chosen.tobytes()).hexdigest()[:32]
-    rows = split.rows.select(np.flatnonzero(chosen), keep_in_memory=True)
+    digest = hashlib.sha256(split.fingerprint.encode())
+    digest.update(chosen.data)
+    fingerprint = digest.hexdigest()[:32]
+    # `Dataset.select` would copy and hash the positions, at 8 bytes each, several times over.
+    positions = InMemoryTable(pa.table({"indices": _positions(chosen)}))
+    rows = Dataset(split.rows.data, info=split.rows.info, indices_table=positions, fingerprint=fingerprint)
     return PreparedSplit(rows, split.lengths[chosen], fingerprint)
+
+
+def _positions(chosen: np.ndarray) -> np.ndarray:
+    """`np.flatnonzero`, in the smallest type that holds the result."""
+    positions = np.empty(np.count_nonzero(chosen), dtype=np.min_scalar_type(len(chosen)))
+    filled = 0
+    for start in range(0, len(chosen), _MASK_CHUNK):
+        found = start + np.flatnonzero(chosen[start : start + _MASK_CHUNK])
+        positions[filled : filled + len(found)] = found
+        filled += len(found)
+    return positions
 
 
 def open_split(folder: Path, name: str) -> PreparedSplit | None:
     """None for a split without rows."""
     stem = folder / name
     try:
-        lengths = np.load(stem.with_suffix(".npy"))
+        # Mapped, so that the ranks of a node share one copy.
+        lengths = np.asarray(np.load(stem.with_suffix(".npy"), mmap_mode="c"))
         if len(lengths) == 0:
             return None
         fingerprint = json.loads(stem.with_suffix(".json").read_text())["fingerprint"]
@@ -100,6 +152,12 @@ def open_split(folder: Path, name: str) -> PreparedSplit | None:
     except (OSError, ValueError, EOFError) as error:
         raise _unreadable(folder, error) from None
     return PreparedSplit(rows, lengths, fingerprint)
+
+
+def train_fingerprint(folder: Path) -> str | None:
+    """The fingerprint that a run on this folder stores."""
+    train, _ = open_splits(folder)
+    return train.fingerprint if train else None
 
 
 def read_report(folder: Path) -> dict[str, Any]:

@@ -6,14 +6,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from data_prep.cache import Watch, cached
+from data_prep.cache import Watch, find_entry, make_entry, shard_folder
+from data_prep.data_warnings import collecting_warnings, log_warnings
 from data_prep.parallel import Workers, start_workers
-from data_prep.prepared import REPORT, SPLITS, has_report, read_report
+from data_prep.prepared import REPORT, SPLITS, has_report, read_report, train_fingerprint
 from data_prep.rows import log_summary
 from trainyard import durable
+from trainyard.errors import DataError
+from trainyard.fingerprints import resumed_data
 
 logger = logging.getLogger(__name__)
 Report = dict[str, Any]
+READING_VERSION = 2
+"""Raise it when the same files give other rows or warnings than before, so that older cache entries are not used."""
+_ABOUT_THE_WHOLE = ("train_data", "eval_data", "files", "file_warnings", "eval_ratio", "skip_bad_rows")
+"""The parts of an identity that do not affect any single row, so that shards outlast a change in them."""
 
 
 @dataclass
@@ -49,17 +56,70 @@ def prepare_once(
     write: Callable[[Path, Watch, Workers], Report],
     cache_dir: str | None,
     workers: int | None,
+    *,
+    added_settings: Mapping[str, Any] | None = None,
 ) -> Path:
-    """The folder that `write` filled, from the cache if neither the identity nor a watched file has changed."""
+    """The folder that `write` filled, from the cache if neither the identity nor a watched file has changed.
+
+    The `identity` is JSON with every setting that the result depends on. `added_settings` are those of its keys
+    that the first release did not have, each with the value that stands for how that release behaved.
+    """
+    versioned = {**identity, "reading_version": READING_VERSION}
+    row_settings = {key: value for key, value in versioned.items() if key not in _ABOUT_THE_WHOLE}
 
     def build(folder: Path, watch: Watch) -> None:
         logger.info("Preparing the data")
-        with start_workers(workers) as pool:
-            durable.write_json(folder / REPORT, write(folder, watch, pool))
+        with start_workers(workers, shard_folder(cache_dir, name, row_settings)) as pool:
+            report = _with_warnings(lambda: write(folder, watch, pool), pool)
+        durable.write_json(folder / REPORT, report)
 
-    folder = cached(cache_dir, name, identity, build, has_report)
+    folder = find_entry(cache_dir, name, versioned, has_report)
+    if resumed_data.get() and not _is_resumed(folder):
+        folder = _entry_of_first_release(cache_dir, name, identity, added_settings or {}) or folder
+    if folder is None:
+        folder = make_entry(cache_dir, name, versioned, build)
+
     logger.info("Prepared data is in %s", folder)
     report = read_report(folder)
-    for split in filter(report.__contains__, SPLITS):
-        log_summary(split, report[split])
+    for split in SPLITS:
+        if split in report:
+            log_summary(split, report[split])
+    log_warnings(report.get("warnings", []))
     return folder
+
+
+def _is_resumed(folder: Path | None) -> bool:
+    return folder is not None and train_fingerprint(folder) in resumed_data.get()
+
+
+def _entry_of_first_release(
+    cache_dir: str | None, name: str, identity: Mapping[str, Any], added_settings: Mapping[str, Any]
+) -> Path | None:
+    """That release misread some files. A run that it began must go on with the same examples all the same."""
+    released = dict(identity)
+    for key, value in added_settings.items():
+        if released.get(key) == value:
+            del released[key]
+    folder = find_entry(cache_dir, name, released, has_report)
+    if not _is_resumed(folder):
+        return None
+    logger.info(
+        "This run began with an earlier release, and goes on with the examples that it prepared. "
+        "A run in a new --output_dir reads the files anew"
+    )
+    return folder
+
+
+def _with_warnings(write: Callable[[], Report], workers: Workers) -> Report:
+    """A preparation that fails shows its warnings too, since a file that was passed over is often the cause."""
+    with collecting_warnings() as warnings:
+        try:
+            report = write()
+        except DataError as error:
+            warnings.extend(workers.warnings.as_list())
+            log_warnings(warnings.as_list())
+            if error.report or warnings.as_list():
+                error.report = {**(error.report or {}), "warnings": warnings.as_list()}
+            raise
+    warnings.extend(workers.warnings.as_list())
+    return {**report, "warnings": warnings.as_list()}

@@ -4,6 +4,8 @@ import importlib.util
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from trainyard.errors import UserError
 
 
@@ -20,8 +22,10 @@ def open_graph(path: Path, threads: int = 0) -> Any:
     onnxruntime.disable_telemetry_events()
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = threads
-    available = onnxruntime.get_available_providers()
-    providers = [name for name in ("CUDAExecutionProvider", "CPUExecutionProvider") if name in available]
+    providers: list[Any] = ["CPUExecutionProvider"]
+    if "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+        device = torch.cuda.current_device() if torch.cuda.is_available() else 0  # each rank has its own
+        providers.insert(0, ("CUDAExecutionProvider", {"device_id": device}))
     try:
         return onnxruntime.InferenceSession(str(path), settings, providers=providers)
     except Exception as error:  # onnxruntime's errors share no base class

@@ -42,7 +42,7 @@ def test_an_entry_that_has_lost_a_file_is_made_again(lost, tmp_path):
     for name in lost:
         (entry / name).unlink()
     again = prepare_in(tmp_path)
-    assert read_report(again) == {"made": True} and (again / "train.arrow").exists()
+    assert read_report(again)["made"] and (again / "train.arrow").exists()
     assert prepare_in(tmp_path) == again
 
 

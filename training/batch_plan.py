@@ -4,9 +4,13 @@ import bisect
 import heapq
 import itertools
 import math
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+
+_WINDOW_EXAMPLES = 2**16  # a token budget is filled for this many at a time, in memory that does not grow
 
 
 class BatchPlan:
@@ -23,50 +27,78 @@ class BatchPlan:
         self._size = size
         self._tokens = tokens
         self._steps_before_epoch = [0]
-        self._cached: tuple[int, np.ndarray, np.ndarray] | None = None
+        self._cached: tuple[int, np.ndarray, Sequence[int]] | None = None
 
     def examples(self, step: int) -> tuple[int, np.ndarray]:
         """The epoch of a step (counted from 1), and the positions of its examples."""
-        while self._steps_before_epoch[-1] < step:
-            self._count_next_epoch()
-        epoch = bisect.bisect_left(self._steps_before_epoch, step) - 1
+        epoch = self.epoch_of(step)
         order, cuts = self._epoch(epoch)
         index = step - 1 - self._steps_before_epoch[epoch]
-        return epoch, order[cuts[index] : cuts[index + 1]]
+        return epoch, order[cuts[index] : cuts[index + 1]].astype(np.int64)
+
+    def epoch_of(self, step: int) -> int:
+        """Counted from 0."""
+        while self._steps_before_epoch[-1] < step:
+            self._count_next_epoch()
+        return bisect.bisect_left(self._steps_before_epoch, step) - 1
 
     def steps_in(self, epochs: float) -> int:
         while len(self._steps_before_epoch) <= math.ceil(epochs):
             self._count_next_epoch()
-        before, after = self._steps_before_epoch[math.floor(epochs)], self._steps_before_epoch[math.ceil(epochs)]
+        before = self._steps_before_epoch[math.floor(epochs)]
+        after = self._steps_before_epoch[math.ceil(epochs)]
         return before + math.ceil(round(epochs % 1 * (after - before), 6))
 
     def _count_next_epoch(self) -> None:
         if self._size:
             steps = math.ceil(len(self._lengths) / self._size)
         else:
-            steps = len(self._epoch(len(self._steps_before_epoch) - 1)[1]) - 1
+            _, cuts = self._epoch(len(self._steps_before_epoch) - 1)
+            steps = len(cuts) - 1
         self._steps_before_epoch.append(self._steps_before_epoch[-1] + steps)
 
-    def _epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+    def _epoch(self, epoch: int) -> tuple[np.ndarray, Sequence[int]]:
+        """The epoch's order of examples, and where in it each step begins. The last cut is the end."""
         if self._cached is None or self._cached[0] != epoch:
+            self._cached = None  # two orders of 100 million rows should not be in memory at once
             # NumPy freezes RandomState's stream, so a run resumes in the same order after an upgrade.
-            order = np.random.RandomState([self._seed, epoch]).permutation(len(self._lengths))
+            # Shuffling gives the order of `permutation` in any type, and the smallest type halves the memory.
+            order = np.arange(len(self._lengths), dtype=np.min_scalar_type(len(self._lengths)))
+            np.random.RandomState([self._seed, epoch]).shuffle(order)
             self._cached = (epoch, order, self._cuts(order))
         return self._cached[1:]
 
-    def _cuts(self, order: np.ndarray) -> np.ndarray:
-        if self._tokens is None:
-            return np.append(np.arange(0, len(order), self._size), len(order))
-        tokens_before = np.concatenate([[0], np.cumsum(self._lengths[order], dtype=np.int64)])
-        furthest_end = np.searchsorted(tokens_before, tokens_before + self._tokens, side="right") - 1
-        cuts = [0]
+    def _cuts(self, order: np.ndarray) -> Sequence[int]:
+        if self._size:
+            return range(0, len(order) + self._size, self._size)
+        cuts = array("I" if len(order) < 2**32 else "Q", [0])
+        window = _WINDOW_EXAMPLES
         while cuts[-1] < len(order):
-            cuts.append(max(furthest_end.item(cuts[-1]), cuts[-1] + 1))
-        return np.array(cuts)
+            start = cuts[-1]
+            ends = self._ends_of_steps(order[start : start + window])
+            if start + window < len(order):
+                ends.pop()  # that step may have room for examples beyond the window
+            if not ends:
+                window *= 2
+            cuts.extend(start + end for end in ends)
+        return cuts
+
+    def _ends_of_steps(self, examples: np.ndarray) -> list[int]:
+        """Fills one step after another up to the token budget."""
+        tokens_before = np.concatenate([[0], np.cumsum(self._lengths[examples], dtype=np.int64)])
+        furthest_end = np.searchsorted(tokens_before, tokens_before + self._tokens, side="right") - 1
+        ends = []
+        end = 0
+        while end < len(examples):
+            end = max(furthest_end.item(end), end + 1)
+            ends.append(end)
+        return ends
 
 
 @dataclass(frozen=True)
 class Layout:
+    """How a step is spread over ranks and micro-batches."""
+
     world_size: int
     accumulation: int = 1
     max_tokens: int | None = None
@@ -74,22 +106,24 @@ class Layout:
     def deal(self, examples: np.ndarray, lengths: np.ndarray) -> list[list[list[int]]]:
         """Micro-batches of near-equal cost, as [rank][micro-batch]. All ranks get as many; some may be empty."""
         costs = dict(zip(examples.tolist(), lengths[examples].tolist(), strict=True))
-        shares = _balance(sorted(costs, key=lambda example: -costs[example]), costs, self.world_size)
+        longest_first = sorted(costs, key=lambda example: -costs[example])
+        rank_shares = _balance(longest_first, costs, self.world_size)
         count = self.accumulation
         if self.max_tokens:
-            fullest = max(sum(min(costs[example], self.max_tokens) for example in share) for share in shares)
+            fullest = max(sum(min(costs[example], self.max_tokens) for example in share) for share in rank_shares)
             count = max(count, math.ceil(fullest / self.max_tokens))
-        count = min(count, max(map(len, shares)))  # no round in which every rank would run a dummy
+        count = min(count, max(map(len, rank_shares)))  # no round in which every rank would run a dummy
         while True:
-            dealt = [_balance(share, costs, count) for share in shares]
+            dealt = [_balance(share, costs, count) for share in rank_shares]
             if all(self._fits(micro_batch, costs) for micro_batch in itertools.chain(*dealt)):
                 return dealt
             count += 1
 
     def _fits(self, micro_batch: list[int], costs: dict[int, int]) -> bool:
-        return (
-            not self.max_tokens or len(micro_batch) < 2 or sum(map(costs.__getitem__, micro_batch)) <= self.max_tokens
-        )
+        """A single example always fits, since it cannot be split."""
+        if not self.max_tokens or len(micro_batch) < 2:
+            return True
+        return sum(costs[example] for example in micro_batch) <= self.max_tokens
 
 
 def _balance(longest_first: list[int], costs: dict[int, int], count: int) -> list[list[int]]:

@@ -61,12 +61,24 @@ class StepBatches(Dataset[list[MicroBatch]]):
     seed: int
 
     def __getitem__(self, step: int) -> list[MicroBatch]:
-        epoch, examples = self.examples_of(step)
+        return self.collate_step(*self.examples_of(step))
+
+    def collate_step(self, epoch: int, examples: np.ndarray) -> list[MicroBatch]:
         shortest = int(examples[self.split.lengths[examples].argmin()])
         return [
             MicroBatch(collate_examples(self.task, self.split, chosen or [shortest], self.seed, epoch), chosen)
             for chosen in self.layout.deal(examples, self.split.lengths)[self.rank]
         ]
+
+
+@dataclass
+class _PlannedSteps(Dataset[list[MicroBatch]]):
+    """Is indexed by a step's epoch and examples. Workers then need no shuffled order of their own, which is large."""
+
+    batches: StepBatches
+
+    def __getitem__(self, planned: tuple[int, np.ndarray]) -> list[MicroBatch]:
+        return self.batches.collate_step(*planned)
 
 
 def count_workers(options: TrainingOptions, device: torch.device) -> int:
@@ -89,8 +101,8 @@ def load_steps(
     world: World,
 ) -> Generator[list[MicroBatch], None, None]:
     loader = DataLoader(
-        StepBatches(task, split, examples_of, layout, world.rank, options.seed),
-        sampler=steps,
+        _PlannedSteps(StepBatches(task, split, examples_of, layout, world.rank, options.seed)),
+        sampler=map(examples_of, steps),
         batch_size=None,
         collate_fn=list,
         num_workers=count_workers(options, world.device),

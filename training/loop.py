@@ -188,7 +188,7 @@ class Loop:
             record[f"{network}_grad_norm"] = grad_norms[-1]
         record["learning_rate"] = self._learning_rate(progress.step)
         record.update(self._throughput.metrics(world, self._task.throughput_unit, self._peak_flops))
-        record["epoch"] = self._plan.examples(progress.step)[0] + 1
+        record["epoch"] = self._plan.epoch_of(progress.step) + 1
         if progress.skipped_steps:
             record["skipped_steps"] = progress.skipped_steps
         scaler = self._engine.loss_scaler_state()

@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any, Generic, NoReturn, TypeVar
 
 from training import logs
+from training.checkpoint_format import MANIFEST
 from training.deepspeed_config import DeepSpeedConfig
 from training.failures import explain, lost_a_peer
 from training.folder import Ending, Folder, claim
 from training.launcher import check_deepspeed_flags_apply, check_launch, tell_supervisor
 from training.options import TrainingOptions
 from training.reporting import check_trackers
+from training.spare_ranks import SpareRanks
 from training.startup import check_ranks_agree, resolve_options
 from training.stopping import REASONS, StopRequests
 from training.watchdog import Watchdog
@@ -24,6 +26,7 @@ from training.world import World
 from training.zero_engine import start_deepspeed
 from trainyard import durable, quick_imports, run_folder
 from trainyard.errors import DataError, ExplainedError, UserError
+from trainyard.fingerprints import resumed_data
 from trainyard.launcher_flags import flag_value
 
 logger = logging.getLogger(__name__)
@@ -47,6 +50,7 @@ class Run(Generic[Options]):
         record, last_status = self.world.on_main(lambda: claim(self.path, script))
         self.folder = Folder(self.path, record, last_status, self.world.is_main)
         self._leaving = threading.Lock()
+        self._preparations = 0
 
     def _choose_folder(self) -> Path:
         path = Path(self.options.output_dir)
@@ -56,7 +60,8 @@ class Run(Generic[Options]):
         return path
 
     def start(self) -> None:
-        options, world = self.options, self.world
+        options = self.options
+        world = self.world
         check_ranks_agree(world, options, self.folder)
         self.folder.keep_track()
         log = logs.log_to_file(self.path / run_folder.LOGS, world.rank)
@@ -84,11 +89,15 @@ class Run(Generic[Options]):
             return self.world.on_main(work)
 
     def prepare(self, work: Callable[[], T]) -> T:
-        """`on_main` for work that the next launch can do again, such as preparing data. A stop request ends it."""
+        """`on_main` for work that the next launch can do again, such as preparing data. A stop request ends it.
+
+        Meanwhile, the other ranks work on the shards that `work` hands out.
+        """
         asked_at: list[float] = []
 
         def stop_if_asked() -> Ending | None:
-            if not (reason := self.stop.pending()):
+            reason = self.stop.pending()
+            if not reason:
                 return None
             asked_at.append(time.monotonic())
             if asked_at[-1] - asked_at[0] < _PREPARATION_GRACE_SECONDS:
@@ -98,18 +107,51 @@ class Run(Generic[Options]):
             return Ending("stopped", message, 0, REASONS[reason])
 
         def work_and_report() -> T:
+            token = resumed_data.set(self._stored_fingerprints())
             try:
                 return work()
             except DataError as error:
                 if error.report:
                     durable.write_json(self.path / run_folder.DATA_REPORT, error.report)
                 raise UserError(str(error)) from None
+            finally:
+                resumed_data.reset(token)
 
         self.watchdog.also_check = stop_if_asked
         try:
-            return self.on_main(work_and_report)
+            return self._with_spare_ranks(work_and_report)
         finally:
             self.watchdog.also_check = None
+
+    def _stored_fingerprints(self) -> frozenset[str]:
+        """The fingerprints of the training data of whatever this launch may go on from."""
+        if self.options.eval_only:
+            return frozenset()
+        own = Path(self.options.output_dir)
+        checkpoints = [run_folder.checkpoint_path(own, step) for step in run_folder.checkpoint_steps(own)]
+        if self.options.resume_from_checkpoint:
+            checkpoints.append(Path(self.options.resume_from_checkpoint))
+        courses = [durable.read_object(checkpoint / MANIFEST).get("course") for checkpoint in checkpoints]
+        courses.append(self.folder.finished)
+        return frozenset(
+            course["train_data"] for course in courses if isinstance(course, dict) and "train_data" in course
+        )
+
+    def _with_spare_ranks(self, work: Callable[[], T]) -> T:
+        world = self.world
+        if world.store is None or world.size == 1:
+            return self.on_main(work)
+        self._preparations += 1
+        spare_ranks = SpareRanks(world.store, world.rank, world.size, self._preparations)
+
+        def work_with_help() -> T:
+            with spare_ranks.at_work():
+                return work()
+
+        if not world.is_main:
+            with self.watchdog.paused():
+                spare_ranks.serve()
+        return self.on_main(work_with_help)
 
     def fetch(self, work: Callable[[], T]) -> T:
         """Does `work` on every rank, but first on rank 0 alone, so that what it downloads is downloaded once."""
@@ -135,7 +177,8 @@ class Run(Generic[Options]):
 def run_script(options_class: type[Options], main: Callable[[Run[Options]], None], description: str | None) -> None:
     """Starts a run, calls `main`, and reports whatever goes wrong in the console, the log and `status.json`."""
     quick_imports.finish()
-    script, arguments = Path(sys.argv[0]).stem, sys.argv[1:]
+    script = Path(sys.argv[0]).stem
+    arguments = sys.argv[1:]
     rank = int(os.environ.get("RANK", "0"))
     logs.log_to_console(rank)
     stop = StopRequests()

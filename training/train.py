@@ -7,7 +7,6 @@ from contextlib import closing, contextmanager
 from dataclasses import asdict
 from typing import Any
 
-import numpy as np
 import torch
 import yaml
 
@@ -19,6 +18,7 @@ from training.checkpoint import load_checkpoint
 from training.compiling import decide_on_compiling, warm_up
 from training.engine import Engine
 from training.evaluation import evaluate, measure
+from training.example_preview import preview_examples
 from training.host_memory import local_world_size
 from training.loop import Loop
 from training.reporting import Reporter
@@ -164,27 +164,11 @@ def _mark_as_finished(run: Run[Any], task: Task, start: Start, repository: str |
 
 def _prepare_only(run: Run[Any], task: Task) -> None:
     _describe_run(run, task, asdict(run.options))
-    _log_first_example(task)
     if task.skeleton is not None:
         size = memory_estimate.ModelSize.of(task.skeleton())
         table = memory_estimate.describe(size, run.options, run.deepspeed, run.world.size, local_world_size())
         logger.info("%s", table)
     _end(run, f"the data is ready; see {run.path / run_folder.DATA_REPORT}")
-
-
-def _log_first_example(task: Task) -> None:
-    split = task.train or task.eval
-    assert split is not None
-    row = split.rows[0]
-    lines = []
-    for name, value in task.collate([row], [np.random.default_rng(0)]).items():
-        if isinstance(value, torch.Tensor):
-            shown = [f"{item:.6g}" for item in value.flatten()[:12].tolist()]
-            if value.numel() > len(shown):
-                shown.append("...")
-            lines.append(f"\n  {name} {list(value.shape)}: {' '.join(shown)}")
-    if lines:
-        logger.info("%s, as the model gets it:%s", row.get("id", "The first example"), "".join(lines))
 
 
 def _evaluate_only(run: Run[Any], task: Task) -> None:
@@ -222,6 +206,7 @@ def _describe_run(run: Run[Any], task: Task, config: dict[str, Any]) -> None:
         durable.write_json(run.path / run_folder.DATA_REPORT, task.data_report)
 
     run.on_main(write)
+    preview_examples(run, task)
 
 
 @contextmanager

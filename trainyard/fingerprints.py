@@ -3,9 +3,13 @@
 import hashlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from pathlib import Path
 
 from trainyard.cores import usable_cores
+
+resumed_data: ContextVar[frozenset[str]] = ContextVar("resumed_data", default=frozenset())
+"""Inside `Run.prepare`: the fingerprints of the training data of whatever the launch may go on from."""
 
 
 def fingerprint_files(paths: Iterable[Path]) -> str:

@@ -6,30 +6,28 @@ import logging
 from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import torch
+from tokenizers import Tokenizer
 
 from data_prep import cache
 from data_prep.cache import Watch
 from data_prep.cosyvoice.screening import Filters, Screen
-from data_prep.cosyvoice.token_source import Choice, TokenSource
+from data_prep.cosyvoice.token_source import Choice, TokenSource, takes_audio
+from data_prep.data_warnings import collecting_warnings
+from data_prep.examples import Example, make_examples
 from data_prep.holdout import content_key, hold_out
 from data_prep.parallel import Workers
-from data_prep.prepared import SPLITS, SplitWriter
+from data_prep.prepared import SPLITS
 from data_prep.preparing import Report, Sources, prepare_once
-from data_prep.rows import (
-    BadRow,
-    LeftOut,
-    ProgressLog,
-    SplitReport,
-    check_reports,
-    length_statistics,
-)
+from data_prep.rows import BadRow, LeftOut
 from data_prep.speech.corpus import read_corpus
 from data_prep.speech.utterance import Utterance
+from data_prep.splits import Splits
 from modeling.cosyvoice.codec import MelCodec, stacked_frames
 from modeling.cosyvoice.config import BUILT_IN_CODEC, CODES_PER_SECOND
 from modeling.cosyvoice.folder import ModelFolder
@@ -41,9 +39,13 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 SAMPLE = Path(__file__).parents[1] / "samples" / "speech" / "metadata.csv"
 _SCHEMA = pa.schema({"id": pa.string(), "text_tokens": pa.list_(pa.int32()), "speech_tokens": pa.list_(pa.int32())})
+_SCREENED_SCHEMA = pa.schema({"id": pa.string(), "key": pa.uint64(), "seconds": pa.float64(), "has_audio": pa.bool_()})
+_ENCODED_SCHEMA = _SCHEMA.append(pa.field("tokens_from", pa.string()))
 _DROPPED = -1
 _CODEC_VECTORS = 2**15  # the most that the codec is fitted on: 22 minutes of audio
-_CHUNK = 16
+_CLIPS_PER_THREAD = 16
+_DECODED_ROWS_PER_SHARD = 64
+_QUICK_ROWS_PER_SHARD = 1024  # for rows whose audio is not decoded
 
 
 @dataclass
@@ -64,7 +66,7 @@ def prepare(settings: DataSettings, model: ModelFolder | None, cache_dir: str | 
         identity["model"] = [text_tokenizer, *codes]
 
     def write(folder: Path, watch: Watch, pool: Workers) -> Report:
-        return _Preparation(settings, model, pool, cache.cache_root(cache_dir)).write(folder, watch)
+        return _Preparation(settings, model, pool, cache.cache_root(cache_dir), folder).write(watch)
 
     return prepare_once("cosyvoice", identity, write, cache_dir, workers)
 
@@ -77,124 +79,174 @@ class _Scan:
     destination: np.ndarray  # an index into SPLITS, or _DROPPED
     keys: np.ndarray
     seconds: np.ndarray
+    has_audio: bool
+    """Whether the speech tokens of any row are made from its audio."""
 
 
 class _Preparation:
-    def __init__(self, settings: DataSettings, model: ModelFolder | None, workers: Workers, cache_root: Path) -> None:
+    def __init__(
+        self, settings: DataSettings, model: ModelFolder | None, workers: Workers, cache_root: Path, folder: Path
+    ) -> None:
         self._settings = settings
         self._model = model
         self._workers = workers
+        self._folder = folder
         self._source = TokenSource(model, settings.speech_token_source, cache_root)
         self._always_audio = settings.speech_token_source == "audio"
         self._text_tokenizer = model.text_tokenizer if model else byte_tokenizer()
-        self._reports = {split: SplitReport() for split in SPLITS}
+        self._splits = Splits(folder, _SCHEMA, settings.skip_bad_rows)
 
-    def write(self, folder: Path, watch: Watch) -> Report:
+    def write(self, watch: Watch) -> Report:
         settings = self._settings
-        scans = {split: self._screen(split, sources, watch) for split, sources in settings.by_split.items() if sources}
-        check_reports(self._reports, scans, settings.skip_bad_rows)
+        source = self._source
+        scans = {split: self._screen(split, paths, watch) for split, paths in settings.by_split.items() if paths}
+        self._splits.check_so_far({split: int(np.sum(scan.destination != _DROPPED)) for split, scan in scans.items()})
         if "eval" not in scans:
             train = scans["train"]
             kept = np.flatnonzero(train.destination != _DROPPED)
-            train.destination[kept[hold_out(train.keys[kept], settings.eval_ratio)]] = SPLITS.index("eval")
+            held_out = kept[hold_out(train.keys[kept], settings.eval_ratio)]
+            train.destination[held_out] = SPLITS.index("eval")
 
-        if self._source.kind == BUILT_IN_CODEC and self._source.codec is None:
-            codec = self._fit_codec(scans["train"])
-            codec.save(folder)
-            self._source.codec, self._source.identity = codec, codec.identity
-        tokens_from = self._encode(scans.values(), folder)
-        check_reports(self._reports, scans, settings.skip_bad_rows)
-        splits = {name: split.as_dict() for name, split in self._reports.items() if split.rows_kept or split.left_out}
-        if "eval" in splits:
-            splits["eval"]["held_out_from_train_data"] = "eval" not in scans
-        return {**splits, "speech_tokenizer": self._source.identity, "rows_by_token_source": tokens_from}
+        if source.kind == BUILT_IN_CODEC and source.codec is None:
+            source.codec = self._fit_codec(scans["train"])
+            source.codec.save(self._folder)
+            source.identity = source.codec.identity
+        tokens_from = self._encode(scans.values())
+        return {**self._splits.close(scans), "speech_tokenizer": source.identity, "rows_by_token_source": tokens_from}
 
-    def _screen(self, split: str, sources: list[str], watch: Watch) -> _Scan:
-        settings, source, report = self._settings, self._source, self._reports[split]
-        codes = self._model.config.speech_token_size if self._model else settings.speech_token_size
-        limit = OfficialSpeechTokenizer.max_seconds if source.onnx_file else float("inf")
-        screen = Screen(self._text_tokenizer, settings.filters, source.takes_audio, codes, limit)
-
-        def checked_rows() -> Iterator[Utterance | LeftOut]:
-            for path in sources:
-                for row in source.checked(read_corpus([path], watch, self._always_audio)):
-                    audio = row.audio if isinstance(row, Utterance) and source.takes_audio(row) else None
-                    if audio and isinstance(audio.source, Path):
-                        watch(audio.source)
-                    yield row
-
-        destination, keys, seconds = array("b"), array("Q"), array("f")
-        progress = ProgressLog("Checked %d rows")
-        for row in self._workers.map(screen, checked_rows(), _CHUNK):
-            if isinstance(row, LeftOut):
-                report.leave_out(row, stop_on_malformed=not settings.skip_bad_rows)
+    def _screen(self, split: str, paths: list[str], watch: Watch) -> _Scan:
+        settings = self._settings
+        screen = Screen(
+            self._text_tokenizer,
+            settings.filters,
+            partial(takes_audio, settings.speech_token_source),
+            self._model.config.speech_token_size if self._model else settings.speech_token_size,
+            OfficialSpeechTokenizer.max_seconds if self._source.onnx_file else float("inf"),
+        )
+        screened = make_examples(
+            self._workers,
+            _SCREENED_SCHEMA,
+            partial(_screen_row, screen, settings.seed),
+            self._checked_rows(paths, watch),
+            step="Checking utterances",
+            items_per_shard=_QUICK_ROWS_PER_SHARD,
+        )
+        destination = array("b")
+        keys = array("Q")
+        seconds = array("f")
+        has_audio = False
+        for result in screened:
+            if isinstance(result, LeftOut):
+                self._splits.leave_out(split, result)
+                destination.append(_DROPPED)
+                keys.append(0)
+                seconds.append(0)
             else:
-                report.rows_kept += 1
-            destination.append(_DROPPED if isinstance(row, LeftOut) else SPLITS.index(split))
-            keys.append(0 if isinstance(row, LeftOut) else content_key(settings.seed, row.content))
-            seconds.append(0 if isinstance(row, LeftOut) else row.seconds)
-            progress.advance()
-        return _Scan(sources, np.array(destination), np.array(keys), np.array(seconds))
+                destination.append(SPLITS.index(split))
+                keys.append(result.row["key"])
+                seconds.append(result.row["seconds"])
+                has_audio = has_audio or result.row["has_audio"]
+        return _Scan(paths, np.array(destination), np.array(keys), np.array(seconds), has_audio)
 
-    def _rows_again(self, scan: _Scan, wanted: np.ndarray) -> Iterator[tuple[int, Utterance]]:
+    def _checked_rows(self, paths: list[str], watch: Watch) -> Iterator[Utterance | LeftOut]:
+        for path in paths:
+            for row in self._source.checked(read_corpus([path], watch, self._always_audio)):
+                audio = row.audio if isinstance(row, Utterance) and self._source.takes_audio(row) else None
+                if audio and isinstance(audio.source, Path):
+                    watch(audio.source)
+                yield row
+
+    def _rows_again(self, scan: _Scan, wanted: np.ndarray) -> Iterator[Utterance]:
         rows = read_corpus(scan.sources, cache.ignore, self._always_audio)
-        for index, row in itertools.zip_longest(range(len(wanted)), rows):
-            if index is None or row is None or (wanted[index] and isinstance(row, LeftOut)):
+        for is_wanted, row in itertools.zip_longest(wanted, rows):
+            if is_wanted is None or row is None or (is_wanted and isinstance(row, LeftOut)):
                 raise DataError(f"{', '.join(scan.sources)} changed while it was being prepared. Run again")
-            if wanted[index] and isinstance(row, Utterance):
-                yield index, row
+            if is_wanted and isinstance(row, Utterance):
+                yield row
 
     def _fit_codec(self, scan: _Scan) -> MelCodec:
-        """On a seeded sample of the training clips, whose size does not grow with the data."""
+        """Fits on a seeded sample of the training clips, whose size does not grow with the data."""
         settings = self._settings
         training = np.flatnonzero(scan.destination == SPLITS.index("train"))
         shuffled = training[np.argsort(scan.keys[training], kind="stable")]
-        vectors_before = (np.cumsum(scan.seconds[shuffled], dtype=float) - scan.seconds[shuffled]) * CODES_PER_SECOND
+        seconds_before = np.cumsum(scan.seconds[shuffled], dtype=float) - scan.seconds[shuffled]
         wanted = np.zeros(len(scan.keys), dtype=bool)
-        wanted[shuffled[vectors_before < _CODEC_VECTORS]] = True
+        wanted[shuffled[seconds_before * CODES_PER_SECOND < _CODEC_VECTORS]] = True
 
-        def features(item: tuple[int, Utterance]) -> torch.Tensor | None:
-            try:
-                return stacked_frames(item[1].audio.read(MelCodec.sample_rate)) if item[1].audio else None
-            except BadRow:
-                return None  # the encoding pass reports it
-
-        decoded = self._workers.map(features, self._rows_again(scan, wanted), _CHUNK)
-        clips = [clip for clip in decoded if clip is not None]
+        with collecting_warnings():  # The readers gave theirs in the first pass.
+            decoded = self._workers.map(_codec_vectors, self._rows_again(scan, wanted), _CLIPS_PER_THREAD)
+            clips = [clip for clip in decoded if clip is not None]
         if not clips:
             raise DataError(f"none of the audio in {', '.join(scan.sources)} can be decoded")
         logger.info("Fitting the built-in codec on %d clips", len(clips))
         return MelCodec.fit(torch.cat(clips), settings.codec_size, settings.seed, self._workers.map)
 
-    def _encode(self, scans: Iterable[_Scan], folder: Path) -> dict[str, int]:
+    def _encode(self, scans: Iterable[_Scan]) -> dict[str, int]:
         """Writes both splits, and returns how many rows got their speech tokens from where."""
-        writers = [SplitWriter(folder, split, _SCHEMA) for split in SPLITS]
         tokens_from = {"data": 0, "audio": 0}
-        progress = ProgressLog("Encoded %d rows")
-
         for scan in scans:
-            rows = self._rows_again(scan, scan.destination != _DROPPED)
-            for index, row, tokens in self._workers.map(self._tokenize, rows, _CHUNK):
-                split = scan.destination[index]
-                if isinstance(tokens, LeftOut):
-                    self._reports[SPLITS[split]].leave_out(tokens, not self._settings.skip_bad_rows)
-                    continue
-                text, speech = tokens
-                record = {"id": row.id.encode(errors="replace").decode(), "text_tokens": text, "speech_tokens": speech}
-                writers[split].add(record, len(text) + len(speech) + 2, content=tokens)
-                tokens_from["audio" if self._source.takes_audio(row) else "data"] += 1
-                progress.advance()
-        for writer, report in zip(writers, self._reports.values(), strict=True):
-            lengths = writer.close()
-            report.rows_kept, report.lengths = len(lengths), length_statistics(lengths)
+            is_kept = scan.destination != _DROPPED
+            encoded = make_examples(
+                self._workers,
+                _ENCODED_SCHEMA,
+                partial(_encode_row, self._text_tokenizer, self._source),
+                self._rows_again(scan, is_kept),
+                step="Encoding utterances",
+                depends_on=self._source.identity,
+                items_per_shard=_DECODED_ROWS_PER_SHARD if scan.has_audio else _QUICK_ROWS_PER_SHARD,
+                # An onnxruntime session does not survive a fork, and it lets other threads run meanwhile.
+                in_threads=scan.has_audio and self._source.onnx_file is not None,
+            )
+            with collecting_warnings():  # The readers gave theirs in the first pass.
+                for destination, result in zip(scan.destination[is_kept], encoded, strict=True):
+                    split = SPLITS[destination]
+                    if isinstance(result, LeftOut):
+                        self._splits.leave_out(split, result)
+                        continue
+                    row = result.row
+                    tokens_from[row.pop("tokens_from")] += 1
+                    self._splits.add(split, row, result.length, content=(row["text_tokens"], row["speech_tokens"]))
         return tokens_from
 
-    def _tokenize(self, item: tuple[int, Utterance]) -> tuple[int, Utterance, tuple[list[int], list[int]] | LeftOut]:
-        index, row = item
-        speech = row.speech_tokens or []
-        if self._source.takes_audio(row) and row.audio:
-            try:
-                speech = self._source.encode(row.audio)
-            except BadRow as error:
-                return index, row, LeftOut(row.audio_place or row.place, str(error), id=row.id)
-        return index, row, (encode_text(self._text_tokenizer, row.text), speech)
+
+def _screen_row(screen: Screen, seed: int, row: Utterance | LeftOut) -> Example | LeftOut:
+    screened = screen(row)
+    if isinstance(screened, LeftOut):
+        return screened
+    assert isinstance(row, Utterance)
+    facts = {
+        "id": row.id,
+        "key": content_key(seed, screened.content),
+        "seconds": screened.seconds,
+        "has_audio": screen.takes_audio(row),
+    }
+    return Example(row.place, facts, length=0, content=b"")
+
+
+def _codec_vectors(row: Utterance) -> torch.Tensor | None:
+    """Whatever is wrong with the audio is reported by the pass that encodes it."""
+    if row.audio is None:
+        return None
+    try:
+        with collecting_warnings():
+            return stacked_frames(row.audio.read(MelCodec.sample_rate))
+    except BadRow:
+        return None
+
+
+def _encode_row(text_tokenizer: Tokenizer, source: TokenSource, row: Utterance) -> Example | LeftOut:
+    speech_tokens = row.speech_tokens or []
+    if source.takes_audio(row) and row.audio:
+        try:
+            speech_tokens = source.encode(row.audio)
+        except BadRow as error:
+            return LeftOut(row.audio_place or row.place, str(error), id=row.id)
+    text_tokens = encode_text(text_tokenizer, row.text)
+    record = {
+        "id": row.id,
+        "text_tokens": text_tokens,
+        "speech_tokens": speech_tokens,
+        "tokens_from": "audio" if source.takes_audio(row) else "data",
+    }
+    # The model adds a token before the text, and one before the speech.
+    return Example(row.place, record, length=len(text_tokens) + len(speech_tokens) + 2, content=b"")

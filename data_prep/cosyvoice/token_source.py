@@ -9,6 +9,8 @@ from typing import Literal
 import numpy as np
 
 from data_prep.cache import writing_to_cache
+from data_prep.data_warnings import warn
+from data_prep.parallel import PerRank
 from data_prep.rows import BadRow, LeftOut
 from data_prep.speech.audio import Clip
 from data_prep.speech.corpus import ROWS_ALWAYS_WITH_AUDIO
@@ -24,6 +26,17 @@ from trainyard.errors import DataError
 logger = logging.getLogger(__name__)
 Choice = Literal["auto", "data", "audio"]
 _LEAST_AGREEMENT = 0.2  # another resampler changes some tokens; another tokenizer leaves 1 in 6561
+
+
+def takes_audio(choice: Choice, row: Utterance) -> bool:
+    """Whether the row's speech tokens are to be made from its audio."""
+    return choice == "audio" or (choice == "auto" and row.speech_tokens is None)
+
+
+def _open_official(onnx_file: Path, cache_root: Path, identity: str) -> tuple[OfficialSpeechTokenizer, TokenMemo]:
+    with writing_to_cache(cache_root):
+        memo = TokenMemo(cache_root / identity.replace(":", "-"))
+    return OfficialSpeechTokenizer(onnx_file), memo
 
 
 class TokenSource:
@@ -42,19 +55,17 @@ class TokenSource:
         return self.identity and self.identity.partition(":")[0]
 
     @cached_property
-    def _official(self) -> tuple[OfficialSpeechTokenizer, TokenMemo]:
+    def _official(self) -> PerRank[tuple[OfficialSpeechTokenizer, TokenMemo]]:
         assert self.onnx_file is not None and self.identity is not None
-        with writing_to_cache(self._cache_root):
-            memo = TokenMemo(self._cache_root / self.identity.replace(":", "-"))
-        return OfficialSpeechTokenizer(self.onnx_file), memo
+        return PerRank(partial(_open_official, self.onnx_file, self._cache_root, self.identity))
 
     def takes_audio(self, row: Utterance) -> bool:
-        return self._choice == "audio" or (self._choice == "auto" and row.speech_tokens is None)
+        return takes_audio(self._choice, row)
 
     def encode(self, clip: Clip) -> list[int]:
         if self.codec:
             return self.codec.encode(clip.read(self.codec.sample_rate))
-        tokenizer, memo = self._official
+        tokenizer, memo = self._official.value
         samples = clip.read(tokenizer.sample_rate)
         try:
             return memo.tokens(samples.numpy().tobytes(), partial(tokenizer.encode, samples))
@@ -66,7 +77,8 @@ class TokenSource:
         first_rows: list[Utterance] = []
         for row in rows:
             if isinstance(row, Utterance):
-                if problem := self._audio_problem() if self.takes_audio(row) else self._token_problem(row):
+                problem = self._audio_problem() if self.takes_audio(row) else self._token_problem(row)
+                if problem:
                     raise DataError(f"{row.place}: mismatch of speech tokens. {problem}")
                 if row.speech_tokens and row.audio and len(first_rows) < ROWS_ALWAYS_WITH_AUDIO:
                     first_rows.append(row)
@@ -107,9 +119,7 @@ class TokenSource:
     def _compare_with_audio(self, rows: list[Utterance]) -> None:
         """CosyVoice3's tokens have the same range and rate as CosyVoice2's: only the audio can tell them apart."""
         if not has_onnxruntime():
-            logger.warning(
-                "%s: without onnxruntime, the speech tokens are not checked against their audio", rows[0].place
-            )
+            warn(rows[0].place, "without onnxruntime, the speech tokens are not checked against their audio")
             return
         same: list[bool] = []
         for row in rows:
