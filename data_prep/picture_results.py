@@ -2,22 +2,25 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from PIL import Image
 
+from data_prep.data_warnings import collecting_warnings, log_warnings
 from data_prep.rows import BadRow
 from trainyard import durable
 from trainyard.errors import UserError
 from trainyard.outputs import check_free, writing
 
 OVERLAY_ENDING = "_overlay.png"
+Name = TypeVar("Name", Path, str)
 
 
 def result_files(pictures: Sequence[Path], source: Path, output: str, overwrite: bool) -> dict[Path, Path]:
-    """Each picture's JSON. `output` is a folder, or for one picture a `.json` file."""
+    """Gives each picture's JSON file. `output` is a folder, or for one picture a `.json` file."""
     target = Path(output).expanduser()
     if source.is_dir():
         pictures = [picture for picture in pictures if not picture.name.endswith(OVERLAY_ENDING)]
@@ -28,38 +31,60 @@ def result_files(pictures: Sequence[Path], source: Path, output: str, overwrite:
     elif target.suffix.lower() in (".json", ".png", ".jpg") or target.is_file():
         raise UserError("--output must be a folder, or for one picture a .json file")
     else:
-        names = {picture: picture.relative_to(source if source.is_dir() else source.parent) for picture in pictures}
-        uses = Counter(name.with_suffix("") for name in names.values())
-        unique = {
-            picture: name if uses[name.with_suffix("")] > 1 else name.with_suffix("") for picture, name in names.items()
-        }
-        files = {picture: target / f"{name}.json" for picture, name in unique.items()}
+        files = _files_in(target, pictures, source if source.is_dir() else source.parent)
     for file in files.values():
-        check_free(file, overwrite)
-        check_free(_overlay_of(file), overwrite)
+        check_result_is_free(file, overwrite)
     return files
+
+
+def _files_in(target: Path, pictures: Sequence[Path], root: Path) -> dict[Path, Path]:
+    """`a.png` gives `a.json`. Beside an `a.jpg`, it gives `a.png.json`."""
+    uses = Counter(picture.with_suffix("") for picture in pictures)
+    files = {}
+    for picture in pictures:
+        name = picture.relative_to(root) if picture.is_relative_to(root) else Path(picture.name)
+        if uses[picture.with_suffix("")] == 1:
+            name = name.with_suffix("")
+        files[picture] = target / f"{name}.json"
+    return files
+
+
+def check_result_is_free(file: Path, overwrite: bool) -> None:
+    check_free(file, overwrite)
+    check_free(_overlay_of(file), overwrite)
 
 
 def _overlay_of(file: Path) -> Path:
     return file.with_name(file.stem + OVERLAY_ENDING)
 
 
-def write_results(files: dict[Path, Path], process: Callable[[Path], tuple[dict[str, Any], Image.Image]]) -> None:
-    """A bad picture does not cost the others their results."""
-    failures = 0
-    for picture, file in files.items():
+@contextmanager
+def logging_warnings() -> Iterator[None]:
+    """Logs the readers' warnings at the end, so that one which holds for a thousand files is shown once."""
+    with collecting_warnings() as warnings:
         try:
-            content, overlay = process(picture)
-        except (BadRow, UserError) as error:
-            failures += 1
-            print(f"error: {error}" if str(picture) in str(error) else f"error: {picture}: {error}", file=sys.stderr)
-            continue
-        with writing(_overlay_of(file)) as draft:
-            overlay.save(draft, "PNG")
-        with writing(file) as draft:
-            durable.write_json(
-                draft, {"image": str(picture), "width": overlay.width, "height": overlay.height, **content}
-            )
-        print(f"Wrote {file} and {_overlay_of(file).name}")
+            yield
+        finally:
+            log_warnings(warnings.as_list())
+
+
+def write_results(files: Mapping[Name, Path], process: Callable[[Name], tuple[dict[str, Any], Image.Image]]) -> None:
+    """Writes what `process` gives for each picture. A bad picture does not cost the others their results."""
+    failures = 0
+    with logging_warnings():
+        for picture, file in files.items():
+            try:
+                content, overlay = process(picture)
+            except (BadRow, UserError) as error:
+                failures += 1
+                message = str(error) if str(picture) in str(error) else f"{picture}: {error}"
+                print(f"error: {message}", file=sys.stderr)
+                continue
+            result = {"image": str(picture), "width": overlay.width, "height": overlay.height, **content}
+            with writing(_overlay_of(file)) as draft:
+                overlay.save(draft, "PNG")
+            with writing(file) as draft:
+                durable.write_json(draft, result)
+            print(f"Wrote {file} and {_overlay_of(file).name}")
     if failures:
         raise UserError(f"{failures} of {len(files)} picture(s) could not be read")

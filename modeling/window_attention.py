@@ -1,5 +1,6 @@
 """Swin's attention, with torchvision's weights and result. Its projections skip the padding that fills up windows."""
 
+import math
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -29,10 +30,12 @@ class WindowAttention(ShiftedWindowAttention):
         members, places, barrier = windows or self.windows_of(states)
         images, _, _, width = states.shape
         area = self.window_size[0] * self.window_size[1]
-        projected = self.qkv(nn.functional.pad(states.flatten(1, 2), (0, 0, 0, 1))).index_select(1, members.flatten())
+        with_padding_row = nn.functional.pad(states.flatten(1, 2), (0, 0, 0, 1))  # [images, positions + 1, width]
+        projected = self.qkv(with_padding_row).index_select(1, members.flatten())
         by_head = projected.view(images, -1, area, 3, self.num_heads, width // self.num_heads)
         query, key, value = by_head.permute(3, 0, 1, 4, 2, 5).contiguous()  # [images, windows, heads, area, head size]
-        scores = (query @ key.mT).mul_(query.shape[-1] ** -0.5).add_(self.get_relative_position_bias() + barrier)
+        scores = (query @ key.mT).mul_(query.shape[-1] ** -0.5)  # [images, windows, heads, area, area]
+        scores = scores.add_(self.get_relative_position_bias() + barrier)
         attended = (scores.softmax(-1) @ value).transpose(2, 3).reshape(images, -1, width)
         return self.proj(attended.index_select(1, places)).view_as(states)
 
@@ -53,14 +56,31 @@ class SwinBlock(SwinTransformerBlock):
 
 @lru_cache(maxsize=64)
 def _windows(rows: int, columns: int, size: int, shift: int, device: torch.device) -> Windows:
-    lengths = [length + -length % size for length in (rows, columns)]
-    y, x = torch.meshgrid(*(torch.arange(length) + shift * (length > size) for length in lengths), indexing="ij")
-    part, y, x = 2 * (y // lengths[0]) + x // lengths[1], y % lengths[0], x % lengths[1]
-    positions = torch.where((y < rows) & (x < columns), y * columns + x, rows * columns)
-    members, parts = (
-        grid.view(-1, size, lengths[1] // size, size).transpose(1, 2).reshape(-1, size * size)
-        for grid in (positions, part)
-    )
-    barrier = -100.0 * (parts[:, None, :, None] != parts[:, None, None, :])
+    y, wraps_in_y = _shifted_axis(rows, size, shift)
+    x, wraps_in_x = _shifted_axis(columns, size, shift)
+    # These three are [padded rows, padded columns].
+    is_inside = (y[:, None] < rows) & (x < columns)
+    positions = torch.where(is_inside, y[:, None] * columns + x, rows * columns)
+    quadrants = 2 * wraps_in_y[:, None] + wraps_in_x
+
+    members = _partition(positions, size)
+    member_quadrants = _partition(quadrants, size)
+    is_apart = member_quadrants[:, None, :, None] != member_quadrants[:, None, None, :]
+    barrier = torch.where(is_apart, -100.0, 0.0)
     places = members.flatten().argsort()[: rows * columns].clone()
     return Windows(to_device(members, device), to_device(places, device), to_device(barrier, device))
+
+
+def _shifted_axis(length: int, size: int, shift: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Pads an axis to whole windows and rolls it. Gives each place's old index, and 1 where it wrapped around."""
+    padded_length = math.ceil(length / size) * size
+    indices = torch.arange(padded_length)
+    if padded_length > size:  # a single window is not shifted
+        indices = indices + shift
+    return indices % padded_length, indices // padded_length
+
+
+def _partition(grid: torch.Tensor, size: int) -> torch.Tensor:
+    """Cuts [rows, columns] into [windows, window area]."""
+    windows_per_row = grid.shape[1] // size
+    return grid.view(-1, size, windows_per_row, size).transpose(1, 2).reshape(-1, size * size)

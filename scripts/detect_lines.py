@@ -12,8 +12,9 @@ import torch
 from PIL import Image
 
 from data_prep import images
+from data_prep.data_warnings import warn
 from data_prep.linenet.collator import input_pixels
-from data_prep.picture_results import result_files, write_results
+from data_prep.picture_results import logging_warnings, result_files, write_results
 from modeling.devices import best_device
 from modeling.linenet.folder import ModelFolder
 from modeling.linenet.model import LineNet
@@ -38,19 +39,29 @@ class Options:
 
 @torch.no_grad()
 def detect(model: LineNet, threshold: float, path: Path) -> tuple[dict[str, Any], Image.Image]:
-    image, config = images.open_image(path), model.config
-    pixels = torch.from_numpy(input_pixels(image, config))
-    (found,) = model.detect(model(pixels[None].to(next(model.parameters()).device)))
-    # In an image of one colour, all that the network can see is the edge of its own padding.
-    kept = ((found.scores >= threshold) & bool((pixels != pixels[0, 0]).any())).cpu()
-    used, pairs = found.pairs.cpu()[kept].unique(return_inverse=True)
-    points = (found.junctions.points.cpu()[used].numpy() / config.extent).clip(0, 1) * image.size
-    segments = points[pairs.numpy()]
+    """Gives the result in the image's own pixels, and the image with the segments drawn."""
+    image = images.open_image(path)
+    if image.info["pages"] > 1:
+        warn(path, images.ONLY_FIRST_PAGE)
+    pixels = torch.from_numpy(input_pixels(image, model.config))  # [height, width, 3]
+    device = next(model.parameters()).device
+    wireframe = model.detect(model(pixels[None].to(device)))[0]
+
+    scores = wireframe.scores.cpu()
+    is_kept = scores >= threshold
+    if (pixels == pixels[0, 0]).all():
+        # In an image of one colour, all that the network can see is the edge of its own padding.
+        is_kept[:] = False
+    # Only the junctions of the kept segments are listed, so they are numbered anew.
+    used_junctions, pairs = wireframe.pairs.cpu()[is_kept].unique(return_inverse=True)
+    points_in_cells = wireframe.junctions.points.cpu()[used_junctions].numpy()
+    points = (points_in_cells / model.config.extent).clip(0, 1) * image.size
+    segments = points[pairs.numpy()]  # [segments, 2, 2]
     result = {
         "junctions": points.round(2).tolist(),
-        "junction_scores": found.junctions.scores.cpu()[used].tolist(),
+        "junction_scores": wireframe.junctions.scores.cpu()[used_junctions].tolist(),
         "segments": segments.reshape(-1, 4).round(2).tolist(),
-        "scores": found.scores.cpu()[kept].tolist(),
+        "scores": scores[is_kept].tolist(),
         "connectivity": pairs.tolist(),
     }
     return result, draw_segments(image, without_overlaps(segments, image.size))
@@ -58,12 +69,14 @@ def detect(model: LineNet, threshold: float, path: Path) -> tuple[dict[str, Any]
 
 def main(options: Options) -> None:
     source = ModelFolder.open(options.model)
-    files = result_files(
-        [*images.images_at(Path(options.input))], Path(options.input), options.output, options.overwrite
-    )
-    source.config.box_branch = False
+    source.config.box_branch = False  # it only serves training
     if options.verified_pairs is not None:
         source.config.detection.verified_pairs = options.verified_pairs
+
+    input_path = Path(options.input)
+    with logging_warnings():
+        pictures = list(images.images_at(input_path))
+    files = result_files(pictures, input_path, options.output, options.overwrite)
     model = source.build_model().to(best_device()).eval()
     write_results(files, partial(detect, model, options.threshold))
 

@@ -9,9 +9,12 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 import trainyard.quick_imports
+
+import torch
 
 from data_prep.graphdoc.collator import Augmentation, Collator
 from data_prep.graphdoc.prepare import DataSettings, prepare
@@ -22,12 +25,13 @@ from modeling.graphdoc.config import TERMS, GraphDocConfig
 from modeling.graphdoc.flops import TrainingFlops
 from modeling.graphdoc.folder import ModelFolder
 from modeling.graphdoc.heads import GraphDoc
+from modeling.graphdoc.losses import REGRESSED_TERMS, classification_loss, regression_loss
 from modeling.graphdoc.metrics import entity_scores
 from modeling.graphdoc.sentences import NGRAMS, locate_encoder
 from modeling.image_backbone import BackboneConfig
 from modeling.model_source import check_new_shape
-from scripts.images.starting_weights import check_backbone_weights, fingerprint_frozen
 from training.command_line import option
+from training.frozen_weights import check_unless_resuming, fingerprint_frozen
 from training.options import NEW_MODEL_GROUP, TrainingOptions
 from training.run import Run, run_script
 from training.task import Batch, Split, Sums, Task
@@ -61,7 +65,7 @@ DESCRIPTIONS = {
 class Options(TrainingOptions):
     task: Literal["pretrain", "label", "classify"] | None = option(None, "Default: a fine-tuned --model's, or label")
     dropout: float | None = option(None, "Default: the model's own, or 0; published: 0.1", at_least=0, at_most=0.45)
-    layout_jitter: float = option(0.0, "Stretch and shift the layout by up to this share", at_least=0, at_most=0.5)
+    layout_jitter: float = option(0.0, "Stretch and shift the boxes by up to this share", at_least=0, at_most=0.5)
     sentence_dropout: float = option(0.0, "Chance of hiding a region's text in fine-tuning", at_least=0, at_most=0.9)
     ocr_language: str = option("eng", "Tesseract's, for pages without OCR", group="model and data", sets_course=False)
 
@@ -71,7 +75,7 @@ class Options(TrainingOptions):
     mvm_weight: float = _pretraining(0.0, "Regress the hidden image features")
     lcl_weight: float = _pretraining(0.0, "Pick a hidden sentence among those of its page")
     dtc_weight: float = _pretraining(0.0, "Predict the page's class folder")
-    bdp_weight: float = _pretraining(0.0, "Predict a box's cell in a 4x4 grid from its layout embedding")
+    bdp_weight: float = _pretraining(0.0, "Predict a box's cell in a 4x4 grid from its embedding")
 
     hidden_size: int | None = _new_model(None, "Width (default: 96)", at_least=1)
     num_hidden_layers: int | None = _new_model(None, "Graph layers (default: 2)", at_least=1)
@@ -88,13 +92,19 @@ class Options(TrainingOptions):
 
     @classmethod
     def defaults_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        if "model" in given:
-            return {"warmup_ratio": 0.1}
-        return {**NEW_MODEL, "learning_rate": 1e-3, "warmup_ratio": 0.1, **({} if given.get("train_data") else DEMO)}
+        defaults: dict[str, Any] = {"warmup_ratio": 0.1}
+        if "model" not in given:
+            defaults |= {**NEW_MODEL, "learning_rate": 1e-3}
+            if not given.get("train_data"):
+                defaults |= DEMO
+        return defaults
 
     @classmethod
     def unused_with(cls, values: Mapping[str, Any]) -> set[str]:
-        return super().unused_with(values) | (set() if values["task"] == "pretrain" else cls.options_in("pre-training"))
+        unused = super().unused_with(values)
+        if values["task"] != "pretrain":
+            unused |= cls.options_in("pre-training")
+        return unused
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -106,36 +116,61 @@ class Options(TrainingOptions):
 
     @property
     def term_weights(self) -> dict[str, float]:
-        return {term: weight for term in TERMS if (weight := getattr(self, f"{term}_weight"))}
+        """The pre-training terms that are switched on, with their weights."""
+        weights = {term: getattr(self, f"{term}_weight") for term in TERMS}
+        return {term: weight for term, weight in weights.items() if weight}
 
 
 def open_source(options: Any) -> ModelFolder:
+    """Opens --model, or describes a new model. No weights are loaded yet."""
     if options.model:
         return ModelFolder.open(options.model)
-    encoders = [locate_encoder(name) for name in options.sentence_encoder or [NGRAMS]]
-    shape = (options.hidden_size, options.num_hidden_layers, options.num_attention_heads, options.intermediate_size)
-    config = GraphDocConfig(encoders, 0, *shape, options.neighbours, dropout=0.0, image_size=options.image_size)
+    backbone = None
+    imagenet_file = None
+    if options.backbone_weights:
+        imagenet_file = locate_weights(options.backbone_weights)
     if options.backbone != "none":
-        config.backbone = BackboneConfig(
-            options.backbone, options.fpn_channels, pretrained=bool(options.backbone_weights)
-        )
-    return ModelFolder(config, imagenet_file=options.backbone_weights and locate_weights(options.backbone_weights))
+        backbone = BackboneConfig(options.backbone, options.fpn_channels, pretrained=imagenet_file is not None)
+    config = GraphDocConfig(
+        sentence_encoders=[locate_encoder(name) for name in options.sentence_encoder or [NGRAMS]],
+        sentence_size=0,  # known once the data is prepared
+        hidden_size=options.hidden_size,
+        layers=options.num_hidden_layers,
+        heads=options.num_attention_heads,
+        intermediate_size=options.intermediate_size,
+        neighbours=options.neighbours,
+        dropout=0.0,
+        backbone=backbone,
+        image_size=options.image_size,
+    )
+    return ModelFolder(config, imagenet_file=imagenet_file)
 
 
 def choose_task(options: Options, config: GraphDocConfig) -> str:
-    keeps_own = options.eval_only or config.task != "pretrain"
-    task = options.task or (config.task if keeps_own else "label")
+    if options.task:
+        task = str(options.task)
+    elif options.eval_only or config.task != "pretrain":
+        task = config.task
+    else:
+        task = "label"
+
     if options.eval_only and task != config.task:
         raise UserError(f"--model was trained for --task {config.task}, so it cannot be evaluated on {task}")
     if task == "pretrain" and options.mvm_weight and not config.backbone:
         raise UserError("--mvm_weight needs a model with a --backbone")
-    if task == "pretrain" and options.eval_only and (lacking := set(options.term_weights) - set(config.terms)):
-        raise UserError(f"--model has no head for --{min(lacking)}_weight")
+    terms_without_head = set(options.term_weights) - set(config.terms)
+    if task == "pretrain" and options.eval_only and terms_without_head:
+        raise UserError(f"--model has no head for --{min(terms_without_head)}_weight")
     return task
 
 
 def data_settings(options: Options, config: GraphDocConfig, task: str) -> DataSettings:
-    classes_of = {"label": "regions", "classify": "pages", "pretrain": "pages" if options.dtc_weight else None}[task]
+    if task == "label":
+        classes_of = "regions"
+    elif task == "classify" or options.dtc_weight:
+        classes_of = "pages"
+    else:
+        classes_of = None
     return DataSettings.from_options(
         options,
         partial(sample_folder, options.cache_dir),
@@ -146,6 +181,24 @@ def data_settings(options: Options, config: GraphDocConfig, task: str) -> DataSe
     )
 
 
+def complete_config(source: ModelFolder, options: Options, task: str, data: PreparedData) -> None:
+    """Fills in what the task and the data decide: the heads, the classes and the size of a sentence vector."""
+    config = source.config
+    source.set_task(task, [] if options.eval_only else data.report["classes"])
+    config.sentence_size = data.report["sentence_size"]
+    config.terms = list(options.term_weights)
+    if options.dropout is not None:
+        config.dropout = options.dropout
+
+    if config.classes:
+        logger.info("%s classes: %s", "The model's" if source.keeps_classifier else "New", ", ".join(config.classes))
+    if data.eval:
+        eval_classes = set(itertools.chain.from_iterable(data.eval.rows["classes"]))
+        unknown = sorted(eval_classes - set(config.classes))
+        if unknown:
+            logger.warning("These classes are only in the evaluation data, and count as missed: %s", ", ".join(unknown))
+
+
 def build_model(source: ModelFolder, options: Options) -> GraphDoc:
     model = source.build_model()
     if options.gradient_checkpointing:
@@ -153,34 +206,59 @@ def build_model(source: ModelFolder, options: Options) -> GraphDoc:
     return model
 
 
+def pretraining_loss(model: GraphDoc, batch: Batch) -> Sums:
+    """Gives a sum for each term. The trainer divides it by the collator's count, and applies its weight."""
+    sums = {}
+    for term, (predicted, target) in model.pretraining_outputs(batch).items():
+        if term in REGRESSED_TERMS:  # a hidden sentence vector, or hidden image features
+            sums[f"{term}_loss"] = regression_loss(predicted, target)
+        else:  # a sentence of the page, the page's class, or a cell of the grid
+            sums[f"{term}_loss"] = classification_loss(predicted, target)
+    return sums
+
+
+def finetuning_loss(model: GraphDoc, batch: Batch) -> Sums:
+    return score_logits(model(batch), batch["targets"])
+
+
+def score_logits(logits: torch.Tensor, targets: torch.Tensor) -> Sums:
+    """`logits` is [rows, classes] and `targets` is [rows]. A row is a node for `label`, and a page for `classify`."""
+    return {
+        "loss": classification_loss(logits, targets),
+        "accuracy": (logits.argmax(1) == targets).sum(),
+    }
+
+
 def assess_labels(classes: list[str], model: GraphDoc, batch: Batch) -> tuple[Sums, list[Any]]:
-    sums, choices = model.losses_and_choices(batch)
-    by_page = zip(batch["classes"], choices.cpu().split(batch["sizes"]), strict=True)
-    return sums, [
-        [*zip(true, (classes[index] for index in chosen[1:].tolist()), strict=True)] for true, chosen in by_page
-    ]
+    """Gives the loss, and for each page the true and the predicted class of its regions."""
+    logits = model(batch)  # [nodes, classes]
+    choices_by_page = logits.argmax(1).cpu().split(batch["sizes"])
+    pages = []
+    for true_classes, choices in zip(batch["classes"], choices_by_page, strict=True):
+        predicted_classes = [classes[index] for index in choices[1:].tolist()]  # the first node is the global one
+        pages.append(list(zip(true_classes, predicted_classes, strict=True)))
+    return score_logits(logits, batch["targets"]), pages
 
 
 def main(run: Run[Options]) -> None:
     options = run.options
     source = run.fetch(lambda: open_source(options))
-    check_backbone_weights(run, source.config.backbone, source.imagenet_file)
-    config, task_name = source.config, choose_task(options, source.config)
-    workers = options.preprocessing_num_workers
-    data = PreparedData.open(
-        run.prepare(lambda: prepare(data_settings(options, config, task_name), options.cache_dir, workers))
-    )
+    check_unless_resuming(run, source.check_backbone_weights)
+    config = source.config
+    task_name = choose_task(options, config)
 
-    source.set_task(task_name, [] if options.eval_only else data.report["classes"])
-    if config.classes:
-        logger.info("%s classes: %s", "The model's" if source.keeps_classifier else "New", ", ".join(config.classes))
-    if data.eval and (unknown := {name for names in data.eval.rows["classes"] for name in names} - {*config.classes}):
-        logger.warning(
-            "These classes are only in the evaluation data, and count as missed: %s", ", ".join(sorted(unknown))
-        )
-    config.sentence_size, config.terms = data.report["sentence_size"], [*options.term_weights]
-    config.dropout = config.dropout if options.dropout is None else options.dropout
-    pretraining_weights = {f"{term}_loss": weight for term, weight in options.term_weights.items()}
+    def prepare_data() -> Path:
+        return prepare(data_settings(options, config, task_name), options.cache_dir, options.preprocessing_num_workers)
+
+    data = PreparedData.open(run.prepare(prepare_data))
+    complete_config(source, options, task_name, data)
+
+    if task_name == "pretrain":
+        compute_loss = pretraining_loss
+        loss_weights = {f"{term}_loss": weight for term, weight in options.term_weights.items()}
+    else:
+        compute_loss = finetuning_loss
+        loss_weights = {"loss": 1.0}
 
     task = Task(
         train=Split.of(data.train),
@@ -189,8 +267,8 @@ def main(run: Run[Options]) -> None:
         augment=Augmentation(options.layout_jitter, options.sentence_dropout),
         collate=Collator(config, options.mlm_probability, options.mvm_probability),
         build_model=partial(build_model, source, options),
-        compute_loss=GraphDoc.losses,
-        loss_weights=pretraining_weights if task_name == "pretrain" else {"loss": 1.0},
+        compute_loss=compute_loss,
+        loss_weights=loss_weights,
         throughput_unit="samples",
         blocks=GraphDoc.blocks,
         flops=TrainingFlops(config),
@@ -201,7 +279,7 @@ def main(run: Run[Options]) -> None:
     )
     if task_name == "label":
         task.assess = partial(assess_labels, config.classes)
-        task.score = lambda pages: entity_scores(itertools.chain(*pages))
+        task.score = lambda pages: entity_scores(itertools.chain.from_iterable(pages))
     train(run, task)
 
 

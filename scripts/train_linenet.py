@@ -7,6 +7,7 @@ accelerate launch scripts/train_linenet.py --config recipes/linenet/small.yaml -
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 import trainyard.quick_imports
@@ -26,11 +27,12 @@ from modeling.linenet.boxes import BOX_TERMS
 from modeling.linenet.config import LineNetConfig
 from modeling.linenet.flops import TrainingFlops
 from modeling.linenet.folder import ModelFolder
+from modeling.linenet.losses import candidate_losses, heatmap_loss, offset_loss
 from modeling.linenet.metrics import match_junctions, match_segments, wireframe_scores
-from modeling.linenet.model import LineNet
+from modeling.linenet.model import LineNet, Prediction
 from modeling.linenet.pictures import draw_segments, without_overlaps
-from scripts.images.starting_weights import check_backbone_weights, fingerprint_frozen
 from training.command_line import option
+from training.frozen_weights import check_unless_resuming, fingerprint_frozen
 from training.options import NEW_MODEL_GROUP, TrainingOptions
 from training.run import Run, run_script
 from training.task import Batch, Split, Sums, Task, Weights
@@ -63,6 +65,7 @@ DEMO = {
     "logging_steps": 50,
     "eval_steps": 200,
 }
+_FOR_OWN_DATA = {"global_batch_size": 4, "learning_rate": 1e-3, "num_train_epochs": 24.0}
 _PREVIEWS = 3
 
 
@@ -109,8 +112,8 @@ class Options(TrainingOptions):
     def defaults_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         if "model" in given:
             return {"warmup_ratio": 0.05}
-        own_data = {"global_batch_size": 4, "learning_rate": 1e-3, "num_train_epochs": 24.0}
-        return {**NEW_MODEL, "warmup_ratio": 0.05, **(own_data if given.get("train_data") else DEMO)}
+        schedule = _FOR_OWN_DATA if given.get("train_data") else DEMO
+        return {**NEW_MODEL, **schedule, "warmup_ratio": 0.05}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -125,28 +128,38 @@ class Options(TrainingOptions):
 
 
 def open_source(options: Any) -> ModelFolder:
+    """Opens --model, or describes a new model. No weights are loaded yet."""
     if options.model:
         source = ModelFolder.open(options.model)
-        backbone = source.config.backbone
-        stored = {
-            **vars(source.config),
-            "backbone": backbone.kind,
-            "backbone_stages": backbone.stages,
-            "fpn_channels": backbone.channels,
-        }
-        if other := [name for name in NEW_MODEL if getattr(options, name) not in (None, stored[name])]:
-            raise UserError(f"--{other[0]} shapes a new model, and that of --model is {stored[other[0]]}")
-        if options.eval_only and options.box_branch and not source.config.box_branch:
-            raise UserError("--model has no box branch to evaluate")
+        _check_fits_model(options, source.config)
     else:
-        weights = options.backbone_weights and locate_weights(options.backbone_weights)
-        backbone = BackboneConfig(options.backbone, options.fpn_channels, options.backbone_stages, bool(weights))
-        source = ModelFolder(LineNetConfig(backbone), imagenet_file=weights)
-    for part in (source.config, source.config.sampling, source.config.detection):
-        for name in {field.name for field in fields(part)} - {"backbone"}:
-            if getattr(options, name, None) is not None:
-                setattr(part, name, getattr(options, name))
+        imagenet_file = locate_weights(options.backbone_weights) if options.backbone_weights else None
+        backbone = BackboneConfig(
+            options.backbone, options.fpn_channels, options.backbone_stages, pretrained=imagenet_file is not None
+        )
+        source = ModelFolder(LineNetConfig(backbone), imagenet_file=imagenet_file)
+
+    # An option that has a value replaces the model's setting of the same name.
+    for settings in (source.config, source.config.sampling, source.config.detection):
+        for field in fields(settings):
+            value = getattr(options, field.name, None)
+            if value is not None and field.name != "backbone":
+                setattr(settings, field.name, value)
     return source
+
+
+def _check_fits_model(options: Options, config: LineNetConfig) -> None:
+    stored = {
+        **vars(config),
+        "backbone": config.backbone.kind,
+        "backbone_stages": config.backbone.stages,
+        "fpn_channels": config.backbone.channels,
+    }
+    for name in NEW_MODEL:
+        if getattr(options, name) not in (None, stored[name]):
+            raise UserError(f"--{name} shapes a new model, and that of --model is {stored[name]}")
+    if options.eval_only and options.box_branch and not config.box_branch:
+        raise UserError("--model has no box branch to evaluate")
 
 
 def data_settings(options: Options, config: LineNetConfig) -> DataSettings:
@@ -159,52 +172,81 @@ def build_model(source: ModelFolder, options: Options) -> LineNet:
     return model
 
 
-def assess(model: LineNet, batch: Batch) -> tuple[Sums, list[Any]]:
-    prediction, records = model(batch["images"]), []
+def compute_loss(model: LineNet, batch: Batch) -> Sums:
+    return wireframe_loss(model, batch, model(batch["images"]))
 
-    def shares(points: torch.Tensor) -> np.ndarray:
+
+def wireframe_loss(model: LineNet, batch: Batch, prediction: Prediction) -> Sums:
+    """Each term is a sum over images. The trainer divides it by their number, and applies its weight."""
+    candidates, logits = model.verify_sample(prediction, batch)  # [images, slots]
+    sums = {
+        "jmap_loss": heatmap_loss(prediction.junction_logits, batch["junction_maps"]),
+        "lmap_loss": heatmap_loss(prediction.line_logits, batch["line_maps"]),
+        "joff_loss": offset_loss(prediction.offsets, batch["offsets"], batch["junction_maps"]),
+    }
+    sums |= candidate_losses(logits, candidates.is_true, candidates.is_real)  # lpos_loss and lneg_loss
+    if model.boxes:
+        sums |= model.boxes(prediction.levels, batch)  # Faster R-CNN's four losses
+    return sums
+
+
+def assess(model: LineNet, batch: Batch) -> tuple[Sums, list[Any]]:
+    """Gives the loss, and for each image how its detected segments and junctions match the true ones."""
+
+    def in_shares(points: torch.Tensor) -> np.ndarray:
         return points.cpu().numpy() / model.config.extent
 
-    for found, maps, truth in zip(model.detect(prediction), prediction.maps(), batch["labelled"], strict=True):
+    prediction = model(batch["images"])
+    records = []
+    for wireframe, maps, truth in zip(model.detect(prediction), prediction.maps(), batch["labelled"], strict=True):
         junctions = maps.junction_candidates()
-        records.append(
-            (
-                match_segments(shares(found.segments), found.scores.cpu().numpy(), truth),
-                match_junctions(shares(junctions.points), junctions.scores.cpu().numpy(), truth),
-            )
-        )
-    return model.losses(batch, prediction), records
+        segment_matches = match_segments(in_shares(wireframe.segments), wireframe.scores.cpu().numpy(), truth)
+        junction_matches = match_junctions(in_shares(junctions.points), junctions.scores.cpu().numpy(), truth)
+        records.append((segment_matches, junction_matches))
+    return wireframe_loss(model, batch, prediction), records
 
 
 @torch.no_grad()
 def preview(config: LineNetConfig, rows: Any, weights: Weights) -> dict[str, torch.Tensor]:
-    """Each picture has as many of the best segments as there are true ones."""
-    model, pictures = LineNet(config).eval(), {}
+    """Draws the true segments of a few images beside as many of the best detected ones, for TensorBoard."""
+    model = LineNet(config).eval()
     model.load_state_dict(weights)
+    pictures = {}
     for index in range(min(_PREVIEWS, len(rows))):
         pixels, truth = opened(rows[index], config)
-        (found,), image = model.detect(model(torch.from_numpy(pixels)[None])), Image.fromarray(pixels)
-        best = without_overlaps(found.segments[: len(truth)].numpy() * STRIDE, image.size)
-        sides = [np.asarray(draw_segments(image, segments)) for segments in (truth * image.size, best)]
-        pictures[f"truth_and_prediction/{index}"] = torch.from_numpy(np.hstack(sides)).permute(2, 0, 1) / 255
+        image = Image.fromarray(pixels)
+        wireframe = model.detect(model(torch.from_numpy(pixels)[None]))[0]
+        best_segments = wireframe.segments[: len(truth)].numpy() * STRIDE
+        left = draw_segments(image, truth * image.size)
+        right = draw_segments(image, without_overlaps(best_segments, image.size))
+        side_by_side = np.hstack([np.asarray(left), np.asarray(right)])  # [height, 2 * width, 3]
+        pictures[f"truth_and_prediction/{index}"] = torch.from_numpy(side_by_side).permute(2, 0, 1) / 255
     return pictures
 
 
 def main(run: Run[Options]) -> None:
     options = run.options
     source = run.fetch(lambda: open_source(options))
-    check_backbone_weights(run, source.config.backbone, source.imagenet_file)
-    config, workers = source.config, options.preprocessing_num_workers
-    data = PreparedData.open(run.prepare(lambda: prepare(data_settings(options, config), options.cache_dir, workers)))
-    loss_weights = options.loss_weights | dict.fromkeys(BOX_TERMS if config.box_branch else (), 1.0)
+    check_unless_resuming(run, source.check_backbone_weights)
+    config = source.config
+
+    def prepare_data() -> Path:
+        return prepare(data_settings(options, config), options.cache_dir, options.preprocessing_num_workers)
+
+    data = PreparedData.open(run.prepare(prepare_data))
+
+    loss_weights = options.loss_weights
+    if config.box_branch:
+        loss_weights |= dict.fromkeys(BOX_TERMS, 1.0)
+
     task = Task(
         train=Split.of(data.train),
         eval=Split.of(data.eval),
         data_report=data.report,
         augment=Augmentation(config, options.flips, options.zoom, options.color_jitter),
-        collate=PaddingCollator(config, [*loss_weights]),
+        collate=PaddingCollator(config, list(loss_weights)),
         build_model=partial(build_model, source, options),
-        compute_loss=LineNet.losses,
+        compute_loss=compute_loss,
         loss_weights=loss_weights,
         throughput_unit="samples",
         assess=assess,

@@ -14,8 +14,9 @@ from data_prep import images
 from data_prep.graphdoc.collator import Collator
 from modeling.graphdoc.config import FRAME, TERMS, GraphDocConfig
 from modeling.graphdoc.graph import Edges, PageInputs, pack
-from modeling.graphdoc.heads import GraphDoc, regression_loss, standardised_by_page
+from modeling.graphdoc.heads import GraphDoc
 from modeling.graphdoc.layers import BoxKeys, Graph, GraphAttention, PageAttention
+from modeling.graphdoc.losses import regression_loss, standardised_by_page
 from modeling.graphdoc.metrics import entity_scores
 from modeling.graphdoc.sentences import NGRAMS, SentenceEncoder
 from modeling.image_backbone import BackboneConfig, ImageBackbone

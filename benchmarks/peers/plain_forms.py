@@ -25,8 +25,9 @@ from modeling.graphdoc.graph import Edges
 from modeling.graphdoc.model import Encoder
 from modeling.image_backbone import FrozenNorm, ImageBackbone, Smoothing
 from modeling.linenet import verifier
+from modeling.linenet.losses import verifier_losses
 from modeling.linenet.maps import points_along
-from modeling.linenet.model import LineNet, map_losses, verifier_losses
+from modeling.linenet.model import LineNet, map_losses
 from modeling.linenet.sampler import sample_batch
 from modeling.window_attention import SwinBlock, WindowAttention
 

@@ -9,7 +9,7 @@ import torch
 from data_prep import images
 from modeling.graphdoc.config import FRAME, GraphDocConfig
 from modeling.graphdoc.graph import PageInputs, pack, with_global_nodes
-from modeling.graphdoc.heads import IGNORED
+from modeling.graphdoc.losses import IGNORED
 
 
 def boxes_of(row: dict[str, Any]) -> np.ndarray:
@@ -23,12 +23,15 @@ class Augmentation:
 
     def __call__(self, row: dict[str, Any], generator: np.random.Generator) -> dict[str, Any]:
         """Only the embedded boxes move. Pixels are still read where the text is."""
-        boxes, amount = boxes_of(row), self.layout_jitter
-        scale, shift = 1 + generator.uniform(-amount, amount, 2), FRAME * generator.uniform(-amount, amount, 2) / 2
+        boxes = boxes_of(row)
+        jitter = self.layout_jitter
+        scale = 1 + generator.uniform(-jitter, jitter, 2)
+        shift = FRAME * generator.uniform(-jitter, jitter, 2) / 2
         corners = (boxes.reshape(-1, 2, 2) - FRAME / 2) * scale + FRAME / 2 + shift
-        corners += generator.normal(0, 10 * amount, corners.shape)
-        moved = np.sort(corners, axis=1).round().clip(0, FRAME).astype(np.int64).reshape(-1, 4)
-        return {**row, "moved_boxes": moved, "hidden": generator.random(len(boxes)) < self.sentence_dropout}
+        corners += generator.normal(0, 10 * jitter, corners.shape)
+        moved_boxes = np.sort(corners, axis=1).round().clip(0, FRAME).astype(np.int64).reshape(-1, 4)
+        is_hidden = generator.random(len(boxes)) < self.sentence_dropout
+        return {**row, "moved_boxes": moved_boxes, "hidden": is_hidden}
 
 
 @dataclass
@@ -38,22 +41,26 @@ class Collator:
     mvm_probability: float = 0.075
 
     def __call__(self, rows: list[dict[str, Any]], generators: list[np.random.Generator]) -> dict[str, Any]:
-        config, pages = self.config, [self._inputs(row) for row in rows]
-        batch = pack(pages, config.neighbours)
+        batch = pack([self._inputs(row) for row in rows], self.config.neighbours)
         if "moved_boxes" in rows[0]:
-            moved = [torch.from_numpy(row["moved_boxes"]) for row in rows]
-            batch["moved_boxes"] = with_global_nodes(moved, batch["boxes"][0])
+            whole_page_box = batch["boxes"][0]
+            moved_boxes = [torch.from_numpy(row["moved_boxes"]) for row in rows]
+            batch["moved_boxes"] = with_global_nodes(moved_boxes, whole_page_box)
             batch["hidden"] = with_global_nodes([torch.from_numpy(row["hidden"]) for row in rows], 0)
-        index_of = {name: index for index, name in enumerate(config.classes)}
-        targets = [
-            torch.tensor([index_of.get(name, IGNORED) for name in row["classes"]], dtype=torch.long) for row in rows
-        ]
-        batch["targets"] = with_global_nodes(targets, IGNORED) if config.task == "label" else torch.cat(targets)
         batch["classes"] = [row["classes"] for row in rows]
-        known, regions = int((batch["targets"] != IGNORED).sum()), len(batch["boxes"]) - len(rows)
-        # A class that the model lacks has no loss, and is never right.
-        batch["counts"] = {"loss": known, "accuracy": sum(map(len, targets)), "dtc_loss": known, "bdp_loss": regions}
-        if config.task == "pretrain":
+        batch["targets"] = self._targets(batch["classes"])
+
+        # A class that the model lacks has no loss, but it counts as a miss in the accuracy.
+        known_targets = int((batch["targets"] != IGNORED).sum())
+        all_targets = sum(len(names) for names in batch["classes"])
+        regions = len(batch["boxes"]) - len(rows)
+        batch["counts"] = {
+            "loss": known_targets,
+            "accuracy": all_targets,
+            "dtc_loss": known_targets,
+            "bdp_loss": regions,
+        }
+        if self.config.task == "pretrain":
             self._mask(batch, generators)
         return batch
 
@@ -62,21 +69,39 @@ class Collator:
         image = torch.from_numpy(np.array(images.decode(row["image"]))) if row["image"] else None
         return PageInputs(torch.from_numpy(boxes_of(row)), torch.from_numpy(sentences), image)
 
+    def _targets(self, classes_by_page: list[list[str]]) -> torch.Tensor:
+        """Gives class indices: [nodes] for the task `label`, and one for each page with a class otherwise."""
+        index_of = {name: index for index, name in enumerate(self.config.classes)}
+        targets = []
+        for names in classes_by_page:
+            targets.append(torch.tensor([index_of.get(name, IGNORED) for name in names], dtype=torch.long))
+        return with_global_nodes(targets, IGNORED) if self.config.task == "label" else torch.cat(targets)
+
     def _mask(self, batch: dict[str, Any], generators: list[np.random.Generator]) -> None:
-        chances = [self.mlm_probability, self.mvm_probability if "mvm" in self.config.terms else 0]
-        picks = [
-            generator.random((size - 1, 2)) < chances
-            for generator, size in zip(generators, batch["sizes"], strict=True)
-        ]
-        hidden, covered = with_global_nodes([*map(torch.from_numpy, picks)], 0).T
-        batch.update(hidden=hidden, hidden_nodes=hidden.nonzero()[:, 0], covered_nodes=covered.nonzero()[:, 0])
-        batch["counts"].update(mlm_loss=int(hidden.sum()), lcl_loss=int(hidden.sum()), mvm_loss=int(covered.sum()))
-        if "mvm" in self.config.terms:
+        """Chooses the regions that pre-training hides whole, and those of which it only covers the pixels."""
+        has_mvm = "mvm" in self.config.terms
+        probabilities = [self.mlm_probability, self.mvm_probability if has_mvm else 0]
+        picks = []
+        for generator, nodes in zip(generators, batch["sizes"], strict=True):
+            picks.append(torch.from_numpy(generator.random((nodes - 1, 2)) < probabilities))
+        is_hidden, is_covered = with_global_nodes(picks, 0).T  # each [nodes]
+
+        batch["hidden"] = is_hidden
+        batch["hidden_nodes"] = is_hidden.nonzero()[:, 0]
+        batch["covered_nodes"] = is_covered.nonzero()[:, 0]
+        batch["counts"]["mlm_loss"] = len(batch["hidden_nodes"])
+        batch["counts"]["lcl_loss"] = len(batch["hidden_nodes"])
+        batch["counts"]["mvm_loss"] = len(batch["covered_nodes"])
+        if has_mvm:
             batch["uncovered_images"] = batch["images"].clone()
-        if "images" in batch:  # or the model could read the hidden text there
-            blanked, scale = hidden | covered, self.config.image_size / FRAME
-            boxes = (
-                (batch["boxes"][blanked] + torch.tensor([0, 0, 1, 1])) * scale + torch.tensor([0, 0, 0.99, 0.99])
-            ).long()
-            for page, (x1, y1, x2, y2) in zip(batch["page_of_node"][blanked].tolist(), boxes.tolist(), strict=True):
-                batch["images"][page, y1:y2, x1:x2] = 255
+        if "images" in batch:
+            # A hidden region's pixels go too, or the model could read its text there.
+            self._paint_white(batch, is_hidden | is_covered)
+
+    def _paint_white(self, batch: dict[str, Any], is_chosen: torch.Tensor) -> None:
+        # The far corner is rounded up, so that no edge of the text is left.
+        boxes = batch["boxes"][is_chosen] + torch.tensor([0, 0, 1, 1])
+        pixel_boxes = (boxes * (self.config.image_size / FRAME) + torch.tensor([0, 0, 0.99, 0.99])).long()
+        pages = batch["page_of_node"][is_chosen]
+        for page, (x1, y1, x2, y2) in zip(pages.tolist(), pixel_boxes.tolist(), strict=True):
+            batch["images"][page, y1:y2, x1:x2] = 255

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from data_prep import images
-from data_prep.linenet.targets import clipped, hard_negatives, make_targets
+from data_prep.linenet.targets import Targets, clipped, hard_negatives, make_targets
 from modeling.linenet.config import LineNetConfig
 from modeling.linenet.truths import pad_truths
 
@@ -16,19 +16,19 @@ _STATIC_NEGATIVES_AMONG = 2000
 
 
 def with_room_to_zoom(image: Image.Image, input_size: tuple[int, int]) -> Image.Image:
-    """As it is cached."""
-    return images.resized(
-        image, *(min(own, round(1.5 * used)) for own, used in zip(image.size, input_size, strict=True))
-    )
+    """Shrinks an image to the size at which it is cached: at most one and a half times the model's."""
+    width = min(image.width, round(1.5 * input_size[0]))
+    height = min(image.height, round(1.5 * input_size[1]))
+    return images.resized(image, width, height)
 
 
 def input_pixels(image: Image.Image, config: LineNetConfig) -> np.ndarray:
-    """In two steps for any image, so that detection sees what evaluation saw."""
+    """Resizes any image in the two steps of a cached one, so that detection sees what evaluation saw."""
     return np.array(images.resized(with_room_to_zoom(image, config.image_size), *config.image_size))
 
 
 def opened(row: dict[str, Any], config: LineNetConfig) -> tuple[np.ndarray, np.ndarray]:
-    """The pixels at the model's size, and the segments."""
+    """Gives the pixels at the model's size, and the segments [segments, 2, 2] in shares of the image."""
     if "pixels" in row:
         return row["pixels"], row["segments"]
     return input_pixels(images.decode(row["image"]), config), _segments(row)
@@ -52,10 +52,16 @@ class Augmentation:
         box = (np.stack([corner, corner + window]).clip(0, 1) * image.size).flatten().tolist()
         pixels = np.asarray(image.resize(self.config.image_size, Image.Resampling.BILINEAR, tuple(box)))
         segments = (_segments(row) - corner) / window
-        for axis, allowed in enumerate((self.flips != "none", self.flips == "both")):
-            if generator.random() < 0.5 and allowed:
-                pixels, segments[..., axis] = np.flip(pixels, 1 - axis), 1 - segments[..., axis]
-        return {"pixels": self._recoloured(pixels, generator) if self.color_jitter else pixels, "segments": segments}
+        # Both coins are always tossed, so that --flips does not change the draws that follow.
+        if generator.random() < 0.5 and self.flips != "none":
+            pixels = np.flip(pixels, 1)
+            segments[..., 0] = 1 - segments[..., 0]
+        if generator.random() < 0.5 and self.flips == "both":
+            pixels = np.flip(pixels, 0)
+            segments[..., 1] = 1 - segments[..., 1]
+        if self.color_jitter:
+            pixels = self._recoloured(pixels, generator)
+        return {"pixels": pixels, "segments": segments}
 
     def _recoloured(self, pixels: np.ndarray, generator: np.random.Generator) -> np.ndarray:
         gamma, contrast, *tint = np.exp(generator.uniform(-self.color_jitter, self.color_jitter, 5))
@@ -70,32 +76,42 @@ class Collator:
     terms: list[str]
 
     def __call__(self, rows: list[dict[str, Any]], generators: list[np.random.Generator]) -> dict[str, Any]:
-        pixels, labelled = zip(*(opened(row, self.config) for row in rows), strict=True)
-        targets = [make_targets(clipped(segments), self.config.extent, self.config.grid) for segments in labelled]
-        truths, sizes = [], self.config.sampling
-        for own, generator in zip(targets, generators, strict=True):
-            negatives = hard_negatives(own, generator)
-            positive = generator.permutation(own.edges)[: sizes.n_stc_posl]
-            negative = generator.permutation(negatives[:_STATIC_NEGATIVES_AMONG])[: sizes.n_stc_negl]
-            static = generator.permuted(np.concatenate([positive, negative]), axis=1)  # either end may come first
-            junctions = torch.from_numpy(own.junctions).float()
-            truths.append(
-                {
-                    "junctions": junctions,
-                    "segments": junctions[own.edges],
-                    "static": junctions[static],
-                    "negatives": torch.from_numpy(negatives),
-                    "seed": int(generator.integers(2**30)),
-                }
-            )
+        all_pixels = []
+        all_targets = []
+        labelled = []
+        truths = []
+        for row, generator in zip(rows, generators, strict=True):
+            pixels, segments = opened(row, self.config)
+            targets = make_targets(clipped(segments), self.config.extent, self.config.grid)
+            all_pixels.append(pixels)
+            all_targets.append(targets)
+            labelled.append(segments.copy())
+            truths.append(self._truth(targets, generator))
         return {
-            "images": torch.from_numpy(np.stack(pixels)),
-            "junction_maps": torch.from_numpy(np.stack([own.junction_map for own in targets])),
-            "offsets": torch.from_numpy(np.stack([own.offsets for own in targets])),
-            "line_maps": torch.from_numpy(np.stack([own.line_map for own in targets])),
+            "images": torch.from_numpy(np.stack(all_pixels)),  # [images, height, width, 3]
+            "junction_maps": torch.from_numpy(np.stack([targets.junction_map for targets in all_targets])),
+            "offsets": torch.from_numpy(np.stack([targets.offsets for targets in all_targets])),
+            "line_maps": torch.from_numpy(np.stack([targets.line_map for targets in all_targets])),
             "truths": truths,
-            "labelled": [segments.copy() for segments in labelled],
+            "labelled": labelled,
             "counts": dict.fromkeys(self.terms, len(rows)),
+        }
+
+    def _truth(self, targets: Targets, generator: np.random.Generator) -> dict[str, Any]:
+        """Gives what the sampler needs of an image, with the static candidates that are drawn from its labels."""
+        sampling = self.config.sampling
+        negatives = hard_negatives(targets, generator)
+        static_positives = generator.permutation(targets.edges)[: sampling.n_stc_posl]
+        static_negatives = generator.permutation(negatives[:_STATIC_NEGATIVES_AMONG])[: sampling.n_stc_negl]
+        static_pairs = np.concatenate([static_positives, static_negatives])
+        static_pairs = generator.permuted(static_pairs, axis=1)  # either end may come first
+        junctions = torch.from_numpy(targets.junctions).float()
+        return {
+            "junctions": junctions,
+            "segments": junctions[targets.edges],
+            "static": junctions[static_pairs],
+            "negatives": torch.from_numpy(negatives),
+            "seed": int(generator.integers(2**30)),
         }
 
 

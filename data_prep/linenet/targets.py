@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from skimage.draw import line_aa
 
-_MOST_RANKED_PAIRS, _MOST_NEGATIVES, _PROBES = 16_000, 4000, 16
+_MOST_RANKED_PAIRS = 16_000
+_MOST_NEGATIVES = 4000
+_PROBES = 16
 
 
 @dataclass
@@ -25,8 +27,9 @@ def clipped(segments: np.ndarray) -> np.ndarray:
 
 
 def parts_inside(segments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """One for each segment, and whether it has any length."""
-    starts, ways = segments[:, 0], segments[:, 1] - segments[:, 0]
+    """Gives the part of each segment that is inside the unit square, and whether that part has any length."""
+    starts = segments[:, 0]
+    ways = segments[:, 1] - segments[:, 0]
     with np.errstate(divide="ignore", invalid="ignore"):
         crossings = np.sort(np.stack([-starts / ways, (1 - starts) / ways]), axis=0)
     enter = np.where(ways == 0, 0, crossings[0]).max(1, initial=0)
@@ -43,7 +46,9 @@ def make_targets(segments: np.ndarray, extent: tuple[float, float], grid: tuple[
     index_of: dict[tuple[float, ...], int] = {}
     edges = np.array([index_of.setdefault(tuple(end), len(index_of)) for end in ends.tolist()], dtype=np.int64)
     junctions = np.array(list(index_of)).reshape(-1, 2)
-    junction_map, line_map, offsets = (np.zeros(shape, np.float32) for shape in (grid, grid, (2, *grid)))
+    junction_map = np.zeros(grid, np.float32)
+    line_map = np.zeros(grid, np.float32)
+    offsets = np.zeros((2, *grid), np.float32)
     columns, rows = junctions.astype(int).T
     junction_map[rows, columns] = 1
     offsets[:, rows, columns] = (junctions % 1 - 0.5).T  # of two in one cell, the later wins
@@ -62,12 +67,20 @@ def hard_negatives(targets: Targets, generator: np.random.Generator) -> np.ndarr
         pairs = np.stack(np.triu_indices(count, 1), axis=1)
     else:  # ranking all would take quadratic time; each epoch draws anew
         pairs = np.sort(generator.integers(count, size=(_MOST_RANKED_PAIRS, 2)), axis=1)
-    codes = np.setdiff1d(pairs[pairs[:, 0] < pairs[:, 1]] @ [count, 1], np.sort(targets.edges, axis=1) @ [count, 1])
-    pairs = np.stack(np.divmod(codes, max(count, 1)), axis=1)
+    # A pair becomes one number, so that pairs can be compared as sets.
+    pair_codes = pairs[pairs[:, 0] < pairs[:, 1]] @ [count, 1]
+    edge_codes = np.sort(targets.edges, axis=1) @ [count, 1]
+    pairs = np.stack(np.divmod(np.setdiff1d(pair_codes, edge_codes), max(count, 1)), axis=1)
+    hardest_first = np.argsort(-_hardness(targets, pairs), kind="stable")
+    return pairs[hardest_first[:_MOST_NEGATIVES]]
 
-    even = np.pad(targets.line_map, [(0, size % 2) for size in targets.line_map.shape])
-    halved = even.reshape(len(even) // 2, 2, -1, 2).mean((1, 3))
-    ends, shares = (targets.junctions / 2).astype(np.float32)[pairs.T], np.linspace(0, 1, _PROBES + 2, dtype=np.float32)
-    x, y = (ends[0].T[:, None] + shares[1:-1, None] * (ends[1] - ends[0]).T[:, None]).astype(np.int32)
-    hardness = halved.take(y * halved.shape[1] + x).sum(0)
-    return pairs[np.argsort(-hardness, kind="stable")[:_MOST_NEGATIVES]]
+
+def _hardness(targets: Targets, pairs: np.ndarray) -> np.ndarray:
+    """Sums the line map, at half its resolution, over points between each pair's junctions."""
+    even_map = np.pad(targets.line_map, [(0, size % 2) for size in targets.line_map.shape])
+    halved_map = even_map.reshape(len(even_map) // 2, 2, -1, 2).mean((1, 3))
+    starts, ends = (targets.junctions / 2).astype(np.float32)[pairs.T]  # each [pairs, 2]
+    shares = np.linspace(0, 1, _PROBES + 2, dtype=np.float32)[1:-1]
+    probes = starts.T[:, None] + shares[:, None] * (ends - starts).T[:, None]  # [2, probes, pairs]
+    x, y = probes.astype(np.int32)
+    return halved_map.take(y * halved_map.shape[1] + x).sum(0)

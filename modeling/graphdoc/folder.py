@@ -10,7 +10,7 @@ from modeling import exported
 from modeling.graphdoc.config import GraphDocConfig
 from modeling.graphdoc.heads import GraphDoc
 from modeling.graphdoc.sentences import NGRAMS, copy_encoder, encoder_files
-from modeling.image_backbone import BackboneConfig
+from modeling.image_backbone import BackboneConfig, check_imagenet_file
 from modeling.model_source import find_model
 
 FORMAT_VERSION = 1
@@ -41,16 +41,21 @@ class ModelFolder:
         """The stored classifier is kept if it knows all the classes."""
         self.keeps_classifier = task == self.config.task and set(classes) <= set(self.config.classes)
         if not self.keeps_classifier:
-            self.config.task, self.config.classes = task, classes
+            self.config.task = task
+            self.config.classes = classes
+
+    def check_backbone_weights(self) -> None:
+        """Refuses ImageNet weights that belong to another network, without loading them."""
+        if self.config.backbone and self.imagenet_file:
+            check_imagenet_file(self.config.backbone, self.imagenet_file)
 
     def build_model(self) -> GraphDoc:
         model = GraphDoc(self.config)
         if self.weights_file:
             dropped = () if self.keeps_classifier else ("heads.label.", "heads.classify.", "heads.dtc.")
             weights = exported.read_weights(self.weights_file)
-            exported.load_weights(
-                model, {name: weights[name] for name in weights if not name.startswith(dropped)}, ("heads.",)
-            )
+            kept = {name: weights[name] for name in weights if not name.startswith(dropped)}
+            exported.load_weights(model, kept, ("heads.",))
         elif self.imagenet_file and model.encoder.backbone:
             model.encoder.backbone.load_imagenet(self.imagenet_file)
         return model

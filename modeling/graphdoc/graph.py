@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from modeling.graphdoc.config import FRAME
 
 _FREQUENCIES = 12
 RELATIVE_SIZE = 4 * 2 * _FREQUENCIES
+"""An edge is described by a sine and a cosine at each frequency, for each of a box's four coordinates."""
 
 
 @dataclass
@@ -17,59 +19,92 @@ class PageInputs:
     boxes: torch.Tensor
     """[regions, 4] as x1, y1, x2, y2 in the frame."""
     sentences: torch.Tensor
+    """[regions, sentence size]"""
     image: torch.Tensor | None = None
+    """[height, width, 3]"""
 
 
 def nearest_regions(boxes: torch.Tensor, sentences: torch.Tensor, count: int) -> torch.Tensor:
-    """[regions, at most count], itself first. Ties go by box and text, so that the regions' order does not matter."""
-    order = sentences.double().mv(torch.arange(sentences.shape[1]).double().cos()).argsort(stable=True)
-    for column in boxes.T:
-        order = order[column[order].argsort(stable=True)]
-    x, y = (boxes[:, :2] + boxes[:, 2:]).T
-    distances = ((x[:, None] - x) ** 2 + (y[:, None] - y) ** 2).fill_diagonal_(-1)
-    return (distances * len(boxes) + order.argsort()).topk(min(count, len(boxes)), largest=False).indices
+    """Gives each region's nearest regions as [regions, at most count]. The first is the region itself."""
+    regions = len(boxes)
+    x, y = (boxes[:, :2] + boxes[:, 2:]).T  # twice the centres, which keeps them whole numbers
+    distances = (x[:, None] - x) ** 2 + (y[:, None] - y) ** 2  # [regions, regions]
+    distances.fill_diagonal_(-1)
+    untied_distances = distances * regions + _ranks_by_content(boxes, sentences)
+    return untied_distances.topk(min(count, regions), largest=False).indices
+
+
+def _ranks_by_content(boxes: torch.Tensor, sentences: torch.Tensor) -> torch.Tensor:
+    """Ranks the regions by box and then by text. Ties are broken by this, so that their order does not matter."""
+    fixed_direction = torch.arange(sentences.shape[1]).double().cos()
+    order = sentences.double().mv(fixed_direction).argsort(stable=True)
+    for coordinate in boxes.T:
+        order = order[coordinate[order].argsort(stable=True)]
+    return order.argsort()
 
 
 def pack(pages: Sequence[PageInputs], neighbours: int) -> dict[str, Any]:
-    """Each page gives its global node and then its regions. In the two tables of nodes to read, -1 is none."""
+    """Lays the pages' nodes end to end: first a page's global node, and then its regions.
+
+    The batch has two tables of the nodes to attend to, which are padded with -1. `near` is [nodes, neighbours], and
+    holds a region's global node and its nearest regions. `whole` is [pages, most nodes], and holds all of a page.
+    """
     sizes = [len(page.boxes) + 1 for page in pages]
-    starts = torch.tensor([0, *sizes[:-1]]).cumsum(0)
-    near, whole = torch.full((sum(sizes), min(neighbours, max(sizes))), -1), torch.full((len(pages), max(sizes)), -1)
-    for index, (page, start, size) in enumerate(zip(pages, starts.tolist(), sizes, strict=True)):
-        nearest = nearest_regions(page.boxes, page.sentences, neighbours - 1)
-        near[start : start + size, 0] = start
-        near[start + 1 : start + size, 1 : 1 + nearest.shape[1]] = start + 1 + nearest
-        whole[index, :size] = torch.arange(start, start + size)
+    global_nodes = torch.tensor([0, *sizes[:-1]]).cumsum(0)
+    near = torch.full((sum(sizes), min(neighbours, max(sizes))), -1)
+    whole = torch.full((len(pages), max(sizes)), -1)
+    for index, start in enumerate(global_nodes.tolist()):
+        stop = start + sizes[index]
+        first_region = start + 1
+        nearest = nearest_regions(pages[index].boxes, pages[index].sentences, neighbours - 1)
+        near[start:stop, 0] = start
+        near[first_region:stop, 1 : 1 + nearest.shape[1]] = first_region + nearest
+        whole[index, : sizes[index]] = torch.arange(start, stop)
+
+    whole_page_box = torch.tensor([0, 0, FRAME, FRAME])
     batch = {
         "sizes": sizes,
-        "global_nodes": starts,
-        "page_of_node": torch.repeat_interleave(torch.tensor(sizes)),
+        "global_nodes": global_nodes,  # [pages]
+        "page_of_node": torch.repeat_interleave(torch.tensor(sizes)),  # [nodes]
         "near": near,
         "whole": whole,
-        "boxes": with_global_nodes([page.boxes for page in pages], torch.tensor([0, 0, FRAME, FRAME])),
-        "sentences": with_global_nodes([page.sentences for page in pages], 0),
+        "boxes": with_global_nodes([page.boxes for page in pages], whole_page_box),  # [nodes, 4]
+        "sentences": with_global_nodes([page.sentences for page in pages], 0),  # [nodes, sentence size]
     }
     images = [page.image for page in pages if page.image is not None]
-    return {**batch, "images": torch.stack(images)} if images else batch
+    if images:
+        batch["images"] = torch.stack(images)
+    return batch
 
 
 def with_global_nodes(by_page: Sequence[torch.Tensor], value: torch.Tensor | int) -> torch.Tensor:
-    first = by_page[0].new_zeros(1, *by_page[0].shape[1:]).add(value).to(by_page[0].dtype)
-    return torch.cat([part for regions in by_page for part in (first, regions)])
+    """Joins each page's [regions, ...] into [nodes, ...], with `value` in the rows of the global nodes."""
+    first_page = by_page[0]
+    global_row = first_page.new_zeros(1, *first_page.shape[1:]).add(value).to(first_page.dtype)
+    parts = []
+    for regions in by_page:
+        parts += [global_row, regions]
+    return torch.cat(parts)
 
 
 @dataclass
 class Edges:
+    """The nodes that each query attends to, and where they lie from it."""
+
     keys: torch.Tensor
-    """[queries, k]"""
+    """[queries, k]: indices of nodes."""
     is_real: torch.Tensor
+    """[queries, k]: False for padding."""
     offsets: torch.Tensor
-    """Sinusoids of the four signed differences between the boxes, [queries, k, RELATIVE_SIZE]."""
+    """[queries, k, RELATIVE_SIZE]: sinusoids of the four signed differences between the two boxes."""
 
     @classmethod
     def of(cls, query_boxes: torch.Tensor, keys: torch.Tensor, boxes: torch.Tensor) -> "Edges":
-        differences = query_boxes[:, None] - boxes[keys.clamp_min(0)]
-        rates = 10000 ** -torch.linspace(0, 1, _FREQUENCIES, device=boxes.device)
-        angles = torch.arange(-FRAME, FRAME + 1, device=boxes.device)[:, None] * rates
-        table = torch.cat([angles.sin(), angles.cos()], dim=1)
-        return cls(keys.clamp_min(0), keys >= 0, torch.nn.functional.embedding(differences + FRAME, table).flatten(2))
+        """`keys` is one of the tables of `pack`, and `boxes` are those of all nodes."""
+        key_nodes = keys.clamp_min(0)
+        differences = query_boxes[:, None] - boxes[key_nodes]  # [queries, k, 4], from -FRAME to FRAME
+        frequencies = 10000 ** -torch.linspace(0, 1, _FREQUENCIES, device=boxes.device)
+        angles = torch.arange(-FRAME, FRAME + 1, device=boxes.device)[:, None] * frequencies
+        sinusoids = torch.cat([angles.sin(), angles.cos()], dim=1)  # a row for each possible difference
+        offsets = nn.functional.embedding(differences + FRAME, sinusoids).flatten(2)
+        return cls(key_nodes, keys >= 0, offsets)

@@ -1,4 +1,4 @@
-"""The encoder with the heads of a task, and their losses as sums."""
+"""The encoder with the heads of a task. `graph.pack` describes the batch that they read."""
 
 import math
 from typing import Any
@@ -7,107 +7,137 @@ import torch
 from torch import nn
 
 from modeling.graphdoc.config import FRAME, GraphDocConfig
+from modeling.graphdoc.losses import (
+    IGNORED,
+    REGRESSED_TERMS,
+    classification_loss,
+    regression_loss,
+    standardised_by_page,
+)
 from modeling.graphdoc.model import Encoder
 
-IGNORED = -100
-_CELLS = 4
-_VARIANCE_EPSILON = 1e-5
+_GRID_SIZE = 4  # `bdp` divides the page into this many rows and columns
 Sums = dict[str, torch.Tensor]
-
-
-def regression_loss(predicted: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-    return nn.functional.smooth_l1_loss(predicted.float(), target, reduction="sum") / target.shape[1]
-
-
-def standardised_by_page(features: torch.Tensor, page_of_node: torch.Tensor, pages: int) -> torch.Tensor:
-    """[nodes, channels], with a mean of 0 and a variance of 1 in each channel over each page's nodes.
-
-    The backbone that makes the `mvm` target is being trained, and no loss holds its scale. A vector that all regions
-    share soon grows to ten times their differences. Raw features run away from the head, and features that are
-    normalised one by one are all alike. This leaves what sets a region apart, and does not depend on the batch.
-    """
-
-    def page_sums(values: torch.Tensor) -> torch.Tensor:
-        return values.new_zeros(pages, values.shape[1]).index_add_(0, page_of_node, values)[page_of_node]
-
-    page_sizes = page_sums(torch.ones_like(features[:, :1]))
-    centred = features - page_sums(features) / page_sizes
-    variance = page_sums(centred.square()) / page_sizes
-    return centred * (variance + _VARIANCE_EPSILON).rsqrt()
-
-
-def _cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    return nn.functional.cross_entropy(logits.float(), targets, ignore_index=IGNORED, reduction="sum")
 
 
 class GraphDoc(nn.Module):
     def __init__(self, config: GraphDocConfig) -> None:
         super().__init__()
-        self.task, self.encoder, self.dropout = config.task, Encoder(config), nn.Dropout(config.dropout)
-        width, classes = config.hidden_size, len(config.classes)
-        sizes = {
-            "mlm": config.sentence_size,
-            "mvm": config.backbone.channels if config.backbone else 0,
-            "lcl": config.sentence_size,
-            "bdp": _CELLS**2,
-            "label": classes,
-        }
+        self.task = config.task
+        self.encoder = Encoder(config)
+        self.dropout = nn.Dropout(config.dropout)
+        head_names = config.terms if config.task == "pretrain" else [config.task]
         self.heads = nn.ModuleDict()
-        for name in config.terms if config.task == "pretrain" else [config.task]:
-            if name in sizes:
-                self.heads[name] = nn.Linear(width, sizes[name])
-            else:  # dtc and classify, from the pooled global node
-                pooler = (nn.Linear(width, width), nn.Tanh(), nn.Dropout(config.dropout))
-                self.heads[name] = nn.Sequential(*pooler, nn.Linear(width, classes))
+        for name in head_names:
+            self.heads[name] = _new_head(name, config)
 
     def blocks(self) -> list[nn.Module]:
-        """The repeated modules, which are worth compiling."""
-        backbone = self.encoder.backbone
-        return [*self.encoder.layers, *(backbone.blocks() if backbone else [])]
+        """Gives the repeated modules, which are worth compiling."""
+        blocks = list(self.encoder.layers)
+        if self.encoder.backbone:
+            blocks += self.encoder.backbone.blocks()
+        return blocks
 
     def recompute_layers(self) -> None:
+        """Switches gradient checkpointing on."""
         self.encoder.recompute = True
         if self.encoder.backbone:
             self.encoder.backbone.recompute = True
 
     def forward(self, batch: dict[str, Any]) -> torch.Tensor:
-        """Logits for each node (`label`; a global node's mean nothing) or page (`classify`)."""
-        states, _ = self.encoder(batch)
-        return self.heads[self.task](self.dropout(states) if self.task == "label" else states[batch["global_nodes"]])
+        """Gives logits: [pages, classes] for `classify`, and [nodes, classes] for `label`.
+
+        The rows of the global nodes mean nothing for `label`.
+        """
+        states, _ = self.encoder(batch)  # [nodes, width]
+        if self.task == "label":
+            return self.heads["label"](self.dropout(states))
+        return self.heads[self.task](states[batch["global_nodes"]])
+
+    def pretraining_outputs(self, batch: dict[str, Any]) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+        """Gives a prediction and its target for each pre-training term that has a head.
+
+        Both are [rows, channels] for the `REGRESSED_TERMS`. The others have logits [rows, classes] and targets [rows].
+        """
+        heads = self.heads
+        masked_nodes = batch["hidden_nodes"]  # their text and pixels are hidden
+        covered_nodes = batch["covered_nodes"]  # only their pixels are
+        if "mvm" in heads:
+            covered_features = self._uncovered_features(batch)[covered_nodes]
+        states, box_embeddings = self.encoder(batch)  # both [nodes, width]
+        states = self.dropout(states)
+
+        outputs = {}
+        if "mlm" in heads:
+            outputs["mlm"] = (heads["mlm"](states[masked_nodes]), batch["sentences"][masked_nodes])
+        if "mvm" in heads:
+            outputs["mvm"] = (heads["mvm"](states[covered_nodes]), covered_features)
+        if "lcl" in heads:
+            queries = heads["lcl"](states[masked_nodes])
+            outputs["lcl"] = (_sentence_logits(queries, batch), masked_nodes)
+        if "dtc" in heads:
+            outputs["dtc"] = (heads["dtc"](states[batch["global_nodes"]]), batch["targets"])
+        if "bdp" in heads:
+            outputs["bdp"] = (heads["bdp"](box_embeddings), _grid_cells(batch))
+        return outputs
+
+    @torch.no_grad()
+    def _uncovered_features(self, batch: dict[str, Any]) -> torch.Tensor:
+        """Gives the image features [nodes, channels] of the pages as they were before anything was hidden."""
+        features = self.encoder.region_features(batch["uncovered_images"], batch).float()
+        return standardised_by_page(features, batch["page_of_node"], len(batch["sizes"]))
 
     def losses(self, batch: dict[str, Any]) -> Sums:
-        return self._pretraining_losses(batch) if self.task == "pretrain" else self.losses_and_choices(batch)[0]
+        """Gives the task's standard losses, for a caller that has none of its own. `train_graphdoc.py` has its own."""
+        if self.task != "pretrain":
+            sums, _ = self.losses_and_choices(batch)
+            return sums
+        sums = {}
+        for term, (predicted, target) in self.pretraining_outputs(batch).items():
+            loss_function = regression_loss if term in REGRESSED_TERMS else classification_loss
+            sums[f"{term}_loss"] = loss_function(predicted, target)
+        return sums
 
     def losses_and_choices(self, batch: dict[str, Any]) -> tuple[Sums, torch.Tensor]:
-        logits, targets = self(batch), batch["targets"]
+        """Gives `losses` for a fine-tuning task, and the likeliest class of each row."""
+        logits = self(batch)
         choices = logits.argmax(1)
-        return {"loss": _cross_entropy(logits, targets), "accuracy": (choices == targets).sum()}, choices
+        hits = (choices == batch["targets"]).sum()
+        return {"loss": classification_loss(logits, batch["targets"]), "accuracy": hits}, choices
 
-    def _pretraining_losses(self, batch: dict[str, Any]) -> Sums:
-        heads = self.heads
-        masked = batch["hidden_nodes"]
-        sums = {}
-        if "mvm" in heads:
-            with torch.no_grad():
-                features = self.encoder.region_features(batch["uncovered_images"], batch).float()
-                features = standardised_by_page(features, batch["page_of_node"], len(batch["sizes"]))
-                seen = features[batch["covered_nodes"]]
-        states, layout = self.encoder(batch)
-        states = self.dropout(states)
-        if "mlm" in heads:
-            sums["mlm_loss"] = regression_loss(heads["mlm"](states[masked]), batch["sentences"][masked])
-        if "mvm" in heads:
-            sums["mvm_loss"] = regression_loss(heads["mvm"](states[batch["covered_nodes"]]), seen)
-        if "lcl" in heads:
-            pages, sentences = batch["page_of_node"], batch["sentences"]
-            scores = heads["lcl"](states[masked]) @ sentences.T / math.sqrt(sentences.shape[1])
-            elsewhere = (pages[masked, None] != pages).index_fill(1, batch["global_nodes"], True)
-            sums["lcl_loss"] = _cross_entropy(scores.float().masked_fill(elsewhere, -math.inf), masked)
-        if "dtc" in heads:
-            sums["dtc_loss"] = _cross_entropy(heads["dtc"](states[batch["global_nodes"]]), batch["targets"])
-        if "bdp" in heads:
-            boxes = batch.get("moved_boxes", batch["boxes"])
-            column, row = ((boxes[:, :2] + boxes[:, 2:]) * _CELLS // (2 * FRAME)).clamp_max(_CELLS - 1).T
-            cells = (row * _CELLS + column).index_fill(0, batch["global_nodes"], IGNORED)
-            sums["bdp_loss"] = _cross_entropy(heads["bdp"](layout), cells)
-        return sums
+
+def _new_head(name: str, config: GraphDocConfig) -> nn.Module:
+    width = config.hidden_size
+    if name in ("mlm", "lcl"):
+        return nn.Linear(width, config.sentence_size)
+    if name == "mvm":
+        return nn.Linear(width, config.backbone.channels if config.backbone else 0)
+    if name == "bdp":
+        return nn.Linear(width, _GRID_SIZE**2)
+    if name == "label":
+        return nn.Linear(width, len(config.classes))
+    # `dtc` and `classify` read a page's global node through BERT's pooler.
+    return nn.Sequential(
+        nn.Linear(width, width),
+        nn.Tanh(),
+        nn.Dropout(config.dropout),
+        nn.Linear(width, len(config.classes)),
+    )
+
+
+def _sentence_logits(queries: torch.Tensor, batch: dict[str, Any]) -> torch.Tensor:
+    """Scores each masked node's query against the sentences of the regions on its page, as [masked nodes, nodes]."""
+    sentences = batch["sentences"]  # [nodes, sentence size]
+    page_of_node = batch["page_of_node"]
+    logits = queries @ sentences.T / math.sqrt(sentences.shape[1])
+    is_on_another_page = page_of_node[batch["hidden_nodes"], None] != page_of_node
+    is_no_choice = is_on_another_page.index_fill(1, batch["global_nodes"], True)
+    return logits.float().masked_fill(is_no_choice, -math.inf)
+
+
+def _grid_cells(batch: dict[str, Any]) -> torch.Tensor:
+    """Gives the number of the grid's cell that holds the centre of each node's box, as [nodes]."""
+    boxes = batch.get("moved_boxes", batch["boxes"])
+    doubled_centres = boxes[:, :2] + boxes[:, 2:]
+    column, row = (doubled_centres * _GRID_SIZE // (2 * FRAME)).clamp_max(_GRID_SIZE - 1).T
+    return (row * _GRID_SIZE + column).index_fill(0, batch["global_nodes"], IGNORED)

@@ -7,14 +7,15 @@ from modeling.graphdoc.config import OTHER
 
 
 def entity_scores(pairs: Iterable[tuple[str, str]]) -> dict[str, float]:
-    """From (true, predicted) classes. `other` is no entity."""
+    """Scores pairs of a true and a predicted class. The class `other` is no entity."""
     counts = Counter(pairs)
     true: Counter[str] = Counter()
     predicted: Counter[str] = Counter()
     for (truth, prediction), count in counts.items():
         true[truth] += count
         predicted[prediction] += count
-    del true[OTHER], predicted[OTHER]
+    del true[OTHER]
+    del predicted[OTHER]
     right = sum(counts[name, name] for name in true)
     return {
         "f1": 2 * right / max(true.total() + predicted.total(), 1),

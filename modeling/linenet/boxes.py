@@ -18,22 +18,27 @@ from modeling.linenet.truths import padded_truths_of
 BOX_TERMS = ("loss_objectness", "loss_rpn_box_reg", "loss_classifier", "loss_box_reg")
 POOLED_SIZE = 14
 REGIONS_PER_IMAGE = 512
+_ASPECT_RATIOS = (0.5, 1.0, 2.0)
 _PROPOSALS = {"training": 2000, "testing": 1000}
 
 
 class _ProposalHead(RPNHead):
     def forward(self, levels: list[torch.Tensor]) -> Any:
-        return [[level.float() for level in outputs] for outputs in super().forward(levels)]  # 16 bits blur pixels
+        objectness, box_deltas = super().forward(levels)
+        # Boxes are decoded from these, and 16 bits cannot tell neighbouring pixels apart.
+        return [[level.float() for level in objectness], [level.float() for level in box_deltas]]
 
 
 class BoxBranch(nn.Module):
     def __init__(self, config: LineNetConfig) -> None:
         super().__init__()
-        channels, stages = config.backbone.channels, config.backbone.stages
+        channels = config.backbone.channels
+        stages = config.backbone.stages
         self.smoothing = nn.ModuleList(nn.Conv2d(channels, channels, 3, padding=1) for _ in range(stages - 1))
+        anchor_sizes = [(32 * 2**level,) for level in range(stages + 1)]
         self.proposals = RegionProposalNetwork(
-            AnchorGenerator([(32 * 2**level,) for level in range(stages + 1)], [(0.5, 1.0, 2.0)] * (stages + 1)),
-            _ProposalHead(channels, 3),
+            AnchorGenerator(anchor_sizes, [_ASPECT_RATIOS] * len(anchor_sizes)),
+            _ProposalHead(channels, len(_ASPECT_RATIOS)),
             fg_iou_thresh=0.7, bg_iou_thresh=0.3, batch_size_per_image=256, positive_fraction=0.5,
             pre_nms_top_n=_PROPOSALS, post_nms_top_n=_PROPOSALS, nms_thresh=0.7,
         )  # fmt: skip
@@ -49,20 +54,27 @@ class BoxBranch(nn.Module):
         return super().train()  # torchvision computes no losses otherwise, and only they are wanted
 
     def forward(self, levels: list[torch.Tensor], batch: dict[str, Any]) -> dict[str, torch.Tensor]:
-        """The four losses, as sums over the images."""
-        levels = [levels[0], *(smooth(level) for smooth, level in zip(self.smoothing, levels[1:], strict=True))]
-        features = {str(index): level.float() for index, level in enumerate([*levels, levels[-1][..., ::2, ::2]])}
-        images = batch["images"].permute(0, 3, 1, 2)
-        sizes = [tuple(images.shape[2:])] * len(images)
+        """Gives the four losses of `BOX_TERMS`, as sums over the images."""
+        pyramid = [levels[0]]  # the backbone has smoothed this one
+        for smooth, level in zip(self.smoothing, levels[1:], strict=True):
+            pyramid.append(smooth(level))
+        pyramid.append(pyramid[-1][..., ::2, ::2])  # a coarser level, for the largest anchors
+        features = {str(index): level.float() for index, level in enumerate(pyramid)}
+
         truths = padded_truths_of(batch)
-        rows = zip(truths["segments"], truths["segment_counts"], strict=True)
-        boxes = [segment_boxes(segments[:count]) for segments, count in rows]
-        targets = [{"boxes": own, "labels": own.new_ones(len(own), dtype=torch.long)} for own in boxes]
+        targets = []
+        for segments, count in zip(truths["segments"], truths["segment_counts"], strict=True):
+            boxes = segment_boxes(segments[:count])
+            targets.append({"boxes": boxes, "labels": boxes.new_ones(count, dtype=torch.long)})
+
+        images = batch["images"].permute(0, 3, 1, 2)  # [images, 3, height, width]
+        sizes = [tuple(images.shape[2:])] * len(images)
         proposals, proposal_losses = self.proposals(ImageList(images, sizes), features, targets)
         _, region_losses = self.regions(features, proposals, sizes, targets)
-        return {name: mean.float() * len(images) for name, mean in {**proposal_losses, **region_losses}.items()}
+        mean_losses = proposal_losses | region_losses
+        return {name: mean.float() * len(images) for name, mean in mean_losses.items()}
 
 
 def segment_boxes(segments: torch.Tensor) -> torch.Tensor:
-    """In pixels, and grown by one, so that an axis-parallel segment has an area."""
+    """Gives each segment's box [segments, 4] in pixels. It is grown by one, so that no box is without an area."""
     return torch.cat([segments.amin(1) * STRIDE - 1, segments.amax(1) * STRIDE + 1], dim=1)

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from modeling import exported
-from modeling.image_backbone import BackboneConfig
+from modeling.image_backbone import BackboneConfig, check_imagenet_file
 from modeling.linenet.config import Detection, LineNetConfig, Sampling
 from modeling.linenet.model import LineNet
 from modeling.model_source import find_model
@@ -32,6 +32,11 @@ class ModelFolder:
         with exported.explained_damage(folder):
             config = LineNetConfig(**stored | {name: part(**stored[name]) for name, part in _PARTS.items()})
         return cls(config, folder / exported.WEIGHTS)
+
+    def check_backbone_weights(self) -> None:
+        """Refuses ImageNet weights that belong to another network, without loading them."""
+        if self.imagenet_file:
+            check_imagenet_file(self.config.backbone, self.imagenet_file)
 
     def build_model(self) -> LineNet:
         model = LineNet(self.config)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-SEGMENT_THRESHOLDS, JUNCTION_THRESHOLDS = (5, 10, 15), (0.5, 1.0, 2.0)
+SEGMENT_THRESHOLDS = (5, 10, 15)
+JUNCTION_THRESHOLDS = (0.5, 1.0, 2.0)
 _GRID = 128
 
 
@@ -39,10 +40,13 @@ def _claim(distances: np.ndarray, scores: np.ndarray, thresholds: Sequence[float
     """A truth goes to the best prediction that is nearest to it and near enough. The second nearest is not tried."""
     hits = np.zeros((len(thresholds), len(scores)), dtype=bool)
     if distances.size:
-        order, nearest, least = np.argsort(-scores, kind="stable"), distances.argmin(1), distances.min(1)
-        for own, threshold in zip(hits, thresholds, strict=True):
-            close = order[least[order] < threshold]
-            own[close[np.unique(nearest[close], return_index=True)[1]]] = True
+        best_first = np.argsort(-scores, kind="stable")
+        nearest_truth = distances.argmin(1)
+        least_distance = distances.min(1)
+        for is_hit, threshold in zip(hits, thresholds, strict=True):
+            close = best_first[least_distance[best_first] < threshold]
+            _, first_claims = np.unique(nearest_truth[close], return_index=True)
+            is_hit[close[first_claims]] = True
     return Matches(scores, hits, distances.shape[1])
 
 
@@ -52,10 +56,12 @@ def average_precisions(images: Sequence[Matches]) -> list[float]:
     hits = np.concatenate([image.hits for image in images], axis=1)[:, order]
     precision = hits.cumsum(1) / np.arange(1, len(order) + 1)
     envelope = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
-    return (100 * (envelope * hits).sum(1) / max(sum(image.truths for image in images), 1)).tolist()
+    truths = sum(image.truths for image in images)
+    return (100 * (envelope * hits).sum(1) / max(truths, 1)).tolist()
 
 
 def wireframe_scores(images: Sequence[tuple[Matches, Matches]]) -> dict[str, float]:
-    segments, junctions = map(average_precisions, zip(*images, strict=True))
+    segments = average_precisions([segment_matches for segment_matches, _ in images])
+    junctions = average_precisions([junction_matches for _, junction_matches in images])
     named = {f"sap{threshold}": value for threshold, value in zip(SEGMENT_THRESHOLDS, segments, strict=True)}
     return {**named, "junction_map": float(np.mean(junctions))}

@@ -1,40 +1,43 @@
-"""The network, its losses and its detections."""
+"""The network, and the wireframes that it detects. Points are (x, y), in cells of the stride-4 feature map."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.functional import binary_cross_entropy_with_logits
-from torch.nn.utils.rnn import pad_sequence
 
 from modeling.image_backbone import ImageBackbone
 from modeling.linenet.boxes import BoxBranch
 from modeling.linenet.config import LineNetConfig
+from modeling.linenet.losses import Sums, candidate_losses, heatmap_loss, offset_loss
 from modeling.linenet.maps import Junctions, Maps, all_pairs
-from modeling.linenet.sampler import sample_batch
+from modeling.linenet.sampler import Candidates, sample_batch
 from modeling.linenet.truths import padded_truths_of
 from modeling.linenet.verifier import Verifier
-
-Sums = dict[str, torch.Tensor]
 
 
 @dataclass
 class Prediction:
-    """For a batch of images."""
+    """What the backbone and the heads give for a batch of images."""
 
     levels: list[torch.Tensor]
+    """The feature pyramid, finest level first."""
     line_features: torch.Tensor
+    """[images, dim_loi, rows, columns]: what the verifier pools along a candidate."""
     junction_logits: torch.Tensor
+    """[images, rows, columns]"""
     line_logits: torch.Tensor
+    """[images, rows, columns]"""
     offsets: torch.Tensor
+    """[images, 2, rows, columns]: where a junction lies from the centre of its cell."""
 
     def stacked_maps(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """The three fields of `Maps`, each with a first axis of images."""
-        parts = (self.junction_logits.sigmoid(), self.offsets, self.line_logits.sigmoid())
-        # A NaN must reach the loss, where the step is skipped, and not an index.
-        junctions, offsets, lines = (part.detach().nan_to_num(0) for part in parts)
-        return junctions, offsets, lines
+        """Gives the three fields of `Maps`, each with a first axis of images."""
+        # A NaN must reach the loss, where the step is skipped. It must not become an index.
+        junction_maps = self.junction_logits.detach().sigmoid().nan_to_num(0)
+        offsets = self.offsets.detach().nan_to_num(0)
+        line_maps = self.line_logits.detach().sigmoid().nan_to_num(0)
+        return junction_maps, offsets, line_maps
 
     def maps(self) -> list[Maps]:
         return [Maps(*of_image) for of_image in zip(*self.stacked_maps(), strict=True)]
@@ -44,85 +47,104 @@ class Prediction:
 class Wireframe:
     junctions: Junctions
     pairs: torch.Tensor
-    """Indices of junctions, best first."""
+    """[segments, 2]: indices of junctions, best segment first."""
     scores: torch.Tensor
+    """[segments]"""
 
     @property
     def segments(self) -> torch.Tensor:
+        """[segments, 2, 2]"""
         return self.junctions.points[self.pairs]
 
 
 class LineNet(nn.Module):
     def __init__(self, config: LineNetConfig) -> None:
         super().__init__()
-        self.config, self.backbone = config, ImageBackbone(config.backbone)
-        channels, inner = config.backbone.channels, max(config.backbone.channels // 4, 16)
-        self.junction_head, self.line_head, self.offset_head = (
-            nn.Sequential(nn.Conv2d(channels, inner, 3, padding=1), nn.ReLU(True), nn.Conv2d(inner, outputs, 1))
-            for outputs in (1, 1, 2)
-        )
+        channels = config.backbone.channels
+        self.config = config
+        self.backbone = ImageBackbone(config.backbone)
+        self.junction_head = _new_head(channels, outputs=1)
+        self.line_head = _new_head(channels, outputs=1)
+        self.offset_head = _new_head(channels, outputs=2)
         for head in (self.junction_head, self.line_head):
-            nn.init.constant_(head.get_parameter("2.bias"), -4.0)  # few cells hold either
+            nn.init.constant_(head.get_parameter("2.bias"), -4.0)  # few cells hold a junction or a line
         self.line_features = nn.Conv2d(channels, config.dim_loi, 1)
         self.verifier = Verifier(config)
         self.boxes = BoxBranch(config) if config.box_branch else None
 
     def blocks(self) -> list[nn.Module]:
-        """The repeated modules, which are worth compiling."""
+        """Gives the repeated modules, which are worth compiling."""
         return self.backbone.blocks()
 
     def forward(self, images: torch.Tensor) -> Prediction:
+        """`images` is [images, height, width, 3], in bytes."""
         levels = self.backbone(images)
-        junctions, lines, offsets = (
-            head(levels[0]).float() for head in (self.junction_head, self.line_head, self.offset_head)
+        features = levels[0]  # [images, channels, rows, columns]
+        junction_logits = self.junction_head(features).float()
+        line_logits = self.line_head(features).float()
+        offset_logits = self.offset_head(features).float()
+        return Prediction(
+            levels=levels,
+            line_features=self.line_features(features),
+            junction_logits=junction_logits[:, 0],
+            line_logits=line_logits[:, 0],
+            offsets=offset_logits.sigmoid() - 0.5,
         )
-        return Prediction(levels, self.line_features(levels[0]), junctions[:, 0], lines[:, 0], offsets.sigmoid() - 0.5)
 
-    def losses(self, batch: dict[str, Any], prediction: Prediction | None = None) -> Sums:
-        """Each term is normalised per image, and summed over the images."""
-        prediction = prediction or self(batch["images"])
+    def verify_sample(self, prediction: Prediction, batch: dict[str, Any]) -> tuple[Candidates, torch.Tensor]:
+        """Draws the candidates that the verifier trains on. Gives them, and its logits as [images, slots]."""
         junction_maps, offsets, line_maps = prediction.stacked_maps()
         candidates = sample_batch(junction_maps, offsets, line_maps, padded_truths_of(batch), self.config)
-        logits = self.verifier(prediction.line_features, candidates.segments).view_as(candidates.is_true)
+        logits = self.verifier(prediction.line_features, candidates.segments)
+        return candidates, logits.view_as(candidates.is_true)
+
+    def losses(self, batch: dict[str, Any], prediction: Prediction | None = None) -> Sums:
+        """Gives the standard losses, for a caller that has none of its own. `train_linenet.py` has its own."""
+        prediction = prediction or self(batch["images"])
+        candidates, logits = self.verify_sample(prediction, batch)
         sums = map_losses(prediction, batch) | candidate_losses(logits, candidates.is_true, candidates.is_real)
-        return {**sums, **self.boxes(prediction.levels, batch)} if self.boxes else sums
+        if self.boxes:
+            sums |= self.boxes(prediction.levels, batch)
+        return sums
 
     def detect(self, prediction: Prediction) -> list[Wireframe]:
-        settings, proposed = self.config.detection, []
-        for maps in prediction.maps():
-            pairs = all_pairs(junctions := maps.peaks(settings.n_dyn_junc, settings.eval_junc_thres))
-            if 0 < settings.verified_pairs < len(pairs):
-                pairs = pairs[maps.support(junctions, pairs).topk(settings.verified_pairs).indices]
-            proposed.append((junctions, pairs))
-        logits = self.verifier(prediction.line_features, [junctions.points[pairs] for junctions, pairs in proposed])
-        found = []
-        for (junctions, pairs), own in zip(proposed, logits.split([len(pairs) for _, pairs in proposed]), strict=True):
-            # The verifier mostly judges the line between the ends, so its odds are weighted by theirs.
-            best = (own + junctions.scores.log()[pairs].sum(1)).topk(min(settings.n_out_line, len(own)))
-            found.append(Wireframe(junctions, pairs[best.indices], best.values.sigmoid()))
-        return found
+        proposals = [self._propose(maps) for maps in prediction.maps()]
+        segments = [junctions.points[pairs] for junctions, pairs in proposals]
+        all_logits = self.verifier(prediction.line_features, segments)
+        logits_by_image = all_logits.split([len(of_image) for of_image in segments])
+
+        wireframes = []
+        for (junctions, pairs), logits in zip(proposals, logits_by_image, strict=True):
+            # The verifier mostly judges the line between the ends, so its odds are weighted by their probabilities.
+            log_odds = logits + junctions.scores.log()[pairs].sum(1)
+            best = log_odds.topk(min(self.config.detection.n_out_line, len(log_odds)))
+            wireframes.append(Wireframe(junctions, pairs[best.indices], best.values.sigmoid()))
+        return wireframes
+
+    def _propose(self, maps: Maps) -> tuple[Junctions, torch.Tensor]:
+        """Gives an image's junctions, and the pairs of them [pairs, 2] that are worth verifying."""
+        settings = self.config.detection
+        junctions = maps.peaks(settings.n_dyn_junc, settings.eval_junc_thres)
+        pairs = all_pairs(junctions)
+        if 0 < settings.verified_pairs < len(pairs):
+            best = maps.support(junctions, pairs).topk(settings.verified_pairs)
+            pairs = pairs[best.indices]
+        return junctions, pairs
+
+
+def _new_head(channels: int, outputs: int) -> nn.Module:
+    hidden_channels = max(channels // 4, 16)
+    return nn.Sequential(
+        nn.Conv2d(channels, hidden_channels, 3, padding=1),
+        nn.ReLU(inplace=True),
+        nn.Conv2d(hidden_channels, outputs, 1),
+    )
 
 
 def map_losses(prediction: Prediction, batch: dict[str, Any]) -> Sums:
-    is_junction, cells = batch["junction_maps"], batch["junction_maps"][0].numel()
-    errors = (prediction.offsets - batch["offsets"]).abs().sum(1) * is_junction
+    """Gives the losses of the three heads."""
     return {
-        "jmap_loss": binary_cross_entropy_with_logits(prediction.junction_logits, is_junction, reduction="sum") / cells,
-        "lmap_loss": binary_cross_entropy_with_logits(prediction.line_logits, batch["line_maps"], reduction="sum")
-        / cells,
-        "joff_loss": (errors.sum((1, 2)) / is_junction.sum((1, 2)).clamp_min(1)).sum(),
+        "jmap_loss": heatmap_loss(prediction.junction_logits, batch["junction_maps"]),
+        "lmap_loss": heatmap_loss(prediction.line_logits, batch["line_maps"]),
+        "joff_loss": offset_loss(prediction.offsets, batch["offsets"], batch["junction_maps"]),
     }
-
-
-def candidate_losses(logits: torch.Tensor, is_true: torch.Tensor, is_real: torch.Tensor) -> Sums:
-    """From [images, slots]: each image's mean over its true candidates and over its false ones, summed over images."""
-    losses = binary_cross_entropy_with_logits(logits, is_true.float(), reduction="none")
-    kinds = torch.stack([is_true & is_real, ~is_true & is_real])
-    positive, negative = ((losses * kinds).sum(2) / kinds.sum(2).clamp_min(1)).sum(1)
-    return {"lpos_loss": positive, "lneg_loss": negative}
-
-
-def verifier_losses(logits: tuple[torch.Tensor, ...], labels: tuple[torch.Tensor, ...]) -> Sums:
-    """`candidate_losses` from a tensor for each image."""
-    is_real = [torch.ones_like(of_image) for of_image in labels]
-    return candidate_losses(*(pad_sequence(list(rows), batch_first=True) for rows in (logits, labels, is_real)))

@@ -7,6 +7,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 MATCH_DISTANCE = 1.5
+"""A point matches a labelled junction that is fewer cells away than this."""
 _FAR_AWAY = -1e4
 _CODE_BASE = 2**30
 
@@ -20,14 +21,17 @@ def pad_truths(truths: Sequence[dict[str, Any]]) -> dict[str, Any]:
     static_is_true = [_lies_on_a_segment(truth["static"], truth["segments"]) for truth in truths]
     # Each list ends in a code above all pairs, so that a search in it always lands on an entry.
     last_code = _CODE_BASE**2
-    codes = [pair_code(*truth["negatives"].T).sort().values for truth in truths]
-    codes = [torch.cat([row, row.new_full((1,), last_code)]) for row in codes]
+    codes = []
+    for truth in truths:
+        lower, higher = truth["negatives"].T
+        ascending = pair_code(lower, higher).sort().values
+        codes.append(torch.cat([ascending, ascending.new_full((1,), last_code)]))
     return {
         "junction_counts": [len(truth["junctions"]) for truth in truths],
         "segment_counts": [len(truth["segments"]) for truth in truths],
-        "junctions": padded([truth["junctions"] for truth in truths], _FAR_AWAY),
-        "segments": padded([truth["segments"] for truth in truths], _FAR_AWAY),
-        "static": padded([truth["static"] for truth in truths], 0),
+        "junctions": padded([truth["junctions"] for truth in truths], _FAR_AWAY),  # [images, junctions, 2]
+        "segments": padded([truth["segments"] for truth in truths], _FAR_AWAY),  # [images, segments, 2, 2]
+        "static": padded([truth["static"] for truth in truths], 0),  # [images, static candidates, 2, 2]
         "static_is_true": padded(static_is_true, False),
         "static_is_real": padded([torch.ones_like(row) for row in static_is_true], False),
         "negative_codes": padded(codes, last_code),
@@ -40,7 +44,7 @@ def padded_truths_of(batch: dict[str, Any]) -> dict[str, Any]:
 
 
 def pair_code(lower: torch.Tensor, higher: torch.Tensor) -> torch.Tensor:
-    """One number for a pair of indices of junctions."""
+    """Gives one number for a pair of indices of junctions."""
     return lower * _CODE_BASE + higher
 
 
@@ -56,6 +60,8 @@ def is_near(points: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
 
 
 def _lies_on_a_segment(candidates: torch.Tensor, segments: torch.Tensor) -> torch.Tensor:
-    """Even a hard negative may, where two labelled junctions are close together."""
+    """Says which candidates are true. Even a hard negative may be, where two labelled junctions are close together."""
     both_ways = torch.cat([segments, segments.flip(1)])
-    return (is_near(candidates[:, 0], both_ways[:, 0]) & is_near(candidates[:, 1], both_ways[:, 1])).any(1)
+    starts_match = is_near(candidates[:, 0], both_ways[:, 0])  # [candidates, 2 * segments]
+    ends_match = is_near(candidates[:, 1], both_ways[:, 1])
+    return (starts_match & ends_match).any(1)

@@ -1,1 +1,0 @@
-"""What the scripts of GraphDoc and LineNet share."""

@@ -1,0 +1,1 @@
+from modeling.linenet.losses import verifier_losses

@@ -1,0 +1,1 @@
+"""This package became `training/frozen_weights.py`."""
