@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 
 def open_source(run: Run[Any], gives_rewards: bool = False) -> ModelSource:
-    """The model that is trained."""
+    """Opens the model that is to be trained, without its weights."""
     options = run.options
     if options.model:
         source = open_named(run, "model", may_give_rewards=gives_rewards)
@@ -43,41 +43,49 @@ def open_source(run: Run[Any], gives_rewards: bool = False) -> ModelSource:
     return source.as_reward_model() if gives_rewards else source
 
 
-def open_named(run: Run[Any], option: str, may_give_rewards: bool = False) -> ModelSource:
-    source = open_pinned(run, option)
+def open_named(run: Run[Any], option: str, may_give_rewards: bool = False, name: str | None = None) -> ModelSource:
+    """Opens the model that an option names, or `name` in its place."""
+    name = name or getattr(run.options, option)
+    source = open_pinned(run, option, name)
     if source.holds_reward_head and not may_give_rewards:
-        raise UserError(f"--{option} {getattr(run.options, option)} is a reward model, not a language model")
+        raise UserError(f"--{option} {name} is a reward model, not a language model")
     models_of(run).sources[option] = source
     return source
 
 
 def open_reference(run: Run[Any], policy: ModelSource) -> ModelSource | None:
-    """What `--ref_model` names, or None for `--model` as it starts."""
+    """Opens what `--ref_model` names. None stands for `--model` as it starts."""
     options = run.options
-    if options.eval_only and not options.ref_model:
-        options.ref_model = _reference_of_training(Path(options.model))
-        logger.info("The reference is %s; --ref_model names another", options.ref_model or "--model itself")
-    if not options.ref_model:
+    name = options.ref_model
+    if options.eval_only and not name:
+        name = _reference_of_training(Path(options.model))
+        logger.info("The reference is %s; --ref_model names another", name or "--model itself")
+    if not name:
         models_of(run).start_is_reference = True
         return None
-    reference = open_named(run, "ref_model")
+    reference = open_named(run, "ref_model", name=name)
     if reference.tokenizer.get_vocab() != policy.tokenizer.get_vocab():
         raise UserError("--ref_model has another tokenizer than --model")
     return reference
 
 
 def _reference_of_training(model: Path) -> str | None:
-    """For a `final/` that still lies in the folder of its alignment run."""
-    if model.name != run_folder.FINAL or not (path := model.with_name(run_folder.CONFIG)).is_file():
+    """A `final/` that still lies in the folder of its alignment run is evaluated against that run's reference."""
+    if model.name != run_folder.FINAL:
         return None
-    config = yaml.safe_load(read_text(path))
-    return config["ref_model"] or config["model"] if "ref_model" in config else None
+    config_path = model.with_name(run_folder.CONFIG)
+    if not config_path.is_file():
+        return None
+    config = yaml.safe_load(read_text(config_path))
+    if "ref_model" not in config:
+        return None
+    return config["ref_model"] or config["model"]
 
 
 def load(
     run: Run[Any], source: ModelSource, dtype: torch.dtype, sharded: bool, quantized: bool, dealt_out: bool = False
 ) -> tuple[Any, Forward, str, str]:
-    """The base model, how to run it and with which attention, and the attention for cached decoding.
+    """Returns the base model, how to run it, its attention in training, and its attention for cached decoding.
 
     A model that is `sharded` by ZeRO-3, or just `dealt_out` by the engine, has values on rank 0 only.
     """
@@ -85,7 +93,10 @@ def load(
         return source.skeleton(dtype), Forward(logit_shape=LogitShape()), "eager", "eager"
     on_main_only = sharded or dealt_out
     if source.base_name:
-        (run.prepare if on_main_only else run.fetch)(source.fetch_weights)
+        if on_main_only:
+            run.prepare(source.fetch_weights)
+        else:
+            run.fetch(source.fetch_weights)
     with run.watchdog.paused():
         torch.manual_seed(run.options.seed)
         if on_main_only:
@@ -94,12 +105,12 @@ def load(
             device = run.world.device if source.base_name else CPU
             model = source.load_base(dtype, device, quantization(run.options) if quantized else None)
         is_off_device = on_main_only or source.base_name is None
-        forward, attention, with_masks = run.world.on_main(lambda: _probe(run, model, is_off_device))
+        forward, attention, cached_attention = run.world.on_main(lambda: _probe(run, model, is_off_device))
     if sharded and forward.most_padding == 0:
         raise UserError("this model can be neither packed nor padded, which rules out ZeRO-3. Use zero2")
     if sharded:
-        forward.most_padding = 1  # all ranks must call the model equally often
-    return model, forward, attention, with_masks
+        forward.most_padding = 1  # All ranks must call the model equally often.
+    return model, forward, attention, cached_attention
 
 
 def _load_on_main(run: Run[Any], source: ModelSource, dtype: torch.dtype) -> Any:
@@ -111,7 +122,7 @@ def _load_on_main(run: Run[Any], source: ModelSource, dtype: torch.dtype) -> Any
     else:
         model = source.load_base(dtype, CPU)
     is_tied = run.world.on_main(lambda: _is_tied(model))
-    if _is_tied(model) and not is_tied:  # only the stored weights show this
+    if _is_tied(model) and not is_tied:  # Only the stored weights show this.
         untie_head(model)
     return model
 
@@ -123,8 +134,9 @@ def _is_tied(model: Any) -> bool:
 def _probe(run: Run[Any], model: Any, is_off_device: bool) -> tuple[Forward, str, str]:
     probed = cut_down(model, run.world.device) if is_off_device else model
     forward, attention = choose_forward(probed, run.options.attn_impl)
-    with_masks = probed.config._attn_implementation if attention == PACKED else attention
-    return forward, attention, with_masks
+    # Decoding from a cache needs masks, which packed attention does not take.
+    cached_attention = probed.config._attn_implementation if attention == PACKED else attention
+    return forward, attention, cached_attention
 
 
 def take_buffers_from_main(run: Run[Any], model: Any) -> None:
@@ -136,7 +148,7 @@ def take_buffers_from_main(run: Run[Any], model: Any) -> None:
 
 
 def load_frozen(run: Run[Any], source: ModelSource, sharded: bool) -> tuple[Any, Forward]:
-    """A reward model, or a reference, which is quantized like the policy so that the two start alike."""
+    """Loads a reward model or a reference. A reference is quantized like the policy, so that the two start alike."""
     quantized = not source.gives_rewards
     model, forward, attention, _ = load(run, source, DTYPES[run.options.precision], sharded, quantized)
     model.set_attn_implementation(attention)
@@ -157,7 +169,7 @@ def with_adapter_merged(model: Any, source: ModelSource, device: torch.device = 
 
 @contextmanager
 def quiet_peft() -> Iterator[None]:
-    """It warns of what it has set right by itself, and of ties that the export takes care of."""
+    """peft warns of what it has set right by itself, and of ties that the export takes care of."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="peft")
         yield

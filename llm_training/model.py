@@ -1,263 +1,314 @@
-"""The language model of one run: checked, then loaded and tuned on each rank, and exported at the end."""
+"""The language model of one run: it is checked first, and later loaded and tuned on each rank."""
 
 import logging
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
+import numpy as np
 import torch
 from torch import nn
 
+from data_prep.llm.collator import sides
 from llm_training import tuners
+from llm_training.adalora import AdaLoraStep
 from llm_training.data import TextData
 from llm_training.loading import load, quiet_peft, take_buffers_from_main, with_adapter_merged
 from llm_training.options import ADAPTERS, LanguageModelOptions
 from llm_training.run_models import fetch_all_weights, frozen_fingerprints, models_of
 from modeling.decoder_flops import DecoderFlops
-from modeling.llm import export
-from modeling.llm.adalora import Pruner, orthogonality_loss
+from modeling.llm.adalora import orthogonality_loss
 from modeling.llm.blocks import find_blocks, switch_off_dropout
 from modeling.llm.deferred import Reader, deferred_parameters, reader_of, settle
-from modeling.llm.forward import Forward, plain_head, without_peft
+from modeling.llm.forward import Forward, plain_head, prefixes_worth_sharing, without_peft
 from modeling.llm.source import ModelSource
-from modeling.llm.template import ChatTemplate
 from training.options import DTYPES
 from training.run import Run
-from training.task import Batch, Sums, Task, Weights
+from training.task import Batch, Split, Sums, UpdateRule, Weights
 from trainyard.errors import UserError
 
 logger = logging.getLogger(__name__)
-_ANY_LENGTH = 10**9  # steps, for a tuner that is put on a skeleton before the length of the run is known
+_ANY_LENGTH = 10**9  # This many steps stand in for the run's length while a tuner is tried on a skeleton.
+_ROWS_TO_COMPARE = 8
+
+
+class BuildingFields(TypedDict):
+    """The fields of a `Task` that say how the model is built and updated."""
+
+    build_model: Callable[[], nn.Module]
+    skeleton: Callable[[], nn.Module]
+    stored_weight: Callable[[str], torch.Tensor]
+    frozen_models: Mapping[str, str]
+    blocks: Callable[[Any], nn.ModuleList]
+    update_rule: UpdateRule
 
 
 class TunedModel:
-    """`forward`, and `cached_attention` for generating, are known once `build` has run."""
+    """Making one checks the options against the model's architecture, without loading any weights."""
 
     def __init__(self, run: Run[Any], source: ModelSource, without_dropout: bool = False) -> None:
         options: LanguageModelOptions = run.options
-        self._run, self._options, self._source = run, options, source
-        self._stage = run.deepspeed.stage if run.deepspeed else None
-        self._without_dropout = without_dropout
-        self.is_sharded = self._stage == 3
-        self._models = models_of(run)
-        self._readers: dict[str, Reader] = {}  # of the parameters that rank 0 holds no values for, or that stay frozen
-        self._fingerprints: dict[str, str] = {}
-        self.cached_attention = "sdpa"
-        self._pissa_start: Weights = {}
-        self._model: Any = None
-        self._flops: DecoderFlops | None = None
-        self.forward = Forward()
-        self.update_rule = tuners.update_rule(options)
+        self.options = options
+        self.source = source
+        self.zero_stage = run.deepspeed.stage if run.deepspeed else None
+        self.is_sharded = self.zero_stage == 3
         self.is_adapter = options.train_type in ADAPTERS
-        kind = source.adapter_settings.get("peft_type", "").lower()
-        is_same_kind = kind == options.train_type and source.holds_reward_head == source.gives_rewards
-        self._continues_adapter = is_same_kind and kind != "adalora"  # whose pruned ranks are gone
-        own_weight = source.setting("router_aux_loss_coef")
-        weight = own_weight if options.router_aux_loss_coef is None else options.router_aux_loss_coef
-        side_weights = {
-            "router_loss": own_weight is not None and not source.gives_rewards and weight,
-            "orthogonality_loss": options.train_type == "adalora"
-            and not options.eval_only
-            and options.adalora_orth_reg_weight,
-        }
-        self._side_weights = {name: weight for name, weight in side_weights.items() if weight}
-        if options.router_aux_loss_coef and own_weight is None:
-            raise UserError("--router_aux_loss_coef: this model has no loss that balances experts")
-        tuners.check_device_and_stage(options, run.world.device, self._stage)
-        if not options.eval_only:
-            self._check_tuner()
+        self.continues_adapter = _continues_adapter(options, source)
+        self.side_loss_weights = _side_loss_weights(options, source)
+        """The loss terms that the model or the tuner brings, beside those of the script."""
+        self._run = run
+        self._without_dropout = without_dropout
+        self._models = models_of(run)
+        self._adalora = AdaLoraStep() if options.train_type == "adalora" else None
+        self.update_rule = tuners.update_rule(options)
+        if self._adalora:
+            self.update_rule.apply_gradients = self._adalora.apply_gradients
 
-    def _check_tuner(self) -> None:
-        options, source = self._options, self._source
-        if getattr(source.config, "quantization_config", None) and (
-            not self.is_adapter or options.merge_lora or self._stage == 3
-        ):
+        # `building_fields` sets these two.
+        self.fingerprints: dict[str, str] = {}
+        self._shares_prefixes: bool | None = None
+
+        # Building the model sets these.
+        self.model: Any = None
+        self.forward = Forward()
+        self.cached_attention = "sdpa"
+        """The attention with which the model can generate."""
+        self.readers: dict[str, Reader] = {}
+        """They read the parameters that rank 0 holds no values for, and those that stay frozen."""
+        self.pissa_start: Weights = {}
+        self._flops: DecoderFlops | None = None
+
+        tuners.check_device_and_stage(options, run.world.device, self.zero_stage)
+        if not options.eval_only:
+            self._check_stored_model()
+            self._try_tuner_on_skeleton()
+
+    @property
+    def is_on_earlier_adapter(self) -> bool:
+        """Whether the adapter in `--model` is merged into its base before training."""
+        return bool(self.source.adapter) and not self.continues_adapter
+
+    @property
+    def merges_adapter(self) -> bool:
+        """A new adapter on top of a merged one would fit no published base, so `final/` is merged then too."""
+        return self.options.merge_lora or (self.is_adapter and self.is_on_earlier_adapter)
+
+    @property
+    def has_frozen_parts(self) -> bool:
+        options = self.options
+        return options.train_type != "full" or bool(options.freeze_parameters or options.freeze_parameters_ratio)
+
+    @property
+    def has_side_losses(self) -> bool:
+        return bool(self.side_loss_weights)
+
+    def side_counts(self, batch: Batch) -> dict[str, float]:
+        counts = {"router_loss": len(batch["tokens"]), "orthogonality_loss": len(batch["lengths"])}
+        return {name: counts[name] for name in self.side_loss_weights}
+
+    def side_losses(self, model: Any, batch: Batch, router_loss: torch.Tensor) -> Sums:
+        """The experts' balance loss and AdaLoRA's orthogonality loss, for the runs that have them."""
+        sums = {}
+        if "router_loss" in self.side_loss_weights:
+            sums["router_loss"] = router_loss
+        if "orthogonality_loss" in self.side_loss_weights:
+            sums["orthogonality_loss"] = orthogonality_loss(model) * len(batch["lengths"])
+        return sums
+
+    def flops(self, batch: Batch) -> float:
+        return self._flops(batch) if self._flops else 0.0
+
+    def building_fields(
+        self, data: TextData, build_model: Callable[[], nn.Module] | None = None, copies: int = 1
+    ) -> BuildingFields:
+        """Call this once the script has opened all its models, since it downloads their weights.
+
+        A script's own `build_model` calls `build`, and may attach other models to the result. `copies` says how often
+        each row stands in a batch.
+        """
+        build_model = build_model or self.build
+        fetch_all_weights(self._run)
+        if not (self.options.prepare_only or self.options.eval_only):
+            self.fingerprints = frozen_fingerprints(self._run, self.has_frozen_parts)
+        split = data.train or data.eval
+        if split:
+            self._shares_prefixes = _have_common_prefixes(split, copies)
+        return BuildingFields(
+            build_model=partial(self._build_with_deferred_weights, build_model),
+            skeleton=partial(self._build_skeleton, build_model),
+            stored_weight=lambda name: self.readers[name](),
+            frozen_models=self.fingerprints,
+            blocks=_blocks,
+            update_rule=self.update_rule,
+        )
+
+    def _check_stored_model(self) -> None:
+        options = self.options
+        if _is_stored_quantized(self.source) and (not self.is_adapter or options.merge_lora or self.is_sharded):
             raise UserError("--model is stored quantized, so it takes only an adapter: unmerged, and without ZeRO-3")
-        if self._continues_adapter:
-            stored = source.adapter_settings
+        if self.continues_adapter:
+            stored = self.source.adapter_settings
             for name, key in {"lora_rank": "r", "lora_alpha": "lora_alpha", "use_dora": "use_dora"}.items():
                 if not options.is_default(name) and getattr(options, name) != stored.get(key):
                     raise UserError(f"--model is an adapter with {key} {stored.get(key)}, which --{name} cannot change")
             logger.info("Training the adapter in --model further, with its own shape")
-        elif source.adapter and self.is_adapter:
+        elif self.source.adapter and self.is_adapter:
             if options.quant_bits:
                 raise UserError("--model is another kind of adapter, which cannot be merged under --quant_bits")
             logger.info("The adapter in --model is merged before a new one is added, so final/ will be merged too")
-            options.merge_lora = True
+
+    def _try_tuner_on_skeleton(self) -> None:
         with quiet_peft():
-            skeleton = source.skeleton(torch.float32)
+            skeleton = self.source.skeleton(torch.float32)
             for name, module in skeleton.named_modules():
-                if self._stage and name.endswith(".experts") and isinstance(module, nn.ModuleList):
+                if self.zero_stage and name.endswith(".experts") and isinstance(module, nn.ModuleList):
                     raise UserError("this model calls its experts one by one, which hangs ZeRO. Drop --deepspeed")
-            if not self._continues_adapter:
-                tuners.apply_tuner(skeleton, source, options, total_steps=_ANY_LENGTH)
+            if not self.continues_adapter:
+                tuners.apply_tuner(skeleton, self.source, self.options, total_steps=_ANY_LENGTH)
 
     def build(self) -> nn.Module:
-        run, options = self._run, self._options
-        dtype = DTYPES["fp32" if options.train_type == "full" else options.precision or "fp32"]
+        run = self._run
+        options = self.options
+        # Weights that train are kept in fp32. A frozen base needs only the run's precision.
+        dtype = torch.float32 if options.train_type == "full" else DTYPES[options.precision or "fp32"]
         # bitsandbytes and its like quantize as they load onto a device, so each rank does that for itself.
-        is_quantized = options.quant_bits or getattr(self._source.config, "quantization_config", None)
-        dealt_out = self._models.loading == "deferred" and bool(self._stage) and not is_quantized
+        is_quantized = bool(options.quant_bits) or _is_stored_quantized(self.source)
+        dealt_out = self._models.loading == "deferred" and bool(self.zero_stage) and not is_quantized
         model, self.forward, attention, self.cached_attention = load(
-            run, self._source, dtype, self.is_sharded, quantized=True, dealt_out=dealt_out
+            run, self.source, dtype, self.is_sharded, quantized=True, dealt_out=dealt_out
         )
-        self.forward.with_router_loss = "router_loss" in self._side_weights
+        self.forward.with_router_loss = "router_loss" in self.side_loss_weights
         if self._models.loading == "skeleton":
             with quiet_peft():
                 model = self._tune(model, _ANY_LENGTH)
             tuners.shrink_as_if_quantized(model, options)
             return model
+
         with run.watchdog.paused(), quiet_peft():
-            torch.manual_seed(options.seed)  # the same start, whatever loading and probing drew
-            model = self._model = self._tune(model, run.total_steps)
-            run.world.on_main(lambda: None)  # wait for the slowest, without a timeout
+            torch.manual_seed(options.seed)  # The adapter starts the same, whatever loading and probing drew.
+            self.model = self._tune(model, run.total_steps)
+            run.world.wait_for_main()
         if dealt_out and not self.is_sharded:
-            take_buffers_from_main(run, model)
-        if self._without_dropout:
-            switch_off_dropout(model, spare_adapter=not self._continues_adapter)
-        base = without_peft(model)
+            take_buffers_from_main(run, self.model)
+        self._set_up_for_training(attention)
+        return self.model
+
+    def _tune(self, model: Any, total_steps: int) -> Any:
+        options = self.options
+        device = self._run.world.device
+        if self.continues_adapter or options.eval_only:
+            model = self.source.with_adapter(model, trainable=True, device=device)
+            if not self.source.adapter and (options.quant_bits or self.is_adapter):
+                # An engine wants something to optimise, but no gradient buffers for a model that is only evaluated.
+                model.requires_grad_(False)
+                min(model.parameters(), key=torch.numel).requires_grad_(True)
+        else:
+            model = with_adapter_merged(model, self.source, device)
+            model = tuners.apply_tuner(model, self.source, options, total_steps, device)
+
+        trainable = {name: value for name, value in model.named_parameters() if value.requires_grad}
+        for parameter in trainable.values():
+            parameter.data = parameter.data.float()
+        if options.init_weights.startswith("pissa") and self._run.world.is_main and not self.continues_adapter:
+            self.pissa_start = _copy_lora_factors(trainable)
+        if self._adalora and not options.eval_only:
+            self._adalora.attach(model)
+        return model
+
+    def _set_up_for_training(self, attention: str) -> None:
+        options = self.options
+        base = without_peft(self.model)
         base.set_attn_implementation(attention)
-        if not (self._source.gives_rewards or (self.forward.logit_shape and plain_head(model))):
+        if self._without_dropout:
+            switch_off_dropout(self.model, spare_adapter=not self.continues_adapter)
+        has_plain_head = self.forward.logit_shape and plain_head(self.model)
+        if not has_plain_head and not self.source.gives_rewards:
             logger.info("The head is not a plain linear layer here, so it makes logits for every position")
         if options.gradient_checkpointing:
             if not base.supports_gradient_checkpointing:
                 raise UserError(f"{type(base).__name__} does not support --gradient_checkpointing")
             base.gradient_checkpointing_enable({"use_reentrant": False})
-        if options.use_liger_kernel and self._models.loading == "whole":  # otherwise `_build_all` is not done loading
+        # With deferred weights, Liger has to wait until the script has built its other models too.
+        if options.use_liger_kernel and self._models.loading == "whole":
             tuners.apply_liger(base)
-        self.forward.compiled = run.compiles
+        if self._run.compiles:
+            self.forward.compiled = True
+            self.forward.shares_prefixes = self._shares_prefixes
         self._flops = _count_flops(base)
-        return model
 
-    def _build_all(self, build_model: Callable[[], nn.Module]) -> nn.Module:
-        """Runs the script's `build_model`, which may attach other models, and notes how to read their weights."""
+    def _build_with_deferred_weights(self, build_model: Callable[[], nn.Module]) -> nn.Module:
+        """Leaves large weights in their files where the engine can read them one by one, and notes how to read them."""
         with self._models.loaded_as("deferred"):
             model = build_model()
-        if self._options.use_liger_kernel:
-            tuners.apply_liger(without_peft(self._model))
+        if self.options.use_liger_kernel:
+            tuners.apply_liger(without_peft(self.model))
         deferred = set(deferred_parameters(model))
         for name, parameter in model.named_parameters():
-            is_exported_frozen = not (self.is_adapter or parameter.requires_grad or name.startswith("companions."))
-            if parameter in deferred or (is_exported_frozen and self._run.world.is_main):
-                self._readers[name] = reader_of(parameter)
+            is_frozen_in_policy = not parameter.requires_grad and not name.startswith("companions.")
+            export_reads_it = is_frozen_in_policy and not self.is_adapter and self._run.world.is_main
+            if parameter in deferred or export_reads_it:
+                self.readers[name] = reader_of(parameter)
         for parameter in deferred:
             settle(parameter, parameter.data)
         return model
 
-    def _skeleton(self, build_model: Callable[[], nn.Module]) -> nn.Module:
+    def _build_skeleton(self, build_model: Callable[[], nn.Module]) -> nn.Module:
         with self._models.loaded_as("skeleton"):
             return build_model().to("meta")
 
-    def flops(self, batch: Batch) -> float:
-        return self._flops(batch) if self._flops else 0.0
 
-    def _tune(self, model: Any, total_steps: int) -> Any:
-        options, source = self._options, self._source
-        device = self._run.world.device
-        if self._continues_adapter or options.eval_only:
-            model = source.with_adapter(model, trainable=True, device=device)
-            if not source.adapter and (options.quant_bits or self.is_adapter):
-                # An engine wants something to optimise, but no gradient buffers for a model that is only evaluated.
-                model.requires_grad_(False)
-                min(model.parameters(), key=torch.numel).requires_grad_(True)
-        else:
-            model = with_adapter_merged(model, source, device)
-            model = tuners.apply_tuner(model, source, options, total_steps, device)
-        trainable = {name: value for name, value in model.named_parameters() if value.requires_grad}
-        for parameter in trainable.values():
-            parameter.data = parameter.data.float()
-        if options.init_weights.startswith("pissa") and self._run.world.is_main and not self._continues_adapter:
-            factors = {name: value for name, value in trainable.items() if ".lora_A." in name or ".lora_B." in name}
-            self._pissa_start = {
-                name: value.data.to("cpu", copy=True) for name, value in factors.items() if not value.is_meta
-            }
-        if options.train_type == "adalora" and not options.eval_only:
-            self.update_rule.prune = Pruner(model)
-        return model
+def _continues_adapter(options: LanguageModelOptions, source: ModelSource) -> bool:
+    kind = source.adapter_settings.get("peft_type", "").lower()
+    if kind == "adalora":  # Its pruned ranks are gone.
+        return False
+    return kind == options.train_type and source.holds_reward_head == source.gives_rewards
 
-    def counts(self, batch: Batch, **counts: float) -> dict[str, float]:
-        """The script's counts, with those of the loss terms that the model or the tuner brings."""
-        side_counts = {"router_loss": len(batch["tokens"]), "orthogonality_loss": len(batch["lengths"])}
-        return {**counts, **{name: side_counts[name] for name in self._side_weights}}
 
-    def sums(self, model: Any, batch: Batch, router_loss: torch.Tensor, **sums: torch.Tensor) -> Sums:
-        """Likewise for the sums."""
-        if "router_loss" in self._side_weights:
-            sums["router_loss"] = router_loss
-        if "orthogonality_loss" in self._side_weights:
-            sums["orthogonality_loss"] = orthogonality_loss(model) * len(batch["lengths"])
-        return sums
+def _side_loss_weights(options: LanguageModelOptions, source: ModelSource) -> dict[str, float]:
+    weights = {}
+    stored_router_weight = source.setting("router_aux_loss_coef")
+    if stored_router_weight is None:
+        if options.router_aux_loss_coef:
+            raise UserError("--router_aux_loss_coef: this model has no loss that balances experts")
+    elif not source.gives_rewards:
+        given = options.router_aux_loss_coef
+        weights["router_loss"] = stored_router_weight if given is None else given
+    if options.train_type == "adalora" and not options.eval_only:
+        weights["orthogonality_loss"] = options.adalora_orth_reg_weight
+    return {name: weight for name, weight in weights.items() if weight}
 
-    @property
-    def has_side_losses(self) -> bool:
-        return bool(self._side_weights)
 
-    @property
-    def _has_frozen_parts(self) -> bool:
-        options = self._options
-        return options.train_type != "full" or bool(options.freeze_parameters or options.freeze_parameters_ratio)
+def _is_stored_quantized(source: ModelSource) -> bool:
+    return bool(getattr(source.config, "quantization_config", None))
 
-    def task(self, data: TextData, loss_weights: Mapping[str, float], **script_parts: Any) -> Task:
-        options, gives_rewards = self._options, self._source.gives_rewards
-        loader = "peft.AutoPeftModel" if self.is_adapter and not options.merge_lora else "transformers.AutoModel"
-        kind, head = ("reward", "SequenceClassification") if gives_rewards else ("causal language", "CausalLM")
-        arguments = ""
-        if gives_rewards and loader.startswith("peft"):  # an adapter's config has no place for these
-            arguments = f", num_labels=1, pad_token_id={self._source.setting('pad_token_id')}"
-        build_model = script_parts.pop("build_model", self.build)
-        fetch_all_weights(self._run)
-        if not (options.prepare_only or options.eval_only):
-            self._fingerprints = frozen_fingerprints(self._run, self._has_frozen_parts)
-        return Task(
-            train=data.train,
-            eval=data.eval,
-            data_report=data.report,
-            build_model=partial(self._build_all, build_model),
-            skeleton=partial(self._skeleton, build_model),
-            stored_weight=lambda name: self._readers[name](),
-            frozen_models=self._fingerprints,
-            blocks=_blocks,
-            flops=script_parts.pop("flops", self.flops),
-            export=partial(self._export, template=data.template),
-            loss_weights={**loss_weights, **self._side_weights},
-            description=f"A {kind} model. Open it with `{loader}For{head}.from_pretrained(path{arguments})`.",
-            update_rule=self.update_rule,
-            exports_frozen=False,
-            exports_lazily=True,
-            export_settings={"merge_lora": options.merge_lora, "export_dtype": options.export_dtype},
-            **script_parts,
-        )
 
-    def _export(self, weights: Mapping[str, torch.Tensor], folder: Path, template: ChatTemplate | None) -> None:
-        options, source, model = self._options, self._source, self._model
-        dtype = DTYPES[options.export_dtype or options.precision or "fp32"]
-        with quiet_peft():
-            if not self.is_adapter:
-                export.save_model(model, weights, source, dtype, folder, frozen=self._readers)
-            else:
-                adapter = folder / "adapter" if options.merge_lora else folder
-                export.save_adapter(model, weights, self._pissa_start, source.base_name, adapter, source.base_revision)
-                if options.merge_lora:
-                    on_earlier_adapter = bool(source.adapter) and not self._continues_adapter
-                    export.save_merged(source, adapter, on_earlier_adapter, dtype, folder)
-            export.save_tokenizer(model, source.tokenizer, template, folder)
-        has_read_base_again = options.merge_lora if self.is_adapter else self._has_frozen_parts and self._stage
-        if has_read_base_again and "model" in self._fingerprints and source.fingerprint != self._fingerprints["model"]:
-            raise UserError(
-                f"--model {options.model} has changed since the run started, and the export needs its frozen weights. "
-                "Put the earlier files back, and run the same command again"
-            )
+def _copy_lora_factors(parameters: Mapping[str, nn.Parameter]) -> Weights:
+    factors = {}
+    for name, parameter in parameters.items():
+        is_factor = ".lora_A." in name or ".lora_B." in name
+        if is_factor and not parameter.is_meta:
+            factors[name] = parameter.data.to("cpu", copy=True)
+    return factors
+
+
+def _have_common_prefixes(split: Split, copies: int) -> bool:
+    """Compiled blocks must share prefixes in every batch or in none, so a few rows from all over the data decide."""
+    if copies > 1:
+        return True
+    positions = np.unique(np.linspace(0, len(split.lengths) - 1, _ROWS_TO_COMPARE).astype(int))
+    rows = [np.asarray(side["tokens"]) for position in positions for side in sides(split.rows[int(position)])]
+    return prefixes_worth_sharing(rows) is not None
 
 
 def _blocks(model: Any) -> nn.ModuleList:
-    return find_blocks(without_peft(model), "--torch_compile")[1]
+    _, blocks = find_blocks(without_peft(model), "--torch_compile")
+    return blocks
 
 
 def _count_flops(base: Any) -> DecoderFlops | None:
     try:
         _, blocks = find_blocks(base)
-    except UserError:  # the model is no stack of blocks, so it logs no `mfu`
+    except UserError:  # The model is no stack of blocks, so it logs no `mfu`.
         return None
     head = base.get_output_embeddings() or nn.Identity()
     return DecoderFlops.of(blocks, head, base.config.get_text_config())

@@ -54,12 +54,18 @@ class OnlineOptions(LanguageModelOptions):
             defaults["learning_rate"] = 1e-6 if given.get("train_type") == "full" else 1e-5
         if not (given.get("train_data") or given.get("reward_model")):
             defaults["reward_funcs"] = ["accuracy"]  # which the built-in sample is made for
-        return defaults if given.get("model") or given.get("train_data") else {**defaults, **DEMO, **cls.demo}
+        if not (given.get("model") or given.get("train_data")):
+            defaults.update(DEMO)
+            defaults.update(cls.demo)
+        return defaults
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.reward_funcs = [*map(with_absolute_file, self.reward_funcs)]
-        if not (count := len(self.reward_funcs) + bool(self.reward_model)):
+        self.reward_funcs = [with_absolute_file(spelled) for spelled in self.reward_funcs]
+        count = len(self.reward_funcs)
+        if self.reward_model:
+            count += 1
+        if count == 0:
             raise UserError("give --reward_funcs, --reward_model or both")
         if self.reward_weights and len(self.reward_weights) != count:
             raise UserError(f"--reward_weights needs {count} number(s): one for each function, then one for the model")

@@ -34,6 +34,8 @@ _TRAIN_TYPES_OF_GROUP = {
     "GaLore": ("full",),
 }
 
+_SWITCH_OF_PREFIX = {"galore_": "use_galore", "lisa_": "lisa_activated_layers", "bnb_": "quant_bits"}
+
 _text = partial(option, group="text")
 _model = partial(option, group="the model")
 _new_model = partial(option, group=NEW_MODEL_GROUP, at_least=1)
@@ -145,12 +147,13 @@ class LanguageModelOptions(CompilingOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.train_data, self.eval_data = (
-            [*map(with_absolute_path, data)] for data in (self.train_data, self.eval_data)
-        )
-        self.attn_impl = "flash_attention_2" if self.attn_impl == "flash_attn" else self.attn_impl
+        self.train_data = [with_absolute_path(spelled) for spelled in self.train_data]
+        self.eval_data = [with_absolute_path(spelled) for spelled in self.eval_data]
+        if self.attn_impl == "flash_attn":
+            self.attn_impl = "flash_attention_2"
         self.init_weights = self.init_weights.lower()
         self._check_new_model()
+        self._check_options_are_used()
         self._check_tuner()
 
     def is_default(self, name: str) -> bool:
@@ -161,35 +164,31 @@ class LanguageModelOptions(CompilingOptions):
         if (self.from_scratch or not self.model) and self.train_type != "full":
             raise UserError(f"--train_type {self.train_type} needs trained weights: give --model, or train in full")
 
-    def _check_tuner(self) -> None:
+    def _check_options_are_used(self) -> None:
         for name, field in fields_of(self).items():
-            fitting = _TRAIN_TYPES_OF_GROUP.get(field.metadata["group"])
-            if fitting and self.train_type not in fitting and not self.is_default(name):
-                raise UserError(f"--{name} needs --train_type {' or '.join(fitting)}, not {self.train_type}")
-            for prefix, switch in (
-                ("galore_", "use_galore"),
-                ("lisa_", "lisa_activated_layers"),
-                ("bnb_", "quant_bits"),
-            ):
+            train_types = _TRAIN_TYPES_OF_GROUP.get(field.metadata["group"])
+            if train_types and self.train_type not in train_types and not self.is_default(name):
+                raise UserError(f"--{name} needs --train_type {' or '.join(train_types)}, not {self.train_type}")
+            for prefix, switch in _SWITCH_OF_PREFIX.items():
                 if name.startswith(prefix) and not self.is_default(name) and not getattr(self, switch):
                     raise UserError(f"--{name} does nothing without --{switch}")
-        own_optimizer = self.use_galore or self.lisa_activated_layers
-        refusals = {
-            "--init_weights is true, false, gaussian, pissa or pissa_niter_N": not re.fullmatch(
-                r"true|false|gaussian|pissa(_niter_\d+)?", self.init_weights
-            ),
-            "--quant_method bnb needs --quant_bits, which is 4 or 8": (self.quant_method or self.quant_bits is not None)
-            and self.quant_bits not in (4, 8),
-            "PiSSA rewrites the base weights, so it cannot go with --quant_bits": self.quant_bits
-            and self.init_weights.startswith("pissa"),
-            "--adalora_init_r must be above --adalora_target_r": self.adalora_init_r <= self.adalora_target_r,
-            "--use_galore and --lisa_activated_layers exclude each other": self.use_galore
-            and self.lisa_activated_layers,
-            "GaLore and LISA need --optim adamw, without --amsgrad": own_optimizer
-            and (self.optim != "adamw" or self.amsgrad),
-            "--target_regex and --target_modules exclude each other": self.target_regex
-            and not self.is_default("target_modules"),
-        }
-        for message, applies in refusals.items():
-            if applies:
-                raise UserError(message)
+
+    def _check_tuner(self) -> None:
+        if not re.fullmatch(r"true|false|gaussian|pissa(_niter_\d+)?", self.init_weights):
+            raise UserError("--init_weights is true, false, gaussian, pissa or pissa_niter_N")
+        wants_quantization = self.quant_method or self.quant_bits is not None
+        if wants_quantization and self.quant_bits not in (4, 8):
+            raise UserError("--quant_method bnb needs --quant_bits, which is 4 or 8")
+        if self.quant_bits and self.init_weights.startswith("pissa"):
+            raise UserError("PiSSA rewrites the base weights, so it cannot go with --quant_bits")
+        if self.adalora_init_r <= self.adalora_target_r:
+            raise UserError("--adalora_init_r must be above --adalora_target_r")
+        if self.train_type == "adalora" and self.ema_decay:
+            raise UserError("--ema_decay cannot go with AdaLoRA: the average would keep the ranks that are pruned")
+        if self.use_galore and self.lisa_activated_layers:
+            raise UserError("--use_galore and --lisa_activated_layers exclude each other")
+        has_own_optimizer = self.use_galore or self.lisa_activated_layers
+        if has_own_optimizer and (self.optim != "adamw" or self.amsgrad):
+            raise UserError("GaLore and LISA need --optim adamw, without --amsgrad")
+        if self.target_regex and not self.is_default("target_modules"):
+            raise UserError("--target_regex and --target_modules exclude each other")

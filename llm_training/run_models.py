@@ -42,9 +42,8 @@ def models_of(run: Run[Any]) -> RunModels:
     return _models_of_run.setdefault(run, RunModels())
 
 
-def open_pinned(run: Run[Any], option: str) -> ModelSource:
-    """On every rank. A model from the hub stays at the revision that the run's checkpoints were trained on."""
-    name = getattr(run.options, option)
+def open_pinned(run: Run[Any], option: str, name: str) -> ModelSource:
+    """Opens a model on every rank. One from the hub stays at the revision that the run's checkpoints were trained on."""
     trusted = run.options.trust_remote_code
     opened_on_main: list[ModelSource] = []
 

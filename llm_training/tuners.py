@@ -44,8 +44,9 @@ def check_device_and_stage(options: LanguageModelOptions, device: torch.device, 
         f"--attn_impl {options.attn_impl}": flash_package or options.attn_impl == "flex_attention",
         "--boft_n_butterfly_factor": options.boft_n_butterfly_factor > 1,  # peft would fall back to 1
     }
-    if device.type != "cuda" and (flags := [flag for flag, is_used in needs_cuda.items() if is_used]):
-        raise UserError(f"{flags[0]} needs a CUDA device")
+    for flag, is_used in needs_cuda.items():
+        if is_used and device.type != "cuda":
+            raise UserError(f"{flag} needs a CUDA device")
     packages = {
         "--quant_bits": "bitsandbytes" if options.quant_bits else None,
         "--use_liger_kernel": "liger_kernel" if options.use_liger_kernel else None,
@@ -96,8 +97,10 @@ def apply_tuner(
         freeze(model, options.freeze_parameters, options.freeze_parameters_ratio, options.trainable_parameters)
         if options.use_galore:
             projected_weights(model, options.galore_target_modules, options.galore_with_embedding)
-        if options.lisa_activated_layers and options.lisa_activated_layers > (count := len(find_blocks(model)[1])):
-            raise UserError(f"--lisa_activated_layers is more than the model's {count} blocks")
+        if options.lisa_activated_layers:
+            _, blocks = find_blocks(model)
+            if options.lisa_activated_layers > len(blocks):
+                raise UserError(f"--lisa_activated_layers is more than the model's {len(blocks)} blocks")
         return model
     _check_names(model, options)
     is_pissa = options.init_weights.startswith("pissa")
@@ -131,8 +134,10 @@ def apply_liger(base: Any) -> None:
 
 def update_rule(options: LanguageModelOptions) -> UpdateRule:
     if options.lisa_activated_layers:
-        draws = {"active": options.lisa_activated_layers, "interval": options.lisa_step_interval, "seed": options.seed}
-        return UpdateRule(optimizer=partial(Lisa, **draws), start_step=Lisa.start_step)
+        lisa = partial(
+            Lisa, active=options.lisa_activated_layers, interval=options.lisa_step_interval, seed=options.seed
+        )
+        return UpdateRule(optimizer=lisa, start_step=Lisa.start_step)
     if options.use_galore:
         galore = partial(
             GaLore,
@@ -144,13 +149,18 @@ def update_rule(options: LanguageModelOptions) -> UpdateRule:
             with_embedding=options.galore_with_embedding,
         )
         return UpdateRule(optimizer=galore)
-    if (ratio := options.lorap_lr_ratio) is not None:
-        return UpdateRule(learning_rate_factor=lambda name: ratio if re.search(r"lora_(embedding_)?B", name) else 1.0)
+    if options.lorap_lr_ratio is not None:
+        return UpdateRule(learning_rate_factor=partial(_lora_plus_factor, options.lorap_lr_ratio))
     return UpdateRule()
 
 
+def _lora_plus_factor(ratio: float, parameter_name: str) -> float:
+    is_factor_b = re.search(r"lora_(embedding_)?B", parameter_name)
+    return ratio if is_factor_b else 1.0
+
+
 def _check_names(model: Any, options: LanguageModelOptions) -> None:
-    """peft is content if any one name matches."""
+    """Checks each name, since peft is content if any one of them matches."""
     modules = [f".{name}" for name, _ in model.named_modules()]
     known = modules + [f".{name}" for name, _ in model.named_parameters()]
     for flag in ("target_modules", "modules_to_save"):
@@ -161,16 +171,22 @@ def _check_names(model: Any, options: LanguageModelOptions) -> None:
 
 
 def _targets(model: Any, options: LanguageModelOptions) -> list[str] | str:
-    has_other_parts = model.config.get_text_config() is not model.config  # a vision tower, which text never reaches
-    if options.target_regex or (options.is_default("target_modules") and not has_other_parts):
-        return options.target_regex or "all-linear"
-    inside = set(model.get_decoder().modules()) - {model.get_output_embeddings(), getattr(model, "score", None)}
-    linear = [
-        name if has_other_parts else name.rpartition(".")[2]
-        for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear | Conv1D) and module in inside
-    ]
-    return sorted({each for name in options.target_modules for each in (linear if name == "all-linear" else [name])})
+    """Spells out "all-linear" where peft would get it wrong: in a list, or beside a vision tower."""
+    if options.target_regex:
+        return options.target_regex
+    has_other_parts = model.config.get_text_config() is not model.config
+    if options.is_default("target_modules") and not has_other_parts:
+        return "all-linear"
+
+    targets = set(options.target_modules)
+    if "all-linear" in targets:
+        targets.remove("all-linear")
+        heads = {model.get_output_embeddings(), getattr(model, "score", None)}
+        in_decoder = set(model.get_decoder().modules()) - heads
+        for name, module in model.named_modules():
+            if isinstance(module, torch.nn.Linear | Conv1D) and module in in_decoder:
+                targets.add(name if has_other_parts else name.rpartition(".")[2])
+    return sorted(targets)
 
 
 def _adapter_config(model: Any, options: LanguageModelOptions, total_steps: int) -> Any:
@@ -183,7 +199,8 @@ def _adapter_config(model: Any, options: LanguageModelOptions, total_steps: int)
     match options.train_type:
         case "lora":
             start: Any = {"true": True, "false": False}.get(options.init_weights, options.init_weights)
-            start = True if model.device.type == "meta" else start  # a skeleton has no values for PiSSA to split
+            if model.device.type == "meta":  # A skeleton has no values for PiSSA to split.
+                start = True
             variants = {"use_rslora": options.use_rslora, "use_dora": options.use_dora}
             return peft.LoraConfig(r=options.lora_rank, init_lora_weights=start, **variants, **lora, **shared)
         case "adalora":

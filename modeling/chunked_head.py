@@ -11,9 +11,9 @@ import torch
 from trainyard.compiled import compile_or_go_on
 
 LOGITS_PER_CHUNK = 2**25
-_TENSOR_CORE_ROWS = 8  # the fast 16-bit kernels need a multiple of this
+_TENSOR_CORE_ROWS = 8  # The fast 16-bit kernels need a multiple of this.
 _PADDED_ROWS = 64
-_GPU_BYTES_PER_LOGIT = 256  # of its whole memory. A chunk then takes about a twentieth, and has rows enough to fill it
+_GPU_BYTES_PER_LOGIT = 256  # A chunk then takes a twentieth of the GPU's memory, and has rows enough to keep it busy.
 
 
 @dataclass(frozen=True)
@@ -29,62 +29,125 @@ class LogitShape:
         return logits if self.scale == 1 else logits.mul_(self.scale)
 
     def at_temperature(self, temperature: float) -> "LogitShape":
-        return LogitShape(self.scale / temperature, self.cap and self.cap / temperature)
+        cap = self.cap / temperature if self.cap else None
+        return LogitShape(self.scale / temperature, cap)
 
     def pull_back_(self, gradient: torch.Tensor, shaped: torch.Tensor) -> torch.Tensor:
-        """The gradient at the head's output, from that at the shaped logits. Both arguments are overwritten."""
+        """Turns the gradient at the shaped logits into that at the head's output. Both arguments are overwritten."""
         if self.cap:
-            gradient.mul_(shaped.div_(self.cap).square_().neg_().add_(1))
+            tanh_slope = shaped.div_(self.cap).square_().neg_().add_(1)
+            gradient.mul_(tanh_slope)
         return gradient if self.scale == 1 else gradient.mul_(self.scale)
 
 
-class Scores(NamedTuple):
-    """For each position of a chunk."""
+class ChunkScores(NamedTuple):
+    """The first four are [positions], and mean what they mean in `TokenScores`."""
 
-    losses: torch.Tensor
+    log_probs: torch.Tensor
+    log_normalizers: torch.Tensor
+    mean_log_probs: Any
     hits: torch.Tensor
-    errors: Any
-    """The derivatives of the losses by the head's output, in its dtype. None if they were not asked for."""
+    output_grad: Any
+    """[positions, padded classes]. The gradient of each position's cross-entropy at the head's output, or None."""
 
 
-@dataclass(frozen=True)
-class Softmax:
-    """The cross-entropy with q, which has 1 - smoothing on the target, and spreads the rest over the other classes."""
+class ChunkedHead:
+    """It computes in `dtype`, and keeps the cast weight for as long as it lives."""
 
-    shape: LogitShape = LogitShape()
-    smoothing: float = 0.0
-    compiled: bool = False
+    def __init__(
+        self, weight: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype, shape: LogitShape, compiled: bool
+    ) -> None:
+        self.classes = len(weight)
+        self.weight = padded_head(weight, dtype)  # [padded classes, width]
+        self._bias = None if bias is None else _pad_rows(bias.to(dtype), len(self.weight))
+        self._shape = shape
+        self._compiled = compiled
 
-    def chunks(
-        self,
-        hidden: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        targets: torch.Tensor,
-        with_errors: bool,
-        classes: int | None = None,
-    ) -> Iterator[tuple[slice, Scores]]:
-        """In the dtype of `hidden`, which `weight` must have too. Its rows beyond `classes` are padding."""
-        rows = max(1, _logits_per_chunk(hidden.device) // len(weight))
-        classes = classes or len(weight)
-        bias = None if bias is None else _pad_rows(bias.to(hidden.dtype), len(weight))
-        score = _compiled_score() if self.compiled else _score
-        for start in range(0, len(hidden), rows):
-            part = slice(start, start + rows)
-            output = torch.nn.functional.linear(hidden[part], weight, bias)
-            yield part, score(output, targets[part, None], classes, self.shape, self.smoothing, with_errors)
+    def chunks(self, hidden: torch.Tensor) -> Iterator[slice]:
+        size = max(1, _logits_per_chunk(hidden.device) // len(self.weight))
+        for start in range(0, len(hidden), size):
+            yield slice(start, start + size)
+
+    def score(self, hidden: torch.Tensor, targets: torch.Tensor, with_means: bool, with_grad: bool) -> ChunkScores:
+        """Takes one chunk: `hidden` is [positions, width], and `targets` is [positions]."""
+        score = _compiled(_score) if self._compiled else _score
+        return score(self._output(hidden), targets[:, None], self.classes, self._shape, with_means, with_grad)
+
+    def output_grad(self, hidden: torch.Tensor, targets: torch.Tensor, score_grads: torch.Tensor) -> torch.Tensor:
+        """The gradient at the head's output, for any loss.
+
+        `score_grads` is [positions, 3]: the loss's gradients at `log_probs`, `log_normalizers` and `mean_log_probs`.
+        """
+        output_grad = _compiled(_output_grad) if self._compiled else _output_grad
+        return output_grad(self._output(hidden), targets[:, None], score_grads, self.classes, self._shape)
+
+    def _output(self, hidden: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.linear(hidden, self.weight, self._bias)
+
+
+def _score(
+    output: torch.Tensor, targets: torch.Tensor, classes: int, shape: LogitShape, with_means: bool, with_grad: bool
+) -> ChunkScores:
+    """`output` is [positions, padded classes], and `targets` is [positions, 1]."""
+    logits = shape.apply_(output[:, :classes].to(summing_dtype(output.dtype)))
+    log_probs = logits.log_softmax(1)
+    target_logits = logits.gather(1, targets)
+    target_log_probs = log_probs.gather(1, targets)
+    log_normalizers = target_logits - target_log_probs
+    mean_log_probs = log_probs.mean(1) if with_means else None
+    hits = logits.argmax(1) == targets[:, 0]
+
+    output_grad = None
+    if with_grad:
+        # The gradient is softmax - one_hot. The targets' entries go in last, which spares a compiler a wide copy.
+        at_targets = shape.pull_back_(target_log_probs.expm1(), target_logits)
+        output_grad = _like(output, shape.pull_back_(log_probs.exp_(), logits))
+        output_grad.scatter_(1, targets, at_targets.to(output.dtype))
+    return ChunkScores(target_log_probs[:, 0], log_normalizers[:, 0], mean_log_probs, hits, output_grad)
+
+
+def _output_grad(
+    output: torch.Tensor, targets: torch.Tensor, score_grads: torch.Tensor, classes: int, shape: LogitShape
+) -> torch.Tensor:
+    """By the logits, log p(target) has the gradient one_hot - p, log Z has p, and the mean of log p has 1/classes - p."""
+    log_prob_grad, log_normalizer_grad, mean_grad = score_grads.split(1, dim=1)  # [positions, 1] each
+    logits = shape.apply_(output[:, :classes].to(summing_dtype(output.dtype)))
+    logit_grad = logits.softmax(1).mul_(log_normalizer_grad - log_prob_grad - mean_grad)
+    logit_grad.add_(mean_grad / classes)
+    logit_grad.scatter_(1, targets, logit_grad.gather(1, targets) + log_prob_grad)
+    return _like(output, shape.pull_back_(logit_grad, logits))
+
+
+def _like(output: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    """Gives a gradient the dtype and the padding of the head's output."""
+    gradient = gradient.to(output.dtype)
+    padding = output.shape[1] - gradient.shape[1]
+    return torch.nn.functional.pad(gradient, (0, padding)) if padding else gradient
+
+
+@cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Only the number of positions may vary between the calls."""
+    compiled = compile_or_go_on(function, dynamic=False)
+
+    def call(output: torch.Tensor, *others: Any) -> Any:
+        if len(output) < 2:  # A single position would get a graph of its own.
+            return function(output, *others)
+        # The other tensors are slices, whose offsets would become part of the graph.
+        arguments = [output, *(each.clone() if torch.is_tensor(each) else each for each in others)]
+        for tensor in filter(torch.is_tensor, arguments):
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return compiled(*arguments)
+
+    return call
 
 
 def padded_head(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """[classes, width] in `dtype`, with rows of zeros added where tensor cores would otherwise go unused."""
+    """Casts [classes, width] to `dtype`, and adds rows of zeros where tensor cores would otherwise go unused."""
     weight = weight.to(dtype)
     if dtype.itemsize != 2 or len(weight) % _TENSOR_CORE_ROWS == 0:
         return weight
     return _pad_rows(weight, math.ceil(len(weight) / _PADDED_ROWS) * _PADDED_ROWS)
-
-
-def without_padding(gradient: torch.Tensor | None, classes: int) -> torch.Tensor | None:
-    return None if gradient is None else gradient[:classes]
 
 
 def _pad_rows(tensor: torch.Tensor, rows: int) -> torch.Tensor:
@@ -99,44 +162,6 @@ def _logits_per_chunk(device: torch.device) -> int:
     return LOGITS_PER_CHUNK
 
 
-def _score(
-    padded: torch.Tensor, labels: torch.Tensor, classes: int, shape: LogitShape, smoothing: float, with_errors: bool
-) -> Scores:
-    output = padded[:, :classes]
-    logits = shape.apply_(output.to(summing_dtype(output.dtype)))
-    hits = logits.argmax(1) == labels[:, 0]
-    log_probs, elsewhere = logits.log_softmax(1), smoothing / (output.shape[1] - 1)
-    chosen = log_probs.gather(1, labels)
-    losses = -chosen[:, 0]
-    if smoothing:
-        losses = (1 - smoothing - elsewhere) * losses - elsewhere * log_probs.sum(1)
-    if not with_errors:
-        return Scores(losses, hits, None)
-    # p - q. The targets' go in last, so that a compiler can write the others without a wide copy.
-    at_targets = shape.pull_back_(chosen.expm1() + smoothing, logits.gather(1, labels))
-    errors = shape.pull_back_(log_probs.exp_().sub_(elsewhere) if smoothing else log_probs.exp_(), logits)
-    errors = errors.to(output.dtype)
-    if classes < padded.shape[1]:
-        errors = torch.nn.functional.pad(errors, (0, padded.shape[1] - classes))
-    return Scores(losses, hits, errors.scatter_(1, labels, at_targets.to(output.dtype)))
-
-
-@cache
-def _compiled_score() -> Callable[..., Scores]:
-    compiled = compile_or_go_on(_score, dynamic=False)
-
-    def score(output: torch.Tensor, labels: torch.Tensor, *settings: Any) -> Scores:
-        # Only the number of positions varies. A single one would get a graph of its own, so it runs as it is.
-        if len(output) < 2:
-            return _score(output, labels, *settings)
-        labels = labels.clone()  # a slice's offset would be part of the graph
-        for tensor in (output, labels):
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return compiled(output, labels, *settings)
-
-    return score
-
-
 def matmul_dtype(weight: torch.Tensor) -> torch.dtype:
     device = weight.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
@@ -147,7 +172,7 @@ def summing_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def add_product_(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
-    """`total` may be wider than the factors."""
+    """`total` may have a wider dtype than the factors."""
     if total.is_cuda and total.dtype != left.dtype:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:

@@ -24,10 +24,11 @@ class Packing:
 
     lengths: list[int]
     longest: int
-    """Apart from the list, since compiled code that reads a list only fits lists of that length."""
+    """It is kept apart from the list, since compiled code that reads a list only fits lists of that length."""
     boundaries: torch.Tensor
+    """[sequences + 1]. Where each sequence starts, and where the last one ends."""
     shared: tuple[torch.Tensor, torch.Tensor] | None = None
-    """From `share_prefixes`, if the decoder gets a common opening only once. Attention still sees whole sequences."""
+    """The result of `share_prefixes`, if the decoder gets a prefix only once. Attention still sees whole sequences."""
 
     @classmethod
     def of(cls, lengths: Sequence[int], device: torch.device) -> "Packing":
@@ -36,23 +37,27 @@ class Packing:
 
 
 def common_length(first: np.ndarray, second: np.ndarray) -> int:
-    """How many tokens two rows open alike with."""
-    reach = min(len(first), len(second))
-    return int(np.append(first[:reach] == second[:reach], False).argmin())
+    """The length of the common prefix of two rows."""
+    shorter = min(len(first), len(second))
+    is_equal = np.append(first[:shorter] == second[:shorter], False)
+    return int(is_equal.argmin())
 
 
 def share_prefixes(rows: Sequence[np.ndarray]) -> tuple[torch.Tensor, torch.Tensor]:
-    """Rows that open alike, as with one system prompt, have the same states there in a causal model.
+    """In a causal model, rows have the same states in a common prefix, such as a system prompt.
 
-    Returns the positions to compute, and for every position the index of the one among them that stands for it.
+    This returns two indices, as `np.unique` does. `unique` selects the tokens to compute from all tokens, and
+    `inverse` gives all tokens back from those.
     """
     starts = [0, *itertools.accumulate(map(len, rows))]
-    original = np.arange(starts[-1])
-    for before, row in itertools.pairwise(sorted(range(len(rows)), key=lambda row: rows[row].tobytes())):
-        common = common_length(rows[before], rows[row])
-        original[starts[row] : starts[row] + common] = original[starts[before] : starts[before] + common]
-    distinct, stand_ins = np.unique(original, return_inverse=True)
-    return torch.from_numpy(distinct), torch.from_numpy(stand_ins)
+    same_as = np.arange(starts[-1])  # [tokens]
+    # Sorting puts each row next to the one with which it has the longest common prefix.
+    in_order = sorted(range(len(rows)), key=lambda row: rows[row].tobytes())
+    for previous, row in itertools.pairwise(in_order):
+        length = common_length(rows[previous], rows[row])
+        same_as[starts[row] : starts[row] + length] = same_as[starts[previous] : starts[previous] + length]
+    unique, inverse = np.unique(same_as, return_inverse=True)
+    return torch.from_numpy(unique), torch.from_numpy(inverse)
 
 
 def packed_attention(
@@ -74,29 +79,47 @@ def packed_attention(
     """
     if attention_mask is not None or settings.get("s_aux") is not None:
         raise NotImplementedError("packed attention takes no masks, biases or sinks")
-    query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, the rotation leaves them in fp32
+    # Under autocast, the rotation leaves these two in fp32.
+    query = query.to(value.dtype)
+    key = key.to(value.dtype)
     attend = partial(_attend, dropout=dropout, scaling=scaling, window=sliding_window, softcap=softcap)
     if packing is None:
         if query.shape[2] not in (1, key.shape[2]):
             raise NotImplementedError("after a cached prefix, tokens must come one at a time")
         return attend(query, key, value), None
-    if shared := packing.shared:
-        query, key, value = (
-            tensor[0].transpose(0, 1).index_select(0, shared[1]).transpose(0, 1)[None] for tensor in (query, key, value)
-        )
+
+    if packing.shared:
+        unique, inverse = packing.shared
+        query = _select_tokens(query, inverse)
+        key = _select_tokens(key, inverse)
+        value = _select_tokens(value, inverse)
     if not softcap and value.shape[-1] == query.shape[-1] and _has_flash_kernel(query, dropout):
         attended = _attend_with_flash(query, key, value, scaling, packing, sliding_window)
     else:
         attended = _attend_to_each(attend, query, key, value, packing)
-    return attended[0].index_select(0, shared[0])[None] if shared else attended, None
+    if packing.shared:
+        attended = attended[0].index_select(0, unique)[None]
+    return attended, None
+
+
+def _tokens_first(tensor: torch.Tensor) -> torch.Tensor:
+    """Turns [1, heads, tokens, width] into [tokens, heads, width]."""
+    return tensor[0].transpose(0, 1)
+
+
+def _select_tokens(tensor: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    """Indexes the tokens of [1, heads, tokens, width], and keeps each token's values together in memory."""
+    return _tokens_first(tensor).index_select(0, index).transpose(0, 1)[None]
 
 
 @torch.compiler.disable
 def _attend_to_each(
     attend: Callable[..., torch.Tensor], query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, packing: Packing
 ) -> torch.Tensor:
-    sequences = zip(*(tensor.split(packing.lengths, dim=2) for tensor in (query, key, value)), strict=True)
-    return torch.cat([attend(q, k, v) for q, k, v in sequences], dim=1)
+    queries = query.split(packing.lengths, dim=2)
+    keys = key.split(packing.lengths, dim=2)
+    values = value.split(packing.lengths, dim=2)
+    return torch.cat([attend(q, k, v) for q, k, v in zip(queries, keys, values, strict=True)], dim=1)
 
 
 def _attend(
@@ -108,19 +131,26 @@ def _attend(
     window: int | None,
     softcap: float | None,
 ) -> torch.Tensor:
-    queries, keys = query.shape[2], key.shape[2]
-    visible = None
-    if softcap or (window and window < keys):
-        visible = query.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
-        visible = visible.triu(keys - queries - window + 1) if window else visible
+    """Takes [batch, heads, tokens, width] and gives [batch, tokens, heads, width]. The queries are the last tokens."""
+    num_queries = query.shape[2]
+    num_keys = key.shape[2]
+    visible = None  # [queries, keys]
+    if softcap or (window and window < num_keys):
+        num_cached = num_keys - num_queries
+        visible = query.new_ones(num_queries, num_keys, dtype=torch.bool).tril(num_cached)
+        if window:
+            visible = visible.triu(num_cached - window + 1)
     # On CUDA only the flash kernel shares key heads; the others would fall back to the slow path.
     if query.is_cuda or softcap:
-        key, value = _with_all_heads(key, query), _with_all_heads(value, query)
-    if softcap and visible is not None:  # no fused kernel of torch's has a cap
-        scores = softcap * torch.tanh(query @ key.mT * ((scaling or query.shape[-1] ** -0.5) / softcap))
-        shares = scores.masked_fill(~visible, -torch.inf).softmax(-1, dtype=torch.float32).to(value.dtype)
-        return (nn.functional.dropout(shares, dropout) @ value).transpose(1, 2)
-    is_causal = visible is None and queries > 1
+        key = _with_all_heads(key, query)
+        value = _with_all_heads(value, query)
+
+    if softcap and visible is not None:  # No fused kernel of torch's has a cap.
+        scaling = scaling or query.shape[-1] ** -0.5
+        scores = softcap * torch.tanh(query @ key.mT * (scaling / softcap))
+        weights = scores.masked_fill(~visible, -torch.inf).softmax(-1, dtype=torch.float32).to(value.dtype)
+        return (nn.functional.dropout(weights, dropout) @ value).transpose(1, 2)
+    is_causal = visible is None and num_queries > 1
     attended = nn.functional.scaled_dot_product_attention(
         query, key, value, visible, dropout, is_causal, scale=scaling, enable_gqa=not query.is_cuda
     )
@@ -153,11 +183,18 @@ def _attend_with_flash(
     packing: Packing,
     window: int | None,
 ) -> torch.Tensor:
-    q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    boundaries, longest = packing.boundaries, packing.longest
-    reach = (window - 1 if window else -1, 0)  # the kernel ignores a window that is wider than every sequence
+    tokens_back = window - 1 if window else -1  # The kernel ignores a window that is wider than every sequence.
     attended: Any = varlen_attn(
-        q, k, v, boundaries, boundaries, longest, longest, scale=scaling, window_size=reach, **_SHARED_HEADS
+        _tokens_first(query),
+        _tokens_first(key),
+        _tokens_first(value),
+        packing.boundaries,
+        packing.boundaries,
+        packing.longest,
+        packing.longest,
+        scale=scaling,
+        window_size=(tokens_back, 0),
+        **_SHARED_HEADS,
     )
     return attended[None]
 

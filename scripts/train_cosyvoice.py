@@ -28,6 +28,7 @@ from modeling.cosyvoice.folder import ModelFolder
 from modeling.cosyvoice.model import CosyVoiceLM
 from modeling.decoder_flops import DecoderFlops
 from modeling.model_source import check_new_shape
+from modeling.token_scores import label_smoothing_loss
 from training.command_line import option
 from training.options import NEW_MODEL_GROUP, CompilingOptions
 from training.run import Run, run_script
@@ -79,7 +80,10 @@ class Options(CompilingOptions):
     def defaults_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         if "model" in given:  # upstream's fine-tuning
             return {"learning_rate": 1e-5, "lr_scheduler_type": "constant", "max_grad_norm": 5.0}
-        return {**NEW_MODEL, "learning_rate": 2e-3, **({} if given.get("train_data") else DEMO)}
+        defaults = {**NEW_MODEL, "learning_rate": 2e-3}
+        if not given.get("train_data"):
+            defaults.update(DEMO)
+        return defaults
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -98,9 +102,8 @@ def data_settings(options: Options) -> DataSettings:
 
 
 def new_model(options: Options, data: PreparedData) -> ModelFolder:
-    assert (
-        options.hidden_size and options.num_hidden_layers and options.num_attention_heads and options.speech_token_size
-    )
+    assert options.hidden_size and options.num_hidden_layers and options.num_attention_heads
+    assert options.speech_token_size
     shape = (options.hidden_size, options.num_hidden_layers, options.num_attention_heads)
     codec = MelCodec.load(data.folder) if (data.folder / CODEC_FILE).exists() else None
     return ModelFolder.new(*shape, codes=codec or options.speech_token_size)
@@ -121,8 +124,13 @@ def count_flops(skeleton: CosyVoiceLM) -> DecoderFlops:
 
 
 def compute_loss(model: CosyVoiceLM, batch: Batch, smoothing: float) -> Sums:
-    loss, hits = model(batch, smoothing)
-    return {"loss": loss, "accuracy": hits}
+    """Gives sums over the micro-batch. The loop divides each by its count of targets in the whole global batch."""
+    scores = model.score(batch, with_means=smoothing > 0)  # Each field is [targets].
+    if smoothing:
+        loss = label_smoothing_loss(scores, smoothing, model.config.speech_vocabulary).sum()
+    else:
+        loss = -scores.log_probs.sum()
+    return {"loss": loss, "accuracy": scores.hits.sum()}
 
 
 def say(weights: Weights, source: ModelFolder, row: dict[str, Any]) -> Audio:
@@ -137,14 +145,19 @@ def say(weights: Weights, source: ModelFolder, row: dict[str, Any]) -> Audio:
 def main(run: Run[Options]) -> None:
     options = run.options
     start = run.fetch(lambda: ModelFolder.open(options.model) if options.model else None)
-    settings, workers = data_settings(options), options.preprocessing_num_workers
+    settings = data_settings(options)
+    workers = options.preprocessing_num_workers
     data = PreparedData.open(run.prepare(lambda: prepare(settings, start, options.cache_dir, workers)))
     logger.info("Speech tokens: %s", data.report["speech_tokenizer"])
     source = start or new_model(options, data)
     with torch.device("meta"):
         skeleton = CosyVoiceLM(source.config)
     first_rows = [split.rows[0] for split in (data.train, data.eval) if split]
-    sample_row, preview_row = first_rows[0], first_rows[-1]
+    sample_row = first_rows[0]
+    preview_row = first_rows[-1]  # It is a held-out row, if there is any.
+
+    def preview(weights: Weights) -> dict[str, Audio]:
+        return {"speech": say(weights, source, preview_row)}
 
     def export(weights: Weights, folder: Path) -> None:
         source.export(weights, folder)
@@ -163,7 +176,7 @@ def main(run: Run[Options]) -> None:
         flops=count_flops(skeleton),
         skeleton=lambda: skeleton,
         export=export,
-        preview=(lambda weights: {"speech": say(weights, source, preview_row)}) if source.codec else None,
+        preview=preview if source.codec else None,
         description=DESCRIPTIONS[source.config.speech_tokenizer_kind],
     )
     train(run, task)

@@ -4,20 +4,26 @@ accelerate launch scripts/train_grpo.py        # a small model on the built-in s
 accelerate launch scripts/train_grpo.py --model outputs/sft/final --train_data problems.jsonl --reward_funcs accuracy
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import trainyard.quick_imports
 
-import torch
-
+from llm_training.export import export_fields
+from llm_training.loading import open_source
+from llm_training.model import TunedModel
 from llm_training.online_options import OnlineOptions
-from llm_training.rollouts import Rollouts
+from llm_training.rollouts import Rollouts, collate_prompts, load_prompts, metric_counts, metric_sums
+from llm_training.scoring import RewardScorer
 from modeling.llm.policy_losses import clipped_policy_loss, group_advantages, kl_estimate
 from training.command_line import option
+from training.loader import MicroBatch
 from training.run import Run, run_script
-from training.task import Batch, Sums
+from training.task import Batch, Sums, Task
 from training.train import train
+from training.trainer import Trainer
 
 DEMO = {"num_generations": 32, "global_batch_size": 8, "num_train_epochs": 25.0, "learning_rate": 1e-3, "beta": 0.01}
 
@@ -35,42 +41,78 @@ class Options(OnlineOptions):
 
 
 @dataclass
-class Objective:
+class GRPO:
     options: Options
+    tuned: TunedModel
     rollouts: Rollouts
 
-    def roll_out(self, model: Any, prompts: Batch) -> Batch:
-        options, batch = self.options, self.rollouts.roll_out(model, prompts)
-        groups = batch["rewards"].view(-1, options.num_generations)
-        advantages = group_advantages(groups, options.scale_rewards).flatten()
-        batch["advantages"] = advantages.repeat_interleave(batch["metrics"]["completion_length"])
-        batch["metrics"]["tied_groups"] = (groups == groups[:, :1]).all(1).repeat_interleave(options.num_generations)
+    def step(self, trainer: Trainer, prompts: list[MicroBatch]) -> None:
+        rollouts = list(self.collect(trainer, prompts))
+        for _ in range(self.options.num_iterations):
+            trainer.update(self.loss, rollouts)
+
+    def collect(self, trainer: Trainer, prompts: Iterable[MicroBatch]) -> Iterable[MicroBatch]:
+        for micro_batch in prompts:
+            yield trainer.map(partial(self.roll_out, trainer=trainer), micro_batch)
+
+    def roll_out(self, model: Any, prompts: Batch, trainer: Trainer) -> Batch:
+        options = self.options
+        batch = self.rollouts.generate(model, prompts, trainer)
+        rewards = batch["rewards"].view(-1, options.num_generations)  # [prompts, completions]
+        advantages = group_advantages(rewards, options.scale_rewards).flatten()
+        batch["advantages"] = advantages.repeat_interleave(batch["completion_lengths"])  # [targets]
         if options.num_iterations > 1:
-            batch["old"] = self.rollouts.log_probs(model, batch)[0]
-        batch["counts"] = self.rollouts.counts(batch, "policy_loss", *(("kl_loss", "kl") if options.beta else ()))
+            batch["old_logps"], _, _ = self.rollouts.log_probs(model, batch)
+
+        # A group whose rewards are all the same has no advantages, so the model learns nothing from it.
+        is_tied = (rewards == rewards[:, :1]).all(1)
+        batch["metrics"]["tied_groups"] = is_tied.repeat_interleave(options.num_generations)
+
+        num_targets = len(batch["targets"])
+        batch["counts"] = {"policy_loss": num_targets, **metric_counts(batch), **self.tuned.side_counts(batch)}
+        if options.beta:
+            batch["counts"].update(kl_loss=num_targets, kl=num_targets)
         return batch
 
     def loss(self, model: Any, batch: Batch) -> Sums:
         options = self.options
-        log_probs, _, router_loss = self.rollouts.log_probs(model, batch)
-        old = batch.get("old", log_probs.detach())
-        above = options.epsilon if options.epsilon_high is None else options.epsilon_high
-        terms: dict[str, torch.Tensor] = {}
-        terms["policy_loss"] = clipped_policy_loss(log_probs, old, batch["advantages"], options.epsilon, above)
+        logps, _, router_loss = self.rollouts.log_probs(model, batch)  # [targets]
+        # With one iteration, the policy that sampled is the one that is being updated.
+        old_logps = batch.get("old_logps", logps.detach())
+        epsilon_high = options.epsilon if options.epsilon_high is None else options.epsilon_high
+        policy_losses = clipped_policy_loss(logps, old_logps, batch["advantages"], options.epsilon, epsilon_high)
+
+        sums = {"policy_loss": policy_losses.sum()}
         if options.beta:
-            terms["kl_loss"] = terms["kl"] = kl_estimate(log_probs, batch["reference"])
-        return self.rollouts.sums(model, batch, router_loss, **terms)
+            sums["kl_loss"] = kl_estimate(logps, batch["ref_logps"]).sum()
+            sums["kl"] = sums["kl_loss"]  # The log shows a loss term times its weight, and this one as it is.
+        return {**sums, **metric_sums(batch), **self.tuned.side_losses(model, batch, router_loss)}
 
 
 def main(run: Run[Options]) -> None:
     options = run.options
-    rollouts = Rollouts(run, copies=options.num_generations, needs_reference=options.beta > 0)
-    objective = Objective(options, rollouts)
-    task = rollouts.task(
-        loss_weights={"policy_loss": 1.0, **({"kl_loss": options.beta} if options.beta else {})},
-        before_step=objective.roll_out,
-        compute_loss=objective.loss,
-        passes_per_step=options.num_iterations,
+    scorer = RewardScorer(run)
+    source = open_source(run)
+    tuned = TunedModel(run, source, without_dropout=True)
+    rollouts = Rollouts(run, tuned, scorer, options.num_generations, with_reference=options.beta > 0)
+    data = load_prompts(run, source, scorer, options.num_generations)
+    grpo = GRPO(options, tuned, rollouts)
+
+    loss_weights = {"policy_loss": 1.0}
+    if options.beta:
+        loss_weights["kl_loss"] = options.beta
+    task = Task(
+        train=data.train,
+        eval=data.eval,
+        data_report=data.report,
+        collate=collate_prompts,
+        step=grpo.step,
+        prepare_evaluation=grpo.collect,
+        compute_loss=grpo.loss,
+        loss_weights={**loss_weights, **tuned.side_loss_weights},
+        throughput_unit="samples",
+        **tuned.building_fields(data, partial(rollouts.build_policy, data.template), options.num_generations),
+        **export_fields(tuned, data.template),
     )
     train(run, task)
 

@@ -16,14 +16,16 @@ import trainyard.quick_imports
 import numpy as np
 
 from data_prep.llm.collator import collate
-from llm_training.data import load_data
+from llm_training.data import TextData, load_data
+from llm_training.export import export_fields
 from llm_training.loading import open_source
 from llm_training.model import TunedModel
 from llm_training.options import LanguageModelOptions
+from modeling.llm.source import ModelSource
 from modeling.llm.template import LossScale
 from training.command_line import option
 from training.run import Run, run_script
-from training.task import Batch, Sums
+from training.task import Batch, Sums, Task
 from training.train import train
 from trainyard.errors import UserError
 from trainyard.run_folder import FINAL
@@ -47,8 +49,10 @@ class Options(LanguageModelOptions):
 
     @classmethod
     def defaults_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        is_demo = not (given.get("model") or given.get("train_data"))
-        return {**super().defaults_for(given), **(DEMO if is_demo else {})}
+        defaults = super().defaults_for(given)
+        if not (given.get("model") or given.get("train_data")):
+            defaults.update(DEMO)
+        return defaults
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -61,32 +65,64 @@ class Options(LanguageModelOptions):
 
 
 def loss_name(tuned: TunedModel) -> str:
+    """In the log, "loss" is the total of all terms. The cross-entropy needs another name if it is not the only one."""
     return "token_loss" if tuned.has_side_losses else "loss"
 
 
 def collate_with_counts(rows: list[dict[str, Any]], _: list[np.random.Generator], tuned: TunedModel) -> Batch:
+    """Each sum of `compute_loss` needs a count here. The loop divides it by that count over the whole global batch."""
     batch = collate(rows)
-    targets = len(batch["targets"])
-    return {**batch, "counts": tuned.counts(batch, accuracy=targets, **{loss_name(tuned): targets})}
+    num_targets = len(batch["targets"])
+    batch["counts"] = {
+        loss_name(tuned): num_targets,
+        "accuracy": num_targets,
+        **tuned.side_counts(batch),
+    }
+    return batch
 
 
 def compute_loss(model: Any, batch: Batch, tuned: TunedModel, neftune_alpha: float) -> Sums:
-    loss, hits, router_loss = replace(tuned.forward, neftune_alpha=neftune_alpha).loss(model, batch)
-    return tuned.sums(model, batch, router_loss, accuracy=hits, **{loss_name(tuned): loss})
+    """Gives sums over the micro-batch. Those that `loss_weights` names are optimised, and the others only logged."""
+    forward = replace(tuned.forward, neftune_alpha=neftune_alpha)
+    scores, router_loss = forward.score(model, batch)  # Each field of `scores` is [targets].
+    return {
+        loss_name(tuned): -scores.log_probs.sum(),
+        "accuracy": scores.hits.sum(),
+        **tuned.side_losses(model, batch, router_loss),
+    }
+
+
+def load_text(run: Run[Options], source: ModelSource) -> TextData:
+    options = run.options
+    loss_scale: LossScale = "all" if options.stage == "pt" else options.loss_scale
+    if options.eval_only and options.eval_data:  # Self-cognition rows are mixed into training data only.
+        return load_data(run, source, "text", loss_scale)
+    return load_data(
+        run,
+        source,
+        "text",
+        loss_scale,
+        model_name=options.model_name,
+        model_author=options.model_author,
+        self_cognition_rows=options.self_cognition_rows,
+    )
 
 
 def main(run: Run[Options]) -> None:
     options = run.options
     source = open_source(run)
     tuned = TunedModel(run, source)
-    identity = {name: getattr(options, name) for name in ("model_name", "model_author", "self_cognition_rows")}
-    loss_scale: LossScale = "all" if options.stage == "pt" else options.loss_scale
-    data = load_data(run, source, "text", loss_scale, **({} if options.eval_only and options.eval_data else identity))
-    task = tuned.task(
-        data,
-        loss_weights={loss_name(tuned): 1.0},
+    data = load_text(run, source)
+    task = Task(
+        train=data.train,
+        eval=data.eval,
+        data_report=data.report,
         collate=partial(collate_with_counts, tuned=tuned),
         compute_loss=partial(compute_loss, tuned=tuned, neftune_alpha=options.neftune_noise_alpha),
+        loss_weights={loss_name(tuned): 1.0, **tuned.side_loss_weights},
+        flops=tuned.flops,
+        **tuned.building_fields(data),
+        **export_fields(tuned, data.template),
     )
     train(run, task)
     if run.folder.finished:

@@ -6,7 +6,9 @@ accelerate launch scripts/train_ppo.py --model sft/final --train_data prompts.js
 
 import logging
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import trainyard.quick_imports
@@ -14,14 +16,21 @@ import trainyard.quick_imports
 import torch
 from torch import nn
 
+from llm_training.export import export_fields
+from llm_training.loading import open_source
+from llm_training.model import TunedModel
 from llm_training.online_options import OnlineOptions
-from llm_training.rollouts import Rollouts
+from llm_training.rollouts import Rollouts, collate_prompts, load_prompts, metric_counts, metric_sums
+from llm_training.scoring import RewardScorer
 from modeling.llm.forward import by_row, plain_head, scalar_outputs
 from modeling.llm.policy_losses import clipped_policy_loss, clipped_value_loss, generalized_advantages, kl_estimate
+from modeling.llm.template import ChatTemplate
 from training.command_line import option
+from training.loader import MicroBatch
 from training.run import Run, run_script
-from training.task import Batch, Sums
+from training.task import Batch, Sums, Task
 from training.train import train
+from training.trainer import Trainer, split_into
 from trainyard.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -51,59 +60,95 @@ class Options(OnlineOptions):
 
 
 @dataclass
-class Objective:
+class PPO:
     options: Options
+    tuned: TunedModel
     rollouts: Rollouts
 
-    def build(self) -> Any:
-        """The value head reads the policy's last hidden states."""
-        model = self.rollouts.build()
-        if not (self.rollouts.tuned.forward.logit_shape and (head := plain_head(model))):
+    def build_model(self, template: ChatTemplate | None) -> Any:
+        """Gives the policy a value head, which reads its last hidden states."""
+        model = self.rollouts.build_policy(template)
+        head = plain_head(model)
+        if head is None or self.tuned.forward.logit_shape is None:
             raise UserError("PPO needs a model whose head is a plain linear layer, without an adapter on it")
-        model.companions["value"] = value_head = nn.Linear(head.in_features, 1)
-        for parameter in value_head.parameters():
-            nn.init.zeros_(parameter)
+        value_head = nn.Linear(head.in_features, 1)
+        nn.init.zeros_(value_head.weight)
+        nn.init.zeros_(value_head.bias)
+        model.companions["value"] = value_head
         return model
 
-    def _assess(self, model: Any, batch: Batch) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        log_probs, states, router_loss = self.rollouts.log_probs(model, batch)
-        return log_probs, scalar_outputs(model.companions["value"], states), router_loss
+    def step(self, trainer: Trainer, prompts: list[MicroBatch]) -> None:
+        rollouts = self.collect(trainer, prompts)
+        for _ in range(self.options.num_ppo_epochs):
+            for minibatch in split_into(rollouts, self.options.num_mini_batches):
+                trainer.update(self.loss, minibatch)
 
-    def roll_out(self, model: Any, prompts: Batch) -> Batch:
-        options, batch = self.options, self.rollouts.roll_out(model, prompts)
-        batch["old"], batch["old_values"], _ = self._assess(model, batch)
-        sizes = batch["metrics"]["completion_length"]
-        rewards = -options.kl_coef * (batch["old"] - batch.get("reference", 0))
-        rewards[sizes.cumsum(0) - 1] += batch["rewards"] - options.missing_eos_penalty * ~batch["has_ended"]
-        table = generalized_advantages(
-            by_row(rewards, batch), by_row(batch["old_values"], batch), options.gamma, options.lam
-        )
-        batch["advantages"] = advantages = table[torch.arange(table.shape[1], device=table.device) < sizes[:, None]]
-        batch["pooled"] = {
-            "sum": advantages.double().sum(),
-            "squares": advantages.double().square().sum(),
-            "count": len(advantages),
-        }
-        batch["counts"] = self.rollouts.counts(
-            batch, "policy_loss", "value_loss", *(("kl",) if options.kl_coef else ())
-        )
+    def collect(self, trainer: Trainer, prompts: Iterable[MicroBatch]) -> list[MicroBatch]:
+        rollouts = [trainer.map(partial(self.roll_out, trainer=trainer), micro_batch) for micro_batch in prompts]
+        whiten_advantages(trainer, rollouts)
+        return rollouts
+
+    def roll_out(self, model: Any, prompts: Batch, trainer: Trainer) -> Batch:
+        options = self.options
+        batch = self.rollouts.generate(model, prompts, trainer)
+        batch["old_logps"], batch["old_values"], _ = self.logps_and_values(model, batch)
+        batch["advantages"] = self.advantages(batch)
+        batch["returns"] = batch["advantages"] + batch["old_values"]
+
+        num_targets = len(batch["targets"])
+        counts = {"policy_loss": num_targets, "value_loss": num_targets}
+        if options.kl_coef:
+            counts["kl"] = num_targets
+        batch["counts"] = {**counts, **metric_counts(batch), **self.tuned.side_counts(batch)}
         return batch
 
-    def loss(self, model: Any, batch: Batch) -> Sums:
-        options, pooled = self.options, batch["pooled"]
-        log_probs, values, router_loss = self._assess(model, batch)
-        mean = pooled["sum"] / pooled["count"]  # advantages are whitened over the whole step
-        whitened = (batch["advantages"] - mean) / math.sqrt(
-            max(0, pooled["squares"] / pooled["count"] - mean**2) + 1e-8
-        )
-        returns = batch["advantages"] + batch["old_values"]
-        terms = {
-            "policy_loss": clipped_policy_loss(log_probs, batch["old"], whitened, options.cliprange, options.cliprange),
-            "value_loss": clipped_value_loss(values, batch["old_values"], returns, options.cliprange_value),
-        }
+    def advantages(self, batch: Batch) -> torch.Tensor:
+        """Gives [targets]. Each token pays for its KL, and the last one of a completion gets the reward."""
+        options = self.options
+        lengths = batch["completion_lengths"]
         if options.kl_coef:
-            terms["kl"] = kl_estimate(batch["old"], batch["reference"])
-        return self.rollouts.sums(model, batch, router_loss, **terms)
+            rewards = -options.kl_coef * (batch["old_logps"] - batch["ref_logps"])
+        else:
+            rewards = torch.zeros_like(batch["old_logps"])
+        last_tokens = lengths.cumsum(0) - 1
+        penalties = torch.where(batch["has_ended"], 0.0, options.missing_eos_penalty)
+        rewards[last_tokens] += batch["rewards"] - penalties
+
+        values = by_row(batch["old_values"], batch)  # [completions, longest]
+        advantages = generalized_advantages(by_row(rewards, batch), values, options.gamma, options.lam)
+        is_token = torch.arange(values.shape[1], device=values.device) < lengths[:, None]
+        return advantages[is_token]
+
+    def logps_and_values(self, model: Any, batch: Batch) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Both are [targets]. The third result is the experts' balance loss."""
+        logps, states, router_loss = self.rollouts.log_probs(model, batch)
+        return logps, scalar_outputs(model.companions["value"], states), router_loss
+
+    def loss(self, model: Any, batch: Batch) -> Sums:
+        options = self.options
+        logps, values, router_loss = self.logps_and_values(model, batch)
+        clip = options.cliprange
+        policy_losses = clipped_policy_loss(logps, batch["old_logps"], batch["advantages"], clip, clip)
+        value_losses = clipped_value_loss(values, batch["old_values"], batch["returns"], options.cliprange_value)
+
+        sums = {"policy_loss": policy_losses.sum(), "value_loss": value_losses.sum()}
+        if options.kl_coef:
+            sums["kl"] = kl_estimate(batch["old_logps"], batch["ref_logps"]).sum()
+        return {**sums, **metric_sums(batch), **self.tuned.side_losses(model, batch, router_loss)}
+
+
+def whiten_advantages(trainer: Trainer, rollouts: list[MicroBatch]) -> None:
+    """Gives the advantages a mean of 0 and a variance of 1, over the micro-batches of all ranks."""
+
+    def moments(rollout: MicroBatch) -> dict[str, Any]:
+        advantages = rollout.batch["advantages"].double()
+        return {"count": len(advantages), "sum": advantages.sum(), "squares": advantages.square().sum()}
+
+    totals = trainer.sum(moments, rollouts)
+    mean = totals["sum"] / totals["count"]
+    variance = max(0.0, totals["squares"] / totals["count"] - mean**2)
+    for rollout in rollouts:
+        rollout.batch["advantages"] = (rollout.batch["advantages"] - mean) / math.sqrt(variance + 1e-8)
 
 
 def main(run: Run[Options]) -> None:
@@ -112,16 +157,26 @@ def main(run: Run[Options]) -> None:
         prompts_per_rank = options.global_batch_size / run.world.size
         if prompts_per_rank < options.num_mini_batches:
             logger.warning("--num_mini_batches is cut to the number of prompts that a process has in a step")
-    rollouts = Rollouts(run, copies=options.num_generations, needs_reference=options.kl_coef > 0)
-    objective = Objective(options, rollouts)
-    task = rollouts.task(
-        loss_weights={"policy_loss": 1.0, "value_loss": options.vf_coef},
-        build_model=objective.build,
-        before_step=objective.roll_out,
-        pools=True,
-        compute_loss=objective.loss,
-        passes_per_step=options.num_ppo_epochs,
-        updates_per_pass=options.num_mini_batches,
+    scorer = RewardScorer(run)
+    source = open_source(run)
+    tuned = TunedModel(run, source, without_dropout=True)
+    rollouts = Rollouts(run, tuned, scorer, options.num_generations, with_reference=options.kl_coef > 0)
+    data = load_prompts(run, source, scorer, options.num_generations)
+    ppo = PPO(options, tuned, rollouts)
+
+    task = Task(
+        train=data.train,
+        eval=data.eval,
+        data_report=data.report,
+        collate=collate_prompts,
+        step=ppo.step,
+        minibatches=options.num_mini_batches,
+        prepare_evaluation=ppo.collect,
+        compute_loss=ppo.loss,
+        loss_weights={"policy_loss": 1.0, "value_loss": options.vf_coef, **tuned.side_loss_weights},
+        throughput_unit="samples",
+        **tuned.building_fields(data, partial(ppo.build_model, data.template), options.num_generations),
+        **export_fields(tuned, data.template),
     )
     train(run, task)
 

@@ -15,6 +15,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import training.run
+
 ROOT = Path(__file__).parents[1]
 GOLDEN = ROOT / "tests/golden/cosyvoice2"
 ROWS = GOLDEN / "data/utterances.jsonl"
@@ -60,6 +62,25 @@ def wait_until(condition, seconds=TIMEOUT, pause=0.01):
         time.sleep(pause)
 
 
+def seal_options_once_resolved():
+    """Every run of every test fails if it assigns to an option afterwards."""
+    resolve = training.run.resolve_options
+
+    def refuse(options, name, value):
+        if options is sealed[0]:
+            raise AssertionError(f"the option {name} was changed after it was resolved")
+        object.__setattr__(options, name, value)
+
+    def resolve_and_seal(*arguments):
+        options, deepspeed = resolve(*arguments)
+        sealed.append(options)
+        type(options).__setattr__ = refuse
+        return options, deepspeed
+
+    sealed = []
+    training.run.resolve_options = resolve_and_seal
+
+
 def _rank_main(script, arguments, environment, console, before):
     descriptor = os.open(console, os.O_WRONLY | os.O_APPEND)
     for stream in (1, 2):
@@ -68,6 +89,7 @@ def _rank_main(script, arguments, environment, console, before):
     os.environ.update(environment)
     multiprocessing.set_start_method("fork", force=True)  # for loader workers, as in a fresh interpreter
     sys.argv = [str(script), *arguments]
+    seal_options_once_resolved()
     if before:
         before(int(environment.get("RANK", 0)))
     runpy.run_path(str(script), run_name="__main__")
@@ -173,7 +195,7 @@ def assert_layout(folder, world_size, zero_stage, precision="fp32"):
 def assert_same_run(actual, expected, tolerance=0.0, near_zero=0.0):
     """Bit-identical by default. Else metrics agree within the relative tolerance, and so does each tensor's norm."""
     assert actual.status["state"] == "finished"
-    speeds = {"step", "tokens_per_second", "samples_per_second", "peak_memory_mb", "data_wait"}
+    speeds = {"step", "tokens_per_second", "samples_per_second", "peak_memory_mb", "data_wait", "mfu"}
     for name in {name for record in expected.records for name in record} - speeds:
         series = expected.series(name)
         assert actual.series(name) == (pytest.approx(series, rel=tolerance, abs=near_zero) if tolerance else series), (

@@ -205,11 +205,13 @@ def test_grpo_equals_trl(tmp_path):
     fast.set_attn_implementation(attention)
     rows = [row[: 5 + size].numpy() for row, size in zip(tokens, mask.sum(1), strict=True)]
     batch = pack(rows, [np.arange(len(row)) >= 5 for row in rows])
-    batch.update(old=old[mask], reference=reference[mask], advantages=advantages.repeat_interleave(mask.sum(1)))
+    batch.update(old_logps=old[mask], ref_logps=reference[mask], metrics={})
+    batch["advantages"] = advantages.repeat_interleave(mask.sum(1))
     log_probs = forward.log_probs(fast, forward.states(fast, batch)[0], batch["targets"], 0.7)
-    rollouts = SimpleNamespace(log_probs=lambda *_: (log_probs, None, None), sums=lambda *_, **terms: terms)
-    terms = train_grpo.Objective(SimpleNamespace(**shared), rollouts).loss(fast, batch)
-    ours = (terms["policy_loss"] + 0.3 * terms["kl_loss"]).mean()
+    rollouts = SimpleNamespace(log_probs=lambda *_: (log_probs, None, None))
+    tuned = SimpleNamespace(side_losses=lambda *_: {})
+    sums = train_grpo.GRPO(SimpleNamespace(**shared), tuned, rollouts).loss(fast, batch)
+    ours = (sums["policy_loss"] + 0.3 * sums["kl_loss"]) / mask.sum()
     results = (
         [loss, *torch.autograd.grad(loss, list(net.parameters()))] for loss, net in ((ours, fast), (theirs, model))
     )

@@ -62,7 +62,9 @@ def breaks(owner, names):
             yield from (f"{name} {text}" for text in breaks_in_fields(getattr(owner, name), members))
         elif isinstance(released, dict) and not isinstance(getattr(owner, name), property | cached_property):
             function = getattr(owner, name)
-            yield from (f"{name} {text}" for text in breaks_in_signature(getattr(function, "__func__", function), released))
+            yield from (
+                f"{name} {text}" for text in breaks_in_signature(getattr(function, "__func__", function), released)
+            )
 
 
 @pytest.mark.parametrize("module", RELEASED)
@@ -82,5 +84,12 @@ def test_a_break_is_noticed():
     method = {"positional": ["self", "argument"], "keywords": ["keyword"], "optional": []}
     members = {"first": "field", "second": "field with a default", "lost": "value", "method": method}
     found = list(breaks(type("Module", (), {"Changed": Changed}), {"Changed": {"members": members}}))
-    for expected in ("lost is gone", "no longer takes keyword", "needs added", "needs second", "had the fields", "took"):
+    for expected in (
+        "lost is gone",
+        "no longer takes keyword",
+        "needs added",
+        "needs second",
+        "had the fields",
+        "took",
+    ):
         assert any(expected in text for text in found), expected

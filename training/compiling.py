@@ -5,17 +5,14 @@ import os
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from training.batch_plan import BatchPlan, Layout
-from training.command_line import fields_of, option
 from training.engine import Engine
 from training.loader import StepBatches
-from training.options import LAYOUT_GROUP, TrainingOptions
 from training.resume import Progress
 from training.run import Run
 from training.step import rehearse

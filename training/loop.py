@@ -18,11 +18,11 @@ from training.run import Run
 from training.saving import Saver
 from training.step import Step
 from training.step_hooks import without_shorthands
-from training.update import StepResult
 from training.stopping import REASONS
 from training.task import Task
 from training.throughput import Throughput
 from training.totals import Totals, with_total_loss
+from training.update import StepResult
 from trainyard.errors import ExplainedError
 
 logger = logging.getLogger(__name__)

@@ -25,7 +25,9 @@ def check_sums(sums: Sums, counts: Collection[str], task: Task) -> None:
             )
         is_named_like_a_loss = name == "loss" or name.endswith("_loss")
         if is_named_like_a_loss and name not in task.loss_weights:
-            _warn_once(f'"{name}" is logged but not optimised, since loss_weights has only {_listed(task.loss_weights)}')
+            _warn_once(
+                f'"{name}" is logged but not optimised, since loss_weights has only {_listed(task.loss_weights)}'
+            )
 
     if task.networks:  # each network's loss gives only its own terms
         return

@@ -55,7 +55,7 @@ def learning_rate_at(step: int, total_steps: int, options: TrainingOptions, epoc
         "linear": 1 - progress,
         "cosine": (1 + math.cos(math.pi * progress)) / 2,
         "noam": math.sqrt(warmup / step),
-        "step": options.lr_decay_factor ** drops_passed,
+        "step": options.lr_decay_factor**drops_passed,
     }
     lowest = options.learning_rate * options.min_lr_ratio
     return lowest + (options.learning_rate - lowest) * factors[options.lr_scheduler_type]

@@ -98,7 +98,10 @@ class TrainingOptions:
     max_grad_norm: float = _optimisation(1.0, "Clip the gradient to this norm; 0: no clipping", at_least=0)
     ema_decay: float = _by_keyword(
         _optimisation(
-            0.0, "Evaluate and export a moving average of the weights, often 0.999; 0: none", at_least=0, at_most=0.999999
+            0.0,
+            "Evaluate and export a moving average of the weights, often 0.999; 0: none",
+            at_least=0,
+            at_most=0.999999,
         )
     )
     max_steps: int | None = _optimisation(None, "Steps to train; wins over epochs", at_least=0, sets_course=False)

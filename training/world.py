@@ -149,6 +149,10 @@ class World:
             raise outcome[1]
         return outcome[0]
 
+    def wait_for_main(self) -> None:
+        """Unlike a barrier, this has no timeout."""
+        self.on_main(lambda: None)
+
     def close(self) -> None:
         if dist.is_initialized():
             self.max([0])  # nobody hangs up on a rank that is still listening

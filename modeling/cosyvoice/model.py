@@ -7,11 +7,10 @@ import torch
 from torch import nn
 from transformers import Qwen2Config, Qwen2Model
 
-from modeling.chunked_head import Softmax
-from modeling.chunked_loss import linear_cross_entropy
 from modeling.cosyvoice.config import CosyVoiceConfig
 from modeling.cosyvoice.fused_layer import FusedLayer
 from modeling.packed_attention import PACKED, Packing
+from modeling.token_scores import PlainSumGuess, TokenScores, label_smoothing_loss, score_tokens
 from trainyard.errors import UserError
 
 
@@ -27,6 +26,7 @@ class CosyVoiceLM(nn.Module):
         for layer in self.backbone.layers:
             layer.__class__ = FusedLayer
         self.compiles_softmax = False
+        self.guess = PlainSumGuess()
         self.llm_embedding = nn.Embedding(2, width)
         self.speech_embedding = nn.Embedding(config.speech_vocabulary, width)
         self.llm_decoder = nn.Linear(width, config.speech_vocabulary)
@@ -41,10 +41,10 @@ class CosyVoiceLM(nn.Module):
         try:
             model.load_state_dict({name: tensor.float() for name, tensor in weights.items()}, assign=True)
         except RuntimeError as error:
-            raise UserError(
-                f"--model: the weights do not fit their config. {' '.join(str(error).split())[:600]}"
-            ) from None
-        model.backbone.rotary_emb = type(model.backbone.rotary_emb)(model.backbone.config)  # its tables are not stored
+            cause = " ".join(str(error).split())[:600]
+            raise UserError(f"--model: the weights do not fit their config. {cause}") from None
+        # The rotary tables are not stored, so they are still on the meta device.
+        model.backbone.rotary_emb = type(model.backbone.rotary_emb)(model.backbone.config)
         return model
 
     def embed(self, batch: Mapping[str, Any]) -> torch.Tensor:
@@ -56,14 +56,27 @@ class CosyVoiceLM(nn.Module):
         ]
         return torch.cat(by_table).index_select(0, batch["order"])[None]
 
-    def forward(self, batch: Mapping[str, Any], smoothing: float = 0.0) -> tuple[torch.Tensor, torch.Tensor]:
-        """The summed loss over the positions that have a target, and how many of them were guessed right."""
+    def score(self, batch: Mapping[str, Any], with_means: bool = False) -> TokenScores:
+        """Scores each position of the batch that has a target."""
         hidden = self.backbone(
             inputs_embeds=self.embed(batch),
             position_ids=batch["position_ids"][None],
             packing=Packing.of(batch["lengths"], batch["order"].device),
             use_cache=False,
-        ).last_hidden_state[0]
-        scored, head = hidden.index_select(0, batch["scored"]), self.llm_decoder
-        softmax = Softmax(smoothing=smoothing, compiled=self.compiles_softmax)
-        return linear_cross_entropy(scored, head.weight, head.bias, batch["targets"], softmax)
+        ).last_hidden_state[0]  # [positions, width]
+        return score_tokens(
+            hidden.index_select(0, batch["scored"]),
+            self.llm_decoder.weight,
+            self.llm_decoder.bias,
+            batch["targets"],
+            compiled=self.compiles_softmax,
+            with_means=with_means,
+            guess=self.guess,
+        )
+
+    def forward(self, batch: Mapping[str, Any], smoothing: float = 0.0) -> tuple[torch.Tensor, torch.Tensor]:
+        """Upstream's summed loss, and the hits. The loss that trains is `compute_loss` in train_cosyvoice.py."""
+        scores = self.score(batch, with_means=smoothing > 0)
+        if smoothing:
+            return label_smoothing_loss(scores, smoothing, self.config.speech_vocabulary).sum(), scores.hits.sum()
+        return -scores.log_probs.sum(), scores.hits.sum()

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -10,46 +10,65 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
-from modeling.chunked_head import LogitShape, Softmax
-from modeling.chunked_log_probs import linear_log_probs
-from modeling.chunked_loss import linear_cross_entropy
+from modeling.chunked_head import LogitShape, matmul_dtype
 from modeling.packed_attention import Packing, share_prefixes
+from modeling.token_scores import PlainSumGuess, TokenScores, score_logits, score_tokens
 
-_WORTH_SHARING = 0.06  # the least saving that pays for the copies in attention, which cost 5% of a step on an H100
+# Sharing needs copies in attention, which cost 5% of a step on an H100. It must save more than that.
+_LEAST_SHARED_FRACTION = 0.06
 
 
 def pack(rows: Sequence[np.ndarray], trained: Sequence[np.ndarray]) -> dict[str, Any]:
-    """Joins token rows, each with a mask of the tokens to predict. Nothing predicts a row's first token."""
-    batch = _join(rows, [np.append(mask[1:], False) for mask in trained])
-    return {**batch, "targets": batch["tokens"][batch["scored"] + 1]}
+    """Joins token rows, each with a mask of the tokens to predict. Nothing predicts a row's first token.
+
+    The batch has `tokens` and `positions` as [tokens], and `scored` and `targets` as [targets]: the position in
+    `tokens` that predicts each target, and the target. `lengths` and `targets_per_row` are lists with an entry a row.
+    """
+    predicts_a_target = [np.append(mask[1:], False) for mask in trained]
+    batch = _join(rows, predicts_a_target)
+    batch["targets"] = batch["tokens"][batch["scored"] + 1]
+    return batch
 
 
 def pack_for_rewards(rows: Sequence[np.ndarray], padding_token: int | None) -> dict[str, Any]:
     """A reward is read where transformers reads it: at the last token that is not the padding token."""
-    ends = [np.flatnonzero(row != padding_token).max(initial=0) for row in rows]
-    return _join(rows, [np.arange(len(row)) == end for row, end in zip(rows, ends, strict=True)])
+    is_last = []
+    for row in rows:
+        last = np.flatnonzero(row != padding_token).max(initial=0)
+        is_last.append(np.arange(len(row)) == last)
+    return _join(rows, is_last)
 
 
 def _join(rows: Sequence[np.ndarray], is_scored: Sequence[np.ndarray]) -> dict[str, Any]:
-    tokens, shared = torch.from_numpy(np.concatenate(rows)).long(), share_prefixes(rows)
     return {
-        "tokens": tokens,
+        "tokens": torch.from_numpy(np.concatenate(rows)).long(),
         "positions": torch.cat([torch.arange(len(row)) for row in rows]),
         "lengths": [len(row) for row in rows],
-        "shared": list(shared) if len(shared[0]) <= (1 - _WORTH_SHARING) * len(tokens) else None,
+        "shared": prefixes_worth_sharing(rows),
         "scored": torch.from_numpy(np.flatnonzero(np.concatenate(is_scored))),
         "targets_per_row": [int(mask.sum()) for mask in is_scored],
     }
 
 
+def prefixes_worth_sharing(rows: Sequence[np.ndarray]) -> list[torch.Tensor] | None:
+    """The indices from `share_prefixes`, or None if the rows have too little in common."""
+    unique, inverse = share_prefixes(rows)
+    if len(unique) > (1 - _LEAST_SHARED_FRACTION) * len(inverse):
+        return None
+    return [unique, inverse]
+
+
 def by_row(values: torch.Tensor, batch: Mapping[str, Any]) -> torch.Tensor:
-    """[rows, most targets] from a value for each target, with zeros after a row's last."""
+    """Turns [targets] into [rows, most targets], with zeros after a row's last target."""
     return pad_sequence(list(values.split(batch["targets_per_row"])), batch_first=True)
 
 
 @dataclass
 class Forward:
-    """How to run one model. `probe.py` finds the fastest settings that give the model's own result."""
+    """How to run one model. `probe.py` finds the fastest settings that give the model's own result.
+
+    Several methods also return `router_loss`: the experts' balance loss, summed over the tokens, or else 0.
+    """
 
     attention: Literal["packed", "flash", "padded"] = "padded"
     """Our attention per row; transformers' flash attention over packed rows; or any other, over padded ones."""
@@ -62,108 +81,156 @@ class Forward:
     compiled: bool = False
     """Whether to compile the softmax."""
     shares_prefixes: bool | None = None
-    """Whether rows that open alike are computed once. None decides for each batch, which compiled blocks cannot."""
+    """Whether a prefix of several rows is computed once. None decides for each batch, which compiled blocks cannot."""
+    guess: PlainSumGuess = field(default_factory=PlainSumGuess, compare=False)
+
+    def score(self, model: Any, batch: Mapping[str, Any], with_means: bool = False) -> tuple[TokenScores, torch.Tensor]:
+        """Scores each target of a batch from `pack`."""
+        states, router_loss = self.states(model, batch)
+        head = self._head_to_apply(model)
+        if head is None:
+            return score_logits(states, batch["targets"], with_means), router_loss
+        scores = score_tokens(
+            states,
+            head.weight,
+            head.bias,
+            batch["targets"],
+            shape=self.logit_shape,
+            compiled=self.compiled,
+            with_means=with_means,
+            guess=self.guess,
+        )
+        return scores, router_loss
 
     def loss(self, model: Any, batch: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Sums of the cross-entropy and the hits over the targets, and of the experts' balance loss over all tokens."""
-        states, router_loss = self.states(model, batch)
-        targets = batch["targets"]
-        if self.logit_shape and (head := plain_head(model)):
-            softmax = Softmax(self.logit_shape, compiled=self.compiled)
-            loss, hits = linear_cross_entropy(states, head.weight, head.bias, targets, softmax)
-        else:
-            loss = nn.functional.cross_entropy(states.float(), targets, reduction="sum")
-            hits = (states.argmax(-1) == targets).sum()
-        return loss, hits, router_loss
+        """The summed cross-entropy, the hits and `router_loss`. The training scripts write their losses themselves."""
+        scores, router_loss = self.score(model, batch)
+        return -scores.log_probs.sum(), scores.hits.sum(), router_loss
 
     def log_probs(
         self, model: Any, states: torch.Tensor, targets: torch.Tensor, temperature: float = 1.0
     ) -> torch.Tensor:
-        if self.logit_shape and (head := plain_head(model)):
-            softmax = Softmax(self.logit_shape.at_temperature(temperature), compiled=self.compiled)
-            return linear_log_probs(states, head.weight, head.bias, targets, softmax)
-        return -nn.functional.cross_entropy(states.float() / temperature, targets, reduction="none")
+        """[targets], from the result of `states`."""
+        head = self._head_to_apply(model)
+        if head is None or self.logit_shape is None:
+            return -nn.functional.cross_entropy(states.float() / temperature, targets, reduction="none")
+        hidden = states.to(matmul_dtype(head.weight))
+        shape = self.logit_shape.at_temperature(temperature)
+        return score_tokens(hidden, head.weight, head.bias, targets, shape=shape, compiled=self.compiled).log_probs
 
     def rewards(self, model: Any, batch: Mapping[str, Any]) -> torch.Tensor:
-        """Of a reward model, for a batch from `pack_for_rewards`."""
-        return scalar_outputs(model.score, self.states(model, batch)[0])
+        """[rows], from a reward model and a batch from `pack_for_rewards`."""
+        states, _ = self.states(model, batch)
+        return scalar_outputs(model.score, states)
 
     def states(self, model: Any, batch: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
-        """At the scored positions: the head's input, or the logits where the head is not ours to apply."""
-        return self._run_padded(model, batch) if self.attention == "padded" else self._run_packed(model, batch)
+        """The head's input as [targets, width], or [targets, classes] logits if the model applies its head itself."""
+        if self.attention == "padded":
+            return self._run_padded(model, batch)
+        return self._run_packed(model, batch)
+
+    def _head_to_apply(self, model: Any) -> nn.Linear | None:
+        return plain_head(model) if self.logit_shape else None
 
     def _run_packed(self, model: Any, batch: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
-        tokens, positions, scored, lengths = (batch[name] for name in ("tokens", "positions", "scored", "lengths"))
-        packing = Packing.of(lengths, tokens.device)
-        inputs: dict[str, Any] = {"packing": packing}
+        tokens = batch["tokens"]
+        positions = batch["positions"]
+        scored = batch["scored"]
+        packing = Packing.of(batch["lengths"], tokens.device)
+
+        inputs: dict[str, Any]
         if self.attention == "flash":
-            inputs = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), packing.boundaries)
-            inputs.update(max_length_q=packing.longest, max_length_k=packing.longest)
-        elif shared := self._shared_prefixes(batch):
-            packing.shared = distinct, stand_ins = shared
-            tokens, positions, scored = tokens[distinct], positions[distinct], stand_ins[scored]
+            inputs = {
+                "cu_seq_lens_q": packing.boundaries,
+                "cu_seq_lens_k": packing.boundaries,
+                "max_length_q": packing.longest,
+                "max_length_k": packing.longest,
+            }
+        else:
+            inputs = {"packing": packing}
+            packing.shared = self._shared_prefixes(batch)
+        if packing.shared:
+            unique, inverse = packing.shared
+            tokens = tokens[unique]
+            positions = positions[unique]
+            scored = inverse[scored]
+
         inputs.update(input_ids=tokens[None], position_ids=positions[None])
-        output, router_loss = self._call(model, inputs, lengths, lengths)
+        output, router_loss = self._call(model, inputs, batch["lengths"], batch["lengths"])
         return output[0].index_select(0, scored), router_loss
 
     def _shared_prefixes(self, batch: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tensor] | None:
-        if self.shares_prefixes is False or self.neftune_alpha or self.with_router_loss:  # both count each row's tokens
+        # The noise and the balance loss both depend on each row having tokens of its own.
+        if self.shares_prefixes is False or self.neftune_alpha or self.with_router_loss:
             return None
         if batch["shared"]:
             return tuple(batch["shared"])
-        if self.shares_prefixes:  # every token stands for itself, which takes the same graph
-            count, device = len(batch["tokens"]), batch["tokens"].device
-            return torch.arange(count, device=device), torch.arange(count, device=device)
+        if self.shares_prefixes:  # Every token stands for itself here, so that the compiled graph stays the same.
+            everything = torch.arange(len(batch["tokens"]), device=batch["tokens"].device)
+            return everything, everything.clone()
         return None
 
     def _run_padded(self, model: Any, batch: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
-        tokens, lengths = batch["tokens"], batch["lengths"]
-        rows, scored = tokens.split(lengths), batch["positions"][batch["scored"]].split(batch["targets_per_row"])
-        states, router_losses = {}, []
+        lengths = batch["lengths"]
+        rows = batch["tokens"].split(lengths)
+        scored_in_row = batch["positions"][batch["scored"]].split(batch["targets_per_row"])
+        states_of_row = {}
+        router_losses = []
         for group in _like_lengths(lengths, self.most_padding):
-            padded = pad_sequence([rows[row] for row in group], batch_first=True)
-            # By position, never by token: the padding token is often the end token too.
-            mask = pad_sequence([torch.ones_like(rows[row]) for row in group], batch_first=True)
-            real, spans = [lengths[row] for row in group], [padded.shape[1]] * len(group)
-            output, router_loss = self._call(model, {"input_ids": padded, "attention_mask": mask}, real, spans)
-            states.update({row: own.index_select(0, scored[row]) for row, own in zip(group, output, strict=True)})
+            input_ids = pad_sequence([rows[row] for row in group], batch_first=True)  # [rows, longest]
+            # The mask goes by position, never by token, since the padding token is often the end token too.
+            attention_mask = pad_sequence([torch.ones_like(rows[row]) for row in group], batch_first=True)
+            inputs = {"input_ids": input_ids, "attention_mask": attention_mask}
+            padded_lengths = [input_ids.shape[1]] * len(group)
+            output, router_loss = self._call(model, inputs, [lengths[row] for row in group], padded_lengths)
+            for row, row_output in zip(group, output, strict=True):
+                states_of_row[row] = row_output.index_select(0, scored_in_row[row])
             router_losses.append(router_loss)
-        return torch.cat([states[row] for row in range(len(rows))]), torch.stack(router_losses).sum()
+        states = torch.cat([states_of_row[row] for row in range(len(rows))])
+        return states, torch.stack(router_losses).sum()
 
     def _call(
-        self, model: Any, inputs: dict[str, Any], lengths: list[int], spans: list[int]
+        self, model: Any, inputs: dict[str, Any], lengths: list[int], padded_lengths: list[int]
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Runs the whole model, so that all it does before its head is kept, but gives the head nothing to do."""
-        taken = []
+        head_inputs = []
 
-        def take_states(_head: nn.Module, args: tuple[torch.Tensor]) -> torch.Tensor:
-            taken.append(args[0])
+        def take_head_input(_head: nn.Module, args: tuple[torch.Tensor]) -> torch.Tensor:
+            head_inputs.append(args[0])
             return args[0].detach()[:, :0]
 
-        def add_noise(_embedding: nn.Module, _args: Any, embedded: torch.Tensor) -> torch.Tensor:
-            sizes = [self.neftune_alpha / (length * embedded.shape[-1]) ** 0.5 for length in lengths]
-            size = torch.tensor(np.repeat(sizes, spans)).to(embedded).view(*embedded.shape[:2], 1)
-            return embedded + torch.empty_like(embedded).uniform_(-1, 1) * size
+        def add_neftune_noise(_embedding: nn.Module, _args: Any, embedded: torch.Tensor) -> torch.Tensor:
+            width = embedded.shape[-1]
+            scale_of_row = [self.neftune_alpha / (length * width) ** 0.5 for length in lengths]
+            scales = torch.tensor(np.repeat(scale_of_row, padded_lengths)).to(embedded)
+            noise = torch.empty_like(embedded).uniform_(-1, 1)
+            return embedded + noise * scales.view(*embedded.shape[:2], 1)
 
         with ExitStack() as hooks:
-            if self.logit_shape and plain_head(model):
-                hooks.enter_context(model.get_output_embeddings().register_forward_pre_hook(take_states, prepend=True))
+            if self._head_to_apply(model):
+                head = model.get_output_embeddings()
+                hooks.enter_context(head.register_forward_pre_hook(take_head_input, prepend=True))
             if self.neftune_alpha and model.training:
-                hooks.enter_context(model.get_input_embeddings().register_forward_hook(add_noise))
+                hooks.enter_context(model.get_input_embeddings().register_forward_hook(add_neftune_noise))
             if is_reward_model(model):
                 hidden = without_peft(model).base_model(**inputs, use_cache=False).last_hidden_state
                 return hidden, hidden.new_zeros(())
-            output = model(
-                **inputs, use_cache=False, **({"output_router_logits": True} if self.with_router_loss else {})
-            )
-        states, router_loss = taken[0] if taken else output.logits, getattr(output, "aux_loss", None)
-        return states, router_loss * sum(lengths) if torch.is_tensor(router_loss) else states.new_zeros(())
+            if self.with_router_loss:
+                inputs = {**inputs, "output_router_logits": True}
+            output = model(**inputs, use_cache=False)
+
+        states = head_inputs[0] if head_inputs else output.logits
+        mean_router_loss = getattr(output, "aux_loss", None)
+        if not torch.is_tensor(mean_router_loss):
+            return states, states.new_zeros(())
+        return states, mean_router_loss * sum(lengths)
 
 
 def scalar_outputs(head: Any, states: torch.Tensor) -> torch.Tensor:
-    """Of a linear layer with one output. In fp32, since bf16 would make ties of close rewards."""
+    """Applies a linear layer with one output. It works in fp32, since bf16 would make ties of close rewards."""
     with torch.autocast(states.device.type, enabled=False):
-        return states.float() @ head.weight[0].float() + (0 if head.bias is None else head.bias.float())
+        outputs = states.float() @ head.weight[0].float()
+        return outputs if head.bias is None else outputs + head.bias.float()
 
 
 def without_peft(model: Any) -> Any:
@@ -177,12 +244,14 @@ def is_reward_model(model: Any) -> bool:
 def plain_head(model: Any) -> nn.Linear | None:
     """The output layer, unless it is more than a matrix and a bias, as it is under an adapter."""
     head = model.get_output_embeddings()
-    if copies := getattr(head, "modules_to_save", None):
+    copies = getattr(head, "modules_to_save", None)
+    if copies:
         head = head.original_module if head.disable_adapters else next(iter(copies.values()))
     return head if type(head) is nn.Linear else None
 
 
 def _like_lengths(lengths: list[int], most_padding: float) -> list[list[int]]:
+    """Groups the rows' indices. Each group starts with its longest row."""
     groups: list[list[int]] = []
     for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
         if not groups or lengths[row] < (1 - most_padding) * lengths[groups[-1][0]]:

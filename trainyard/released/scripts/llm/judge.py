@@ -1,0 +1,3 @@
+from llm_training.scoring import RewardModel, RewardScorer
+
+Judge = RewardScorer

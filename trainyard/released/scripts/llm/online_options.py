@@ -1,0 +1,1 @@
+from llm_training.online_options import DEMO, OnlineOptions

@@ -1,0 +1,1 @@
+from llm_training.options import ADAPTERS, NEW_MODEL, LanguageModelOptions, TrainType
