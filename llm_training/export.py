@@ -61,8 +61,8 @@ def _check_base_is_unchanged(tuned: TunedModel) -> None:
     fingerprint_at_start = tuned.fingerprints.get("model")
     if has_read_base_again and fingerprint_at_start and tuned.source.fingerprint != fingerprint_at_start:
         raise UserError(
-            f"--model {tuned.options.model} has changed since the run started, and the export needs its frozen weights. "
-            "Put the earlier files back, and run the same command again"
+            f"--model {tuned.options.model} has changed since the run started, and the export needs its frozen "
+            "weights. Put the earlier files back, and run the same command again"
         )
 
 

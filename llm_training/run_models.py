@@ -43,7 +43,7 @@ def models_of(run: Run[Any]) -> RunModels:
 
 
 def open_pinned(run: Run[Any], option: str, name: str) -> ModelSource:
-    """Opens a model on every rank. One from the hub stays at the revision that the run's checkpoints were trained on."""
+    """Opens a model on every rank. One from the hub stays at the revision that the run has trained on."""
     trusted = run.options.trust_remote_code
     opened_on_main: list[ModelSource] = []
 

@@ -109,7 +109,7 @@ def _score(
 def _output_grad(
     output: torch.Tensor, targets: torch.Tensor, score_grads: torch.Tensor, classes: int, shape: LogitShape
 ) -> torch.Tensor:
-    """By the logits, log p(target) has the gradient one_hot - p, log Z has p, and the mean of log p has 1/classes - p."""
+    """The gradients at the logits are one_hot - p for log p(target), p for log Z, and 1/classes - p for the mean."""
     log_prob_grad, log_normalizer_grad, mean_grad = score_grads.split(1, dim=1)  # [positions, 1] each
     logits = shape.apply_(output[:, :classes].to(summing_dtype(output.dtype)))
     logit_grad = logits.softmax(1).mul_(log_normalizer_grad - log_prob_grad - mean_grad)

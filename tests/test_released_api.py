@@ -37,6 +37,8 @@ def breaks_in_fields(owner, members):
         return
     parameters = inspect.signature(owner).parameters
     positional = [name for name, each in parameters.items() if each.kind == Parameter.POSITIONAL_OR_KEYWORD]
+    if not positional:  # The class takes keywords only.
+        declared = []
     own = [name for name in positional if name in inspect.get_annotations(owner) or name in declared]
     inherited = {name for base in owner.__mro__[1:] for name in inspect.get_annotations(base)}
     expected = [name for name in declared if name in parameters and name not in inherited]

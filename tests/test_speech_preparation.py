@@ -77,7 +77,9 @@ def test_the_held_out_share_is_seeded_and_copies_do_not_leak(tmp_path):
 def test_the_cache_is_reused_until_any_input_changes(corpus, tmp_path):
     cache = tmp_path / "cache"
     fingerprints = [prepared(corpus, cache=cache).train.fingerprint]
-    assert prepared(corpus, cache=cache).train.fingerprint == fingerprints[0] and len(list(cache.glob("cosyvoice-*"))) == 1
+    assert (
+        prepared(corpus, cache=cache).train.fingerprint == fingerprints[0] and len(list(cache.glob("cosyvoice-*"))) == 1
+    )
     changes = [
         lambda: (corpus / "clip2.txt").write_text("008"),
         lambda: soundfile.write(corpus / "clip0.wav", tone(3000), 16000),
