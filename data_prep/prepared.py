@@ -46,7 +46,7 @@ class SplitWriter:
         if len(self._rows) == _PYTHON_ROWS or self._tokens_held >= _PYTHON_TOKENS:
             self._convert_rows()
 
-    def add_table(self, rows: pa.Table, lengths: np.ndarray, contents: Iterable[bytes | memoryview]) -> None:
+    def add_table(self, rows: pa.Table, lengths: np.ndarray, contents: Iterable[bytes]) -> None:
         """The same as `add` for each of the rows, but much quicker."""
         self._convert_rows()
         self._lengths.frombytes(lengths.astype(np.int32).tobytes())

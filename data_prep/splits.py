@@ -37,9 +37,7 @@ class Splits:
         self._writers[split].add(row, length, content)
         self._reports[split].rows_kept += 1
 
-    def add_table(
-        self, split: str, examples: pa.Table, lengths: np.ndarray, contents: Iterable[bytes | memoryview]
-    ) -> None:
+    def add_table(self, split: str, examples: pa.Table, lengths: np.ndarray, contents: Iterable[bytes]) -> None:
         """Adds many examples at once. A row may give several, so the caller counts the rows with `count_rows`."""
         self._writers[split].add_table(examples, lengths, contents)
 

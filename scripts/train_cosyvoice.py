@@ -17,6 +17,7 @@ import torch
 
 from data_prep.cosyvoice.collator import Collator
 from data_prep.cosyvoice.prepare import SAMPLE, DataSettings, prepare
+from data_prep.cosyvoice.preview import show_example
 from data_prep.cosyvoice.screening import Filters
 from data_prep.prepared import PreparedData
 from data_prep.speech.audio import write_wav
@@ -169,6 +170,7 @@ def main(run: Run[Options]) -> None:
         train=Split.of(data.train),
         eval=Split.of(data.eval),
         data_report=data.report,
+        show_example=partial(show_example, text_tokenizer=source.text_tokenizer),
         collate=Collator(source.config, options.bistream_prob),
         build_model=lambda: build_model(source, options, run.compiles),
         compute_loss=partial(compute_loss, smoothing=options.lsm_weight),

@@ -105,6 +105,7 @@ def main(run: Run[Options]) -> None:
         train=data.train,
         eval=data.eval,
         data_report=data.report,
+        show_example=data.show_example,
         collate=collate_prompts,
         step=grpo.step,
         prepare_evaluation=grpo.collect,

@@ -117,6 +117,7 @@ def main(run: Run[Options]) -> None:
         train=data.train,
         eval=data.eval,
         data_report=data.report,
+        show_example=data.show_example,
         collate=partial(collate_with_counts, tuned=tuned),
         compute_loss=partial(compute_loss, tuned=tuned, neftune_alpha=options.neftune_noise_alpha),
         loss_weights={loss_name(tuned): 1.0, **tuned.side_loss_weights},

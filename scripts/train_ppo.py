@@ -168,6 +168,7 @@ def main(run: Run[Options]) -> None:
         train=data.train,
         eval=data.eval,
         data_report=data.report,
+        show_example=data.show_example,
         collate=collate_prompts,
         step=ppo.step,
         minibatches=options.num_mini_batches,

@@ -1,6 +1,7 @@
 """Data sets on the hub: what is downloaded, and what works without a network."""
 
 import json
+import re
 from functools import partial
 
 import pytest
@@ -90,3 +91,46 @@ def test_a_gated_data_set_is_explained(hub, tmp_path):
     hub.is_gated = True
     result = run(LLM, tmp_path / "run", before=partial(use_cache, tmp_path, hub.url), expect=2, **SETTINGS)
     assert "team/chats is a gated data set" in result.console and "hf auth login" in result.console
+
+
+def numbered_shards(count, rows_in_each):
+    rows = [json.dumps({"messages": chat(f"question {row}", "yes")}) for row in range(count * rows_in_each)]
+    starts = range(0, len(rows), rows_in_each)
+    return {f"train-{start:05d}.jsonl": "\n".join(rows[start : start + rows_in_each]).encode() for start in starts}
+
+
+def previewed_rows(result):
+    lines = (result.path / "preview.jsonl").read_text().splitlines()
+    return [int(re.search(r"question (\d+)", json.loads(line)["text"])[1]) for line in lines]
+
+
+def test_a_count_fetches_only_the_first_rows_and_they_serve_offline(hub, tmp_path):
+    hub.files = numbered_shards(count=6, rows_in_each=80)
+    settings = {**SETTINGS, "train_data": "team/chats#20", "max_steps": 2}
+    first = run(LLM, tmp_path / "run", before=partial(use_cache, tmp_path, hub.url), stop_at_step=1, **settings)
+    assert hub.downloaded == {"train-00000.jsonl", "train-00080.jsonl"}
+    rows = previewed_rows(first)
+    assert len(set(rows)) == 20 and max(rows) < 120
+    assert "Resuming" in run(LLM, tmp_path / "run", before=partial(use_cache, tmp_path, None), **settings).console
+
+    # Whatever else has been downloaded, the command means the same examples.
+    run(LLM, before=partial(download_whole, tmp_path / "whole", hub.url))
+    offline = partial(use_cache, tmp_path / "whole", None)
+    assert previewed_rows(run(LLM, tmp_path / "other", before=offline, prepare_only=True, **settings)) == rows
+
+
+def draw_as_the_first_release(folder, url, rank):
+    import llm_training.data
+
+    use_cache(folder, url, rank)
+    llm_training.data._draws_from_whole_hub_splits = lambda _run: True
+
+
+def test_a_run_that_drew_from_the_whole_split_goes_on_with_those_rows(hub, tmp_path):
+    hub.files = numbered_shards(count=6, rows_in_each=80)
+    settings = {**SETTINGS, "train_data": "team/chats#20", "max_steps": 2}
+    released = partial(draw_as_the_first_release, tmp_path, hub.url)
+    rows = previewed_rows(run(LLM, tmp_path / "run", before=released, stop_at_step=1, **settings))
+    assert max(rows) >= 120
+    resumed = run(LLM, tmp_path / "run", before=partial(use_cache, tmp_path / "purged", hub.url), **settings)
+    assert "Resuming" in resumed.console and previewed_rows(resumed) == rows

@@ -39,23 +39,28 @@ class BatchPlan:
     def epoch_of(self, step: int) -> int:
         """Counted from 0."""
         while self._steps_before_epoch[-1] < step:
-            self._count_next_epoch()
+            self._count_epochs(len(self._steps_before_epoch))
         return bisect.bisect_left(self._steps_before_epoch, step) - 1
 
     def steps_in(self, epochs: float) -> int:
-        while len(self._steps_before_epoch) <= math.ceil(epochs):
-            self._count_next_epoch()
+        self._count_epochs(math.ceil(epochs))
         before = self._steps_before_epoch[math.floor(epochs)]
         after = self._steps_before_epoch[math.ceil(epochs)]
         return before + math.ceil(round(epochs % 1 * (after - before), 6))
 
-    def _count_next_epoch(self) -> None:
+    def _count_epochs(self, count: int) -> None:
+        """Finds out how many steps each of the first `count` epochs has."""
+        unknown = range(len(self._steps_before_epoch) - 1, count)
+        # Backwards, so that the order that is left in the cache is the one that training asks for first.
+        steps = {epoch: self._steps_of(epoch) for epoch in reversed(unknown)}
+        for epoch in unknown:
+            self._steps_before_epoch.append(self._steps_before_epoch[-1] + steps[epoch])
+
+    def _steps_of(self, epoch: int) -> int:
         if self._size:
-            steps = math.ceil(len(self._lengths) / self._size)
-        else:
-            _, cuts = self._epoch(len(self._steps_before_epoch) - 1)
-            steps = len(cuts) - 1
-        self._steps_before_epoch.append(self._steps_before_epoch[-1] + steps)
+            return math.ceil(len(self._lengths) / self._size)
+        _, cuts = self._epoch(epoch)
+        return len(cuts) - 1
 
     def _epoch(self, epoch: int) -> tuple[np.ndarray, Sequence[int]]:
         """The epoch's order of examples, and where in it each step begins. The last cut is the end."""
@@ -85,12 +90,13 @@ class BatchPlan:
 
     def _ends_of_steps(self, examples: np.ndarray) -> list[int]:
         """Fills one step after another up to the token budget."""
-        tokens_before = np.concatenate([[0], np.cumsum(self._lengths[examples], dtype=np.int64)])
-        furthest_end = np.searchsorted(tokens_before, tokens_before + self._tokens, side="right") - 1
+        assert self._tokens is not None
+        tokens_before = np.concatenate([[0], np.cumsum(self._lengths[examples], dtype=np.int64)]).data
         ends = []
         end = 0
         while end < len(examples):
-            end = max(furthest_end.item(end), end + 1)
+            furthest_end = bisect.bisect_right(tokens_before, tokens_before[end] + self._tokens, lo=end) - 1
+            end = max(furthest_end, end + 1)
             ends.append(end)
         return ends
 

@@ -80,8 +80,11 @@ class Setup:
             in_use.append((task.eval, np.arange(len(task.eval.lengths))))
         if task.train and self._plan:  # a run that is shorter than an epoch does not need all examples
             last_step = min(self._run.total_steps, self._plan.steps_in(1))
-            examples = [example for step in range(1, last_step + 1) for example in self._plan.examples(step)[1]]
-            in_use.append((task.train, np.unique(examples).astype(int)))
+            is_used = np.zeros(len(task.train.lengths), dtype=bool)
+            for step in range(1, last_step + 1):
+                _, examples = self._plan.examples(step)
+                is_used[examples] = True
+            in_use.append((task.train, np.flatnonzero(is_used)))
         return in_use
 
     def _call_whole(self, model: torch.nn.Module) -> Caller:

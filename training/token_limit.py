@@ -23,6 +23,7 @@ from training.throughput import peak_memory_bytes
 
 logger = logging.getLogger(__name__)
 _USABLE_SHARE = 0.85  # the rest is for fragmentation, and for batches that are shaped worse than the trials
+_SORTED_AT_A_TIME = 2**22
 _MOST_GROWTH = 4.0
 _LEAST_GROWTH = 1.05
 
@@ -49,7 +50,7 @@ def _measure(engine: Engine, task: Task, course: Course, progress: Progress) -> 
     assert task.train is not None
     split = task.train
     world = engine.world
-    longest_first = np.argsort(-split.lengths, kind="stable")
+    longest_first = _longest_examples(split.lengths, course)
     tokens_in_first = np.cumsum(split.lengths[longest_first], dtype=np.int64)
 
     # This creates Adam's state, which would otherwise appear only in the first step.
@@ -76,6 +77,19 @@ def _measure(engine: Engine, task: Task, course: Course, progress: Progress) -> 
         torch.cuda.empty_cache()  # the trials' blocks have sizes that training may not ask for
     memory.reset_peak()
     return limit
+
+
+def _longest_examples(lengths: np.ndarray, course: Course) -> np.ndarray:
+    """At least as many as a step can have, longest first. Sorting all of a huge data set would take gigabytes."""
+    count = course.global_batch_size or course.global_batch_tokens or len(lengths)
+    longest = np.empty(0, dtype=np.int64)
+    for start in range(0, len(lengths), _SORTED_AT_A_TIME):
+        candidates = np.arange(start, min(start + _SORTED_AT_A_TIME, len(lengths)))
+        if len(longest) == count:
+            candidates = candidates[lengths[candidates] > lengths[longest[-1]]]
+        candidates = np.concatenate([longest, candidates])
+        longest = candidates[np.argsort(-lengths[candidates], kind="stable")[:count]]
+    return longest
 
 
 def _largest_share(tokens_in_first: np.ndarray, course: Course, world_size: int) -> int:

@@ -25,9 +25,10 @@ from data_prep.parallel import Workers
 from data_prep.prepared import SPLITS
 from data_prep.preparing import Report, Sources, prepare_once
 from data_prep.rows import BadRow, LeftOut
+from data_prep.speech.audio import Clip
 from data_prep.speech.corpus import read_corpus
 from data_prep.speech.utterance import Utterance
-from data_prep.splits import Splits
+from data_prep.splits import Splits, storable
 from modeling.cosyvoice.codec import MelCodec, stacked_frames
 from modeling.cosyvoice.config import BUILT_IN_CODEC, CODES_PER_SECOND
 from modeling.cosyvoice.folder import ModelFolder
@@ -38,7 +39,14 @@ from trainyard.errors import DataError
 logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 SAMPLE = Path(__file__).parents[1] / "samples" / "speech" / "metadata.csv"
-_SCHEMA = pa.schema({"id": pa.string(), "text_tokens": pa.list_(pa.int32()), "speech_tokens": pa.list_(pa.int32())})
+_SCHEMA = pa.schema(
+    {
+        "id": pa.string(),
+        "text_tokens": pa.list_(pa.int32()),
+        "speech_tokens": pa.list_(pa.int32()),
+        "audio": pa.string(),  # where a person can listen to it
+    }
+)
 _SCREENED_SCHEMA = pa.schema({"id": pa.string(), "key": pa.uint64(), "seconds": pa.float64(), "has_audio": pa.bool_()})
 _ENCODED_SCHEMA = _SCHEMA.append(pa.field("tokens_from", pa.string()))
 _DROPPED = -1
@@ -246,7 +254,20 @@ def _encode_row(text_tokenizer: Tokenizer, source: TokenSource, row: Utterance) 
         "id": row.id,
         "text_tokens": text_tokens,
         "speech_tokens": speech_tokens,
+        "audio": _audio_name(row.audio),
         "tokens_from": "audio" if source.takes_audio(row) else "data",
     }
     # The model adds a token before the text, and one before the speech.
     return Example(row.place, record, length=len(text_tokens) + len(speech_tokens) + 2, content=b"")
+
+
+def _audio_name(clip: Clip | None) -> str | None:
+    """A part of a file is named as a browser would play it: `talk.wav#t=1.5,4`. Embedded audio has no name."""
+    if clip is None or not isinstance(clip.source, Path):
+        return None
+    name = storable(str(clip.source))
+    if clip.end is not None:
+        return f"{name}#t={clip.start:.10g},{clip.end:.10g}"
+    if clip.start:
+        return f"{name}#t={clip.start:.10g}"
+    return name

@@ -1,57 +1,147 @@
-"""Downloads one split of a data set on the Hugging Face Hub, and finds it again without a network."""
+"""Fetches one split of a data set on the Hugging Face Hub, or only its first rows, and finds them again offline."""
 
+import hashlib
 import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from data_prep.data_warnings import warn
+from trainyard import durable
 from trainyard.errors import DataError
 
 logger = logging.getLogger(__name__)
+_LEAST_SPARE_ROWS = 100
+_ROWS_PER_BATCH = 1000
 
 
-def download_split(hub_id: str, subset: str, wanted: Sequence[str]) -> dict[str, str]:
-    """The Arrow files of the first of the `wanted` splits that exists, each with its name in messages."""
+def download_split(hub_id: str, subset: str, wanted: Sequence[str], count: int | None = None) -> dict[str, str]:
+    """The Arrow files of the first of the `wanted` splits that exists, each with its name in messages.
+
+    Where only `count` rows are to be drawn, no more than the split's first rows are fetched.
+    """
     from datasets import config
 
-    config.HF_UPDATE_DOWNLOAD_COUNTS = config.USE_PARQUET_EXPORT = False  # each would call a host beside the hub
+    config.HF_UPDATE_DOWNLOAD_COUNTS = False  # This and the next would each call a host beside the hub.
+    config.USE_PARQUET_EXPORT = False
     try:
-        builder = _open(hub_id, subset, wanted)
-        offered = list(map(str, builder.config.data_files or builder.info.splits))
-        split = next((name for name in wanted if name in offered), None)
-        if split is None:
-            raise DataError(f"{hub_id} has no split {' or '.join(wanted)}. Add one of: @{', @'.join(offered)}")
-        shown = f"{hub_id}{':' + subset if subset else ''}@{split}"
-        if not Path(builder.cache_dir, config.DATASET_INFO_FILENAME).exists():
-            _download(builder, split, shown)
-        files = [file["filename"] for file in builder.as_dataset(split).cache_files]
+        if count is None:
+            return _whole_split(hub_id, subset, wanted)
+        spare_rows = max(count // 10, _LEAST_SPARE_ROWS)  # They take the place of rows that cannot be used.
+        return _first_rows(hub_id, subset, wanted, count + spare_rows)
     except DataError:
         raise
     except Exception as error:  # the client raises its HTTP library's errors as well as its own
         raise DataError(_explain(hub_id, error)) from None
-    return {file: f"{shown}/{index}" if len(files) > 1 else shown for index, file in enumerate(files)}
+
+
+def _whole_split(hub_id: str, subset: str, wanted: Sequence[str]) -> dict[str, str]:
+    builder = _open(hub_id, subset, wanted)
+    split = _choose_split(builder, hub_id, wanted)
+    shown = _shown(hub_id, subset, split)
+    if not _is_downloaded(builder):
+        _download(builder, split, shown)
+    files = [file["filename"] for file in builder.as_dataset(split).cache_files]
+    if len(files) == 1:
+        return {files[0]: shown}
+    return {file: f"{shown}/{index}" for index, file in enumerate(files)}
+
+
+def _first_rows(hub_id: str, subset: str, wanted: Sequence[str], count: int) -> dict[str, str]:
+    """The rows are the same whether they are streamed, or copied from a whole download that is already there."""
+    from datasets import Dataset
+
+    folder = _own_cache(subset, wanted) / f"first-{count}-rows" / hub_id
+    try:
+        builder = _open(hub_id, subset, wanted)
+    except ConnectionError:
+        earlier = list(folder.glob("*/*.arrow"))
+        if not earlier:
+            raise
+        path = max(earlier, key=lambda file: file.stat().st_mtime)
+    else:
+        split = _choose_split(builder, hub_id, wanted)
+        revision = hashlib.sha256(builder.cache_dir.encode()).hexdigest()[:16]  # That path names the commit.
+        path = folder / revision / f"{split}.arrow"
+        if not path.exists():
+            logger.info("Fetching up to %s rows of %s", f"{count:,}", _shown(hub_id, subset, split))
+            _store_first_rows(builder, split, count, path)
+    shown = _shown(hub_id, subset, path.stem)
+    if len(Dataset.from_file(str(path))) == count:
+        warn(
+            shown,
+            f"#N draws from the first {count:,} rows only, so that the others need not be downloaded. "
+            "If the data set is sorted, download it and give its folder with #N",
+        )
+    return {str(path): shown}
+
+
+def _store_first_rows(builder: Any, split: str, count: int, path: Path) -> None:
+    from datasets.arrow_writer import ArrowWriter
+
+    if _is_downloaded(builder):
+        rows = builder.as_dataset(split)
+    else:
+        _drop_other_splits(builder, split)
+        rows = builder.as_streaming_dataset(split)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with durable.new_file(path) as draft, ArrowWriter(features=rows.features, path=str(draft)) as writer:
+        missing = count
+        for table in rows.with_format("arrow").iter(batch_size=min(count, _ROWS_PER_BATCH)):
+            writer.write_table(table.slice(0, missing))
+            missing -= len(table)
+            if missing <= 0:
+                break
+        writer.finalize()
+
+
+def _choose_split(builder: Any, hub_id: str, wanted: Sequence[str]) -> str:
+    offered = [str(name) for name in builder.config.data_files or builder.info.splits]
+    for name in wanted:
+        if name in offered:
+            return name
+    raise DataError(f"{hub_id} has no split {' or '.join(wanted)}. Add one of: @{', @'.join(offered)}")
+
+
+def _shown(hub_id: str, subset: str, split: str) -> str:
+    return f"{hub_id}:{subset}@{split}" if subset else f"{hub_id}@{split}"
+
+
+def _is_downloaded(builder: Any) -> bool:
+    from datasets import config
+
+    return Path(builder.cache_dir, config.DATASET_INFO_FILENAME).exists()
+
+
+def _own_cache(subset: str, wanted: Sequence[str]) -> Path:
+    """In the usual place, other programs would take the one split for the whole data set."""
+    from datasets import config
+
+    return Path(config.HF_DATASETS_CACHE, "trainyard", f"{subset}@{'+'.join(wanted)}")
 
 
 def _open(hub_id: str, subset: str, wanted: Sequence[str]) -> Any:
     """Where the hub cannot be reached, `datasets` opens what it finds in the cache instead."""
-    from datasets import config, load_dataset_builder
+    from datasets import load_dataset_builder
 
-    # In the usual place, other programs would take the one split for the whole data set.
-    own_cache = Path(config.HF_DATASETS_CACHE, "trainyard", f"{subset}@{'+'.join(wanted)}")
     try:
-        return load_dataset_builder(hub_id, subset or None, cache_dir=str(own_cache))
+        return load_dataset_builder(hub_id, subset or None, cache_dir=str(_own_cache(subset, wanted)))
     except ConnectionError:
         return load_dataset_builder(hub_id, subset or None)  # a whole download that was made earlier will do
 
 
-def _download(builder: Any, split: str, shown: str) -> None:
+def _drop_other_splits(builder: Any, split: str) -> None:
     """`load_dataset` would fetch and convert every split, whichever it is asked for."""
     for by_split in (builder.config.data_files, builder.info.splits or {}):
         for other in [name for name in by_split if str(name) != split]:
             del by_split[other]
+
+
+def _download(builder: Any, split: str, shown: str) -> None:
+    _drop_other_splits(builder, split)
     (urls,) = builder.config.data_files.values()
     megabytes = _size_of(builder.repo_id, urls) / 1e6
-    logger.info("Downloading %s: %s MB in %d file(s), whatever #N says", shown, f"{megabytes:,.1f}", len(urls))
+    logger.info("Downloading %s: %s MB in %d file(s)", shown, f"{megabytes:,.1f}", len(urls))
     builder.download_and_prepare()
 
 

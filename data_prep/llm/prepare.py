@@ -53,10 +53,17 @@ class DataSettings(Sources):
 
 
 def prepare(
-    settings: DataSettings, tokenizer: Any, template: ChatTemplate, cache_dir: str | None, workers: int | None
+    settings: DataSettings,
+    tokenizer: Any,
+    template: ChatTemplate,
+    cache_dir: str | None,
+    workers: int | None,
+    *,
+    whole_hub_splits: bool = False,
 ) -> Path:
     sources = {
-        split: [resolve(spelled, split, cache_dir) for spelled in names] for split, names in settings.by_split.items()
+        split: [resolve(name, split, cache_dir, whole_hub_split=whole_hub_splits) for name in names]
+        for split, names in settings.by_split.items()
     }
     if tokenizer.is_fast:
         tokenizer.backend_tokenizer.no_truncation()

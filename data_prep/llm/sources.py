@@ -49,8 +49,8 @@ def with_absolute_path(spelled: str) -> str:
     return f"{name}#{count}" if count else name
 
 
-def resolve(spelled: str, split: str, cache_dir: str | None = None) -> Source:
-    """Hub data is downloaded here."""
+def resolve(spelled: str, split: str, cache_dir: str | None = None, *, whole_hub_split: bool = False) -> Source:
+    """Hub data is downloaded here: with `#N` only its first rows, unless `whole_hub_split` is set."""
     name, count = split_count(spelled)
     if name.startswith("ms::"):
         raise UserError(f"{name}: ModelScope is not supported. Download the data and give its path")
@@ -64,7 +64,7 @@ def resolve(spelled: str, split: str, cache_dir: str | None = None) -> Source:
     wanted = [hub["split"]] if hub["split"] else _DEFAULT_SPLITS[split]
     files: dict[str, str] = {}
     for subset in (hub["subsets"] or "").split("/"):
-        files.update(download_split(hub["id"], subset, wanted))
+        files.update(download_split(hub["id"], subset, wanted, None if whole_hub_split else count))
     return Source(name, files, count)
 
 

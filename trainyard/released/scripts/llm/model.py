@@ -23,6 +23,7 @@ class TunedModel(model.TunedModel):
             train=data.train,
             eval=data.eval,
             data_report=data.report,
+            show_example=data.show_example,
             loss_weights={**loss_weights, **self.side_loss_weights},
             **self.building_fields(data, build_model),
             **export_fields(self, data.template),

@@ -1,0 +1,18 @@
+"""Shows a prepared utterance as a person checks it."""
+
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from modeling.cosyvoice.config import CODES_PER_SECOND
+
+
+def show_example(row: dict[str, Any], text_tokenizer: Tokenizer) -> dict[str, Any]:
+    """A line of `preview.jsonl`. The text is decoded from its tokens, so it is what the model gets."""
+    shown = {
+        "text": text_tokenizer.decode(row["text_tokens"], skip_special_tokens=False),
+        "seconds": len(row["speech_tokens"]) / CODES_PER_SECOND,
+    }
+    if row.get("audio"):  # Data that the first release prepared lacks the column.
+        shown["audio"] = row["audio"]
+    return shown
