@@ -55,6 +55,11 @@ def warn_of_unused_files(found: Iterable[Path], used: Iterable[Path], why: str =
         warn(file, f"this {kind} is not used" + (f": {why}" if why else ""))
 
 
+def names_test_data(name: str) -> bool:
+    """Whether a word such as `test`, `valid` or `dev` is part of the name."""
+    return bool(_FOR_TESTING.search(name))
+
+
 def warn_of_test_splits(root: Path, trained_on: Iterable[Path]) -> None:
     """Reports each folder or file below `root`, a folder of `--train_data`, whose name marks it as test data."""
     suspects: dict[Path, None] = {}
@@ -63,7 +68,7 @@ def warn_of_test_splits(root: Path, trained_on: Iterable[Path]) -> None:
             continue
         parts = file.relative_to(root).parts
         for depth, part in enumerate(parts, 1):
-            if _FOR_TESTING.search(part):
+            if names_test_data(part):
                 suspects[root.joinpath(*parts[:depth])] = None
                 break
     for suspect in suspects:

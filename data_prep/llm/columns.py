@@ -5,6 +5,8 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
+from data_prep.llm.answers import JSON_ANSWER
+from data_prep.llm.values import MEDIA_NAME
 from data_prep.rows import BadRow
 from data_prep.tables import plain_name
 from trainyard.errors import UserError
@@ -19,8 +21,9 @@ ALIASES = {
     "input": ("input", "context"),
     "response": (
         "response", "answer", "output", "targets", "target", "answer_key", "answers", "solution", "completion",
-        "text", "content",
+        JSON_ANSWER, "text", "content",
     ),
+    "reasoning": ("reasoning", "reasoning_content", "thinking"),
     "text": ("text", "content"),
     "history": ("history",),
     "tools": ("tools", "functions"),
@@ -30,6 +33,10 @@ ALIASES = {
     "label": ("label", "kto_tag"),
 }  # fmt: skip
 KNOWN_COLUMNS = frozenset(name for names in ALIASES.values() for name in names)
+ANSWER_NAMES = tuple(name for name in ALIASES["response"] if name not in ALIASES["text"])
+"""Those that can only mean an answer. `text` and `content` mean one only for want of these."""
+_MAYBE_REASONING = ("thought", "thoughts", "think", "cot", "complex_cot", "chain_of_thought", "reasoning_trace")
+_NAMES_IN_MESSAGES = 50
 
 
 class UnclearColumns(BadRow):
@@ -50,52 +57,80 @@ def parse_renames(pairs: Sequence[str], purpose: Purpose = "text") -> dict[str, 
     return renames
 
 
-def find_columns(names: Sequence[str], renames: Mapping[str, str], purpose: Purpose) -> dict[str, str]:
-    """By part. A column that the user renamed wins over those that merely have a fitting name."""
+def find_columns(
+    names: Sequence[str], renames: Mapping[str, str], purpose: Purpose, awaits_answer: bool = False
+) -> dict[str, str]:
+    """The column of each part. One that the user renamed wins over those that merely have a fitting name.
+
+    `awaits_answer` says that the row's `messages` end without an answer, so another column may hold it.
+    """
     finder = _Finder(names, renames)
-    found = finder.found
     finder.find_prompt()
-    has_prompt = "messages" in found or "query" in found
+    takes_response = "query" in finder.found or awaits_answer
     if purpose == "prompts":
-        finder.require(has_prompt, "prompt", "query")
+        finder.require(("messages", "query"), "prompt", "query")
     elif purpose == "text":
-        if not ("query" in found and finder.find("response")):
-            finder.find("chosen")
-        if has_prompt:
-            finder.find("label")
-            finder.require(bool(found.keys() & {"messages", "response", "chosen"}), "answer", "response")
-        else:
-            finder.require("chosen" in found or finder.find("text"), "conversation or text", "query", "response")
+        _find_text_or_answer(finder, takes_response)
     else:
-        if not finder.find("chosen") and "query" in found:
-            finder.find("response")
-        finder.require(bool(found.keys() & {"messages", "response", "chosen"}), "chosen answer", "chosen")
-        if purpose != "labelled":
-            finder.require(finder.find("rejected"), "rejected answer", "rejected")
-        elif not finder.find("rejected"):
-            finder.require(finder.find("label"), "label, nor a rejected answer,", "label")
+        _find_preference(finder, takes_response, purpose)
+    return finder.found
+
+
+def media_columns(names: Sequence[str], renames: Mapping[str, str]) -> list[str]:
+    return [name for name in names if name not in renames and MEDIA_NAME.fullmatch(name)]
+
+
+def columns_flag(name: str, part: str) -> str:
+    return f"--columns {shlex.quote(f'{name}={part}')}"
+
+
+def _find_text_or_answer(finder: "_Finder", takes_response: bool) -> None:
+    if not (takes_response and finder.find("response")):
+        finder.find("chosen")
+    if "messages" in finder.found or "query" in finder.found:
+        finder.find("label")
+        finder.require(("messages", "response", "chosen"), "answer", "response")
+        finder.find_reasoning()
+    elif "chosen" not in finder.found:
+        finder.find("text")
+        finder.require(("text",), "conversation or text", "query", "response")
+        finder.refuse_answer_beside_document()
+
+
+def _find_preference(finder: "_Finder", takes_response: bool, purpose: Purpose) -> None:
+    if not finder.find("chosen") and takes_response:
+        finder.find("response")
+    finder.require(("messages", "response", "chosen"), "chosen answer", "chosen")
+    if finder.find("rejected"):
         if purpose == "rewards":
             finder.find("margin")
-    return found
+    elif purpose == "labelled":
+        finder.find("label")
+        finder.require(("label",), "label, nor a rejected answer,", "label")
+        finder.find_reasoning()
+    else:
+        finder.require(("rejected",), "rejected answer", "rejected")
 
 
 class _Finder:
     def __init__(self, names: Sequence[str], renames: Mapping[str, str]) -> None:
-        self._spelled, self._renames = {name: renames.get(name, name) for name in names}, renames
+        self._renames = renames
+        self._meaning = {name: renames.get(name, name) for name in names}
         self.found: dict[str, str] = {}
-
-    def _unused(self) -> list[str]:
-        return [name for name in self._spelled if name not in self.found.values()]
 
     def find(self, part: str, with_input: bool = True) -> bool:
         aliases = [alias for alias in ALIASES[part] if with_input or alias != "input"]
-        fitting = [name for name in self._unused() if self._spelled[name] in aliases]
-        fitting = [name for name in fitting if name in self._renames] or fitting
+        fitting = self._unused_among(aliases)
+        renamed = [name for name in fitting if name in self._renames]
+        if renamed:
+            fitting = renamed
+        elif part == "response":
+            fitting = self._unused_among(ANSWER_NAMES) or fitting
         if len(fitting) > 1:
-            choices = " or ".join(f"--columns {shlex.quote(f'{name}={part}')}" for name in fitting)
+            choices = " or ".join(columns_flag(name, part) for name in fitting)
             if part == "query" and "input" in fitting:
                 other = next(name for name in fitting if name != "input")
-                choices += f", or --columns {shlex.quote(f'{other}=instruction')} to join the two"
+                choices += f", or {columns_flag(other, 'instruction')} to join the two"
             raise UnclearColumns(f"{' and '.join(fitting)} could each be the {part}. Add {choices}")
         if fitting:
             self.found[part] = fitting[0]
@@ -107,17 +142,44 @@ class _Finder:
         if self.find("messages"):
             return
         # Alpaca's `input` completes an instruction, and so does one that the user named. Alone it is the query.
-        has_query = any(name in ALIASES["query"] and name != "input" for name in self._spelled.values())
-        completes = "instruction" in self._spelled.values() or (has_query and "input" in self._renames.values())
-        if self.find("query", with_input=not completes):
-            self.find("input", with_input=completes)
+        meanings = set(self._meaning.values())
+        has_other_query = not meanings.isdisjoint(set(ALIASES["query"]) - {"input"})
+        input_completes = "instruction" in meanings or (has_other_query and "input" in self._renames.values())
+        if self.find("query", with_input=not input_completes):
+            self.find("input", with_input=input_completes)
             self.find("history")
 
-    def require(self, is_there: bool, what: str, *parts: str) -> None:
-        if not is_there:
-            unused = [*self._unused(), "COLUMN", "COLUMN"]
-            pairs = shlex.join(f"{name}={part}" for name, part in zip(unused, parts, strict=False))
+    def find_reasoning(self) -> None:
+        doubtful = self._unused_among(_MAYBE_REASONING)
+        if not self.find("reasoning") and doubtful:
             raise UnclearColumns(
-                f"no {what} among the columns {', '.join(self._spelled)}. Name yours, as in --columns {pairs}"
-                + (f", or {shlex.quote(f'{unused[0]}=text')}" if len(parts) > 1 else "")
+                f"{doubtful[0]} may be the answer's reasoning. Add {columns_flag(doubtful[0], 'reasoning')} "
+                f"to train on it, or {columns_flag(doubtful[0], IGNORED)} to ignore it"
             )
+
+    def refuse_answer_beside_document(self) -> None:
+        text = self.found["text"]
+        answers = self._unused_among(ANSWER_NAMES)
+        if answers and text not in self._renames:
+            raise UnclearColumns(
+                f"{answers[0]} looks like an answer, but no column is a prompt. Add {columns_flag(text, 'query')} "
+                f"to train on the answer, or {columns_flag(answers[0], IGNORED)} to train on {text} as a document"
+            )
+
+    def require(self, one_of: Sequence[str], what: str, *suggested_parts: str) -> None:
+        if any(part in self.found for part in one_of):
+            return
+        candidates = [*self._unused(), "COLUMN", "COLUMN"]
+        pairs = [f"{name}={part}" for name, part in zip(candidates, suggested_parts, strict=False)]
+        advice = f"Name yours, as in --columns {shlex.join(pairs)}"
+        if len(suggested_parts) > 1:
+            advice += f", or {shlex.quote(f'{candidates[0]}=text')}"
+        names = [name[:100] for name in list(self._meaning)[:_NAMES_IN_MESSAGES]]
+        raise UnclearColumns(f"no {what} among the columns {', '.join(names)}. {advice}")
+
+    def _unused(self) -> list[str]:
+        used = set(self.found.values())
+        return [name for name in self._meaning if name not in used]
+
+    def _unused_among(self, aliases: Sequence[str]) -> list[str]:
+        return [name for name in self._unused() if self._meaning[name] in aliases]

@@ -1,4 +1,4 @@
-"""Streams the examples of a source, each with its place."""
+"""Streams the examples of a source, each with its place, and reports whatever else its rows hold."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,88 +6,240 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from data_prep import tables
-from data_prep.llm.columns import ALIASES, IGNORED, KNOWN_COLUMNS, Purpose, UnclearColumns, find_columns
-from data_prep.llm.records import TextRows, read_records
+from data_prep.data_warnings import warn
+from data_prep.folders import names_test_data
+from data_prep.llm.answers import read_answer
+from data_prep.llm.batches import FileColumns, RawBatch, RawRow, in_groups, parse_rows
+from data_prep.llm.columns import (
+    ALIASES,
+    ANSWER_NAMES,
+    IGNORED,
+    KNOWN_COLUMNS,
+    Purpose,
+    UnclearColumns,
+    columns_flag,
+    find_columns,
+    media_columns,
+)
+from data_prep.llm.doubts import find_doubts
+from data_prep.llm.records import TABLE_SUFFIXES, TableFormat, TextRows, read_records
 from data_prep.llm.shapes import Example, Unwanted, preference_example, prompt_example, text_example
 from data_prep.llm.sources import Source
+from data_prep.llm.turns import ends_with_answer
+from data_prep.llm.values import is_empty
 from data_prep.rows import BadRow, LeftOut
+from data_prep.tables import JSON_SUFFIXES, Record
+from data_prep.tables.json_files import is_json_document, json_lines
 from trainyard.errors import DataError
+from trainyard.text_files import unpacked_suffix
 
 Row = tuple[str, Example] | LeftOut
 _ROWS_THAT_DECIDE = 50
+_UNUSED_COLUMNS_BY_NAME = 50
+_ESSENTIAL_PARTS = ("messages", "query", "response", "chosen", "rejected")
 
 
 class Reader:
+    """`batches` is cheap, and `rows` does the work. Another process can do the latter with a reader of its own."""
+
     def __init__(
-        self, renames: Mapping[str, str], text_rows: TextRows, seed: int, purpose: Purpose, needs_one_of: Sequence[str]
+        self,
+        renames: Mapping[str, str],
+        text_rows: TextRows,
+        seed: int,
+        purpose: Purpose,
+        needs_one_of: Sequence[str],
+        table_format: TableFormat = TableFormat(),  # noqa: B008 (it is frozen)
     ) -> None:
-        self._purpose, self._needs_one_of = purpose, needs_one_of
-        self._renames, self._text_rows, self._seed = renames, text_rows, seed
-        self._find_columns = lru_cache(maxsize=1024)(partial(find_columns, renames=renames, purpose=purpose))
+        self._renames = renames
+        self._text_rows = text_rows
+        self._seed = seed
+        self._purpose = purpose
+        self._needs_one_of = needs_one_of
+        self._table_format = table_format
+        self._find_columns = lru_cache(maxsize=1024)(self._find_columns_anew)
         self.columns_seen: set[str] = set()
         self.other_columns: set[str] = set()
 
     def read(self, source: Source) -> Iterator[Row]:
+        for batch in self.batches(source):
+            yield from self.rows(batch)
+
+    def batches(self, source: Source) -> Iterator[RawBatch]:
         for file, shown in source.files.items():
-            records = read_records(Path(file), shown, KNOWN_COLUMNS | set(self._renames), self._text_rows)
-            opening = list(itertools.islice(records, _ROWS_THAT_DECIDE))
-            usual = self._usual_columns(opening)
-            for record in itertools.chain(opening, records):
-                yield record if isinstance(record, LeftOut) else self._row(record, usual)
+            raw_rows = self._raw_rows(Path(file), shown)
+            opening = list(itertools.islice(raw_rows, _ROWS_THAT_DECIDE))
+            records = [record for record in parse_rows(file, opening) if isinstance(record, Record)]
+            columns = self._decide_columns(Path(file), records)
+            for group in in_groups(itertools.chain(opening, raw_rows)):
+                yield RawBatch(file, columns, group, is_for_training=source.split == "train")
 
-    def _usual_columns(self, opening: list[tables.Record | LeftOut]) -> dict[str, str]:
-        """Columns that are unclear throughout are a mistake in the options, which skipping rows must not hide."""
-        clear, unclear = [], []
+    def rows(self, batch: RawBatch) -> Iterator[Row]:
+        """One for each row of the batch."""
+        for record in parse_rows(batch.file, batch.rows):
+            if isinstance(record, LeftOut):
+                yield record
+                continue
+            try:
+                yield record.place, self._example(record, batch)
+            except BadRow as error:
+                yield LeftOut(record.place, str(error), malformed=not isinstance(error, Unwanted))
+            except RecursionError:
+                yield LeftOut(record.place, "the row is nested too deeply")
+
+    def _raw_rows(self, path: Path, shown: str) -> Iterator[RawRow]:
+        if unpacked_suffix(path) in JSON_SUFFIXES and not is_json_document(path):
+            return json_lines(path)
+        known_columns = KNOWN_COLUMNS | set(self._renames)
+        return read_records(
+            path, shown, known_columns, self._text_rows, table_format=self._table_format, renames=self._renames
+        )
+
+    def _decide_columns(self, path: Path, opening: list[Record]) -> FileColumns:
+        """Columns that are unclear in most rows are a mistake in the options, which skipping rows must not hide."""
+        names = {name for record in opening for name in record.fields}
+        filled = {name for record in opening for name, value in record.fields.items() if not is_empty(value)}
+        empty = tuple(sorted((names - filled - set(self._renames)) & KNOWN_COLUMNS))
+        usual: dict[str, str] = {}
+        passed_over: set[str] = set()
+        errors = []
         for record in opening:
-            if isinstance(record, tables.Record):
-                try:
-                    clear.append(self._columns_of(record))
-                except UnclearColumns as error:
-                    unclear.append(f"{record.place}: {error}")
-        if len(unclear) > len(clear):
-            raise DataError(unclear[0])
-        return {part: name for columns in clear for part, name in columns.items()}
+            try:
+                columns = self._columns_of(record, empty)
+            except UnclearColumns as error:
+                errors.append(f"{record.place}: {error}")
+            except (BadRow, RecursionError):
+                pass  # `rows` will name it
+            else:
+                usual.update(columns)
+                passed_over.update(record.fields.keys() - columns.values())
+        if len(errors) > len(opening) / 2:
+            may_have_titles = unpacked_suffix(path) in TABLE_SUFFIXES and names.isdisjoint(KNOWN_COLUMNS)
+            advice = ". If the header is another line, add --header_line N" if may_have_titles else ""
+            raise DataError(errors[0] + advice)
+        for name in empty:
+            if name in ANSWER_NAMES and name not in usual.values():
+                warn(path, f"the column `{name}` is empty in the file's first rows, so it is not taken for the answer")
+        return FileColumns(empty, usual, tuple(sorted(passed_over & KNOWN_COLUMNS)))
 
-    def _columns_of(self, record: tables.Record) -> dict[str, str]:
-        self.columns_seen.update(record.fields)
+    def _columns_of(self, record: Record, empty_columns: tuple[str, ...]) -> dict[str, str]:
+        """The column of each part."""
+        fields = record.fields
+        self.columns_seen.update(fields)
         # An empty answer is a fault to report, but a table of mixed shapes has empty `messages` cells.
         names = tuple(
             name
-            for name, value in record.fields.items()
+            for name, value in fields.items()
             if value is not None and (value != "" or name not in ALIASES["messages"])
         )
-        columns = self._find_columns(names)
-        self.other_columns.update(
-            {self._renames.get(name, name) for name in set(names) - set(columns.values())} - {IGNORED}
-        )
-        return columns
+        no_candidates = tuple(name for name in empty_columns if is_empty(fields.get(name)))
+        return self._find_columns(names, no_candidates, self._awaits_answer(fields))
 
-    def _row(self, record: tables.Record, usual: dict[str, str]) -> Row:
+    def _find_columns_anew(
+        self, names: tuple[str, ...], no_candidates: tuple[str, ...], awaits_answer: bool
+    ) -> dict[str, str]:
+        find = partial(find_columns, renames=self._renames, purpose=self._purpose, awaits_answer=awaits_answer)
+        candidates = [name for name in names if name not in no_candidates]
         try:
-            columns = self._columns_of(record)
-            text = None if columns.keys() & {"query", "messages"} else columns.get("text", columns.get("chosen"))
-            if (
-                text
-                and "query" in usual
-                and text in (usual.get("response"), usual.get("chosen"))
-                and isinstance(record.fields[text], str)
-            ):
-                raise BadRow(f"`{text}` is the answer in other rows, but this one has no prompt")
-            return record.place, self._example(record.fields, columns)
-        except BadRow as error:
-            return LeftOut(record.place, str(error), malformed=not isinstance(error, Unwanted))
-        except RecursionError:
-            return LeftOut(record.place, "the row is nested too deeply")
+            columns = find(names)
+        except UnclearColumns:
+            return find(candidates)
+        empty_parts = {part for part, name in columns.items() if name in no_candidates}
+        if "input" in columns.keys() - empty_parts:
+            empty_parts.discard("query")  # the input alone makes the prompt
+        if empty_parts.isdisjoint(_ESSENTIAL_PARTS):
+            return columns
+        try:
+            return find(candidates)
+        except UnclearColumns:
+            return columns  # Nothing else fits, so the row's error will say which part is empty.
 
-    def _example(self, fields: dict[str, Any], columns: dict[str, str]) -> Example:
+    def _awaits_answer(self, fields: dict[str, Any]) -> bool:
+        """Whether the row has an answer's column, and `messages` that end without an answer."""
+        conversation = None
+        has_answer = False
+        for name, value in fields.items():
+            meaning = self._renames.get(name, name)
+            if meaning in ALIASES["messages"] and not is_empty(value):
+                conversation = value
+            elif meaning in ANSWER_NAMES and not is_empty(value):
+                has_answer = True
+        return has_answer and conversation is not None and not ends_with_answer(conversation)
+
+    def _example(self, record: Record, batch: RawBatch) -> Example:
+        fields = record.fields
+        columns = self._columns_of(record, batch.columns.empty)
+        _check_against_the_file(fields, columns, batch.columns)
+        used = set(columns.values())
+        others = {name: value for name, value in fields.items() if name not in used and value is not None}
+        others = {name: value for name, value in others.items() if self._renames.get(name) != IGNORED}
+        self.other_columns.update(self._renames.get(name, name) for name in others)
+        unused = [name for name, value in others.items() if not is_empty(value)]
+        for name in media_columns(unused, self._renames):
+            raise BadRow(
+                f"the row has `{name}`, but only text is trained on, and the model would never see it. "
+                f"To train on the text alone, add {columns_flag(name, IGNORED)}"
+            )
+
+        doubts: list[str] = []
+        parts = self._parts(fields, columns, doubts)
+        if self._purpose == "prompts":
+            example = self._prompt_example(parts, others)
+        else:
+            make_example = text_example if self._purpose == "text" else preference_example
+            example = make_example(parts, self._seed)
+            doubts += _unused_columns(unused)
+        if "messages" in columns and "instruction" in unused:
+            _check_instruction_is_shown(fields["instruction"], example)
+        if batch.is_for_training and "split" in unused and names_test_data(str(fields["split"])):
+            doubts.append("its `split` marks the row as test or validation data, but it is trained on")
+        for doubt in dict.fromkeys([*doubts, *example.doubts, *find_doubts(example)]):
+            warn(record.place, doubt)
+        return example
+
+    def _parts(self, fields: dict[str, Any], columns: dict[str, str], doubts: list[str]) -> dict[str, Any]:
         parts = {part: fields[name] for part, name in columns.items()}
-        if self._purpose != "prompts":
-            return (text_example if self._purpose == "text" else preference_example)(parts, self._seed)
-        unused = sorted((name for name in fields if name not in columns.values()), key=self._renames.__contains__)
-        others = {self._renames.get(name, name): fields[name] for name in unused if fields[name] is not None}
-        example = prompt_example(parts, {name: value for name, value in others.items() if name != IGNORED})
+        if "query" in parts or "messages" in parts:
+            for part in ("response", "chosen", "rejected"):
+                if part in parts:
+                    name = columns[part]
+                    parts[part] = read_answer(parts[part], name, self._renames.get(name, name), doubts)
+        return parts
+
+    def _prompt_example(self, parts: dict[str, Any], others: dict[str, Any]) -> Example:
+        """The other columns go to the reward functions. A renamed one wins over one that had the name before."""
+        columns = {name: value for name, value in others.items() if name not in self._renames}
+        columns.update({self._renames[name]: value for name, value in others.items() if name in self._renames})
+        example = prompt_example(parts, columns)
         self.other_columns.update(example.extra)
         if self._needs_one_of and all(example.extra.get(name) in (None, "", []) for name in self._needs_one_of):
             raise BadRow("the accuracy reward needs an answer or a solution. Name yours with --columns NAME=answer")
         return example
+
+
+def _check_against_the_file(fields: dict[str, Any], columns: dict[str, str], file: FileColumns) -> None:
+    """A file may mix shapes. But a row that only lacks a value must not turn into another shape."""
+    if "query" not in columns and "messages" not in columns:
+        text = columns.get("text", columns.get("chosen"))
+        is_answer_elsewhere = "query" in file.usual and text in (file.usual.get("response"), file.usual.get("chosen"))
+        if text and is_answer_elsewhere and isinstance(fields[text], str):
+            raise BadRow(f"`{text}` is the answer in other rows, but this one has no prompt")
+    answer = columns.get("response")
+    if answer in ALIASES["text"] and answer in file.passed_over:
+        raise BadRow(f"the row has no answer but `{answer}`, which is not the answer in other rows")
+
+
+def _check_instruction_is_shown(instruction: Any, example: Example) -> None:
+    """Many data sets keep the first question a second time, which is no loss."""
+    if not any(str(instruction).strip() in turn["content"] for turn in example.messages):
+        raise BadRow(
+            f"its `instruction` is not part of the conversation. Add {columns_flag('instruction', 'system')} "
+            f"to make it the system prompt, or {columns_flag('instruction', IGNORED)} to ignore it"
+        )
+
+
+def _unused_columns(names: list[str]) -> list[str]:
+    doubts = [f"the column `{name[:100]}` is not used" for name in names[:_UNUSED_COLUMNS_BY_NAME]]
+    if len(names) > _UNUSED_COLUMNS_BY_NAME:
+        doubts.append(f"more than {_UNUSED_COLUMNS_BY_NAME} columns are not used. `other_columns` names them all")
+    return doubts

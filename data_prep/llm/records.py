@@ -2,99 +2,139 @@
 
 import itertools
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from data_prep import tables
-from data_prep.llm.turns import parse_cell
+from data_prep.llm.header import find_header
+from data_prep.llm.values import parse_cell
 from data_prep.rows import BadRow, LeftOut
+from data_prep.tables.quotes import Quotes
 from trainyard.errors import DataError
-from trainyard.text_files import NOT_UTF8, is_unicode, numbered_lines
+from trainyard.text_files import PACKED_SUFFIXES, unpacked_suffix
 
-SUFFIXES = (*tables.JSON_SUFFIXES, ".csv", ".tsv", ".txt", ".parquet", ".arrow")
+TABLE_SUFFIXES = (".csv", ".tsv")
+_TEXT_SUFFIXES = (*tables.JSON_SUFFIXES, *TABLE_SUFFIXES, ".txt")
+_BINARY_SUFFIXES = (".parquet", ".arrow")
+SUFFIXES = (*_TEXT_SUFFIXES, *_BINARY_SUFFIXES)
 TextRows = Literal["line", "paragraph", "file"]
 MAX_LINES_PER_CELL = 20_000
 _ONE_TURN = r"""\{\s*["'](role|from|content|value)["']\s*:"""
-_CELLS_TO_PARSE = {  # by column: a cell can only hold a list as text
-    **dict.fromkeys(("prompt", "completion"), rf"\[\s*{_ONE_TURN}"),
-    **dict.fromkeys(("chosen", "rejected"), rf"(\[\s*)?{_ONE_TURN}"),
-    **dict.fromkeys(("answers", "targets"), r"""\[\s*["'].*["']\s*\]$"""),
+_CELLS_TO_PARSE = {
+    **dict.fromkeys(("prompt", "completion"), re.compile(rf"\[\s*{_ONE_TURN}")),
+    **dict.fromkeys(
+        ("chosen", "rejected", "chosen_response", "rejected_response", "rejected_messages"),
+        re.compile(rf"(\[\s*)?{_ONE_TURN}"),
+    ),
+    **dict.fromkeys(("answers", "targets"), re.compile(r"""\[\s*["'].*["']\s*\]$""", re.DOTALL)),
 }
+"""A cell can hold a list only as text. In these columns, a cell that starts like this is such a list."""
 
 
-def read_records(path: Path, shown: str, known_columns: Collection[str], text_rows: TextRows) -> tables.Records:
-    suffix = path.suffix.lower()
-    if suffix in tables.JSON_SUFFIXES:
-        return tables.read_json(path)
-    if suffix in (".csv", ".tsv"):
-        return map(_with_turns_parsed, _read_table(path, known_columns))
-    if suffix in (".parquet", ".arrow"):
-        return map(
-            _without_nulls, tables.read_parquet(path) if suffix == ".parquet" else tables.read_arrow(path, shown)
+@dataclass(frozen=True)
+class TableFormat:
+    """What the user says about CSV and TSV files, where the files themselves leave a doubt."""
+
+    header_line: int | None = None
+    quotes: Quotes = "auto"
+
+
+def is_readable(path: Path) -> bool:
+    return unpacked_suffix(path) in _TEXT_SUFFIXES or path.suffix.lower() in _BINARY_SUFFIXES
+
+
+def read_records(
+    path: Path,
+    shown: str,
+    known_columns: Collection[str],
+    text_rows: TextRows,
+    *,
+    table_format: TableFormat = TableFormat(),
+    renames: Mapping[str, str] | None = None,
+) -> tables.Records:
+    if not is_readable(path):
+        raise DataError(
+            f"{path} is none of {', '.join(SUFFIXES)}, nor a text file packed as {', '.join(PACKED_SUFFIXES)}. "
+            "Unpack, export or rename it"
         )
-    if suffix == ".txt":
-        return _read_text(path, text_rows)
-    raise DataError(f"{path} is none of {', '.join(SUFFIXES)}. Unpack, export or rename it")
+    suffix = unpacked_suffix(path)
+    if suffix in tables.JSON_SUFFIXES:
+        return tables.read_json(path, exact_numbers=True)
+    if suffix in TABLE_SUFFIXES:
+        records = _read_table(path, known_columns, table_format)
+        return (_with_lists_parsed(record, renames or {}) for record in records)
+    if suffix == ".parquet":
+        return map(_without_nulls, tables.read_parquet(path))
+    if suffix == ".arrow":
+        return map(_without_nulls, tables.read_arrow(path, shown))
+    return _read_documents(path, text_rows)
 
 
-def _read_table(path: Path, known: Collection[str]) -> tables.Records:
-    if (header := _find_header(path, known)) is None:
+def _read_table(path: Path, known_columns: Collection[str], table_format: TableFormat) -> tables.Records:
+    header = find_header(path, known_columns, table_format.header_line)
+    if header is None:
         return iter(())
-    line, separator, names = header
-    if not is_unicode("".join(names)):
-        raise DataError(f"{path}:{line}: {NOT_UTF8}")
-    return tables.read_delimited(path, line, separator, names, free_text_lines=MAX_LINES_PER_CELL)
+    return tables.read_delimited(
+        path,
+        header.number,
+        header.separator,
+        header.names,
+        free_text_lines=MAX_LINES_PER_CELL,
+        quotes=table_format.quotes,
+        quotes_flag="--tsv_quotes",
+    )
 
 
-def _find_header(path: Path, known: Collection[str]) -> tuple[int, str, list[str]] | None:
-    """The first line that names a known column, unless the lines above it look like a table of their own."""
-    separators = sorted(tables.SEPARATORS, key=lambda separator: (separator == "\t") != (path.suffix.lower() == ".tsv"))
-    lines: list[tuple[int, int, int, str, list[str]]] = []  # known names, all names, number, separator, names
-    for number, line in itertools.islice(numbered_lines(path), tables.HEADER_SEARCH_LINES):
-        if line.count('"') % 2 and any(hits for hits, *_ in lines):
-            break  # a quoted cell runs on
-        readings = []
-        for separator in separators:
-            names = tables.column_names(line, separator)
-            readings.append((sum(name in known for name in names), sum(map(bool, names)), number, separator, names))
-        if (best := max(readings, key=lambda reading: reading[:2]))[1]:
-            lines.append(best)
-    for index, (hits, width, *_) in enumerate(lines):
-        is_title = width == 1 and any(later[0] > 1 for later in lines[index + 1 : index + 3])
-        is_row = sum(earlier[1] >= width > 1 for earlier in lines[:index]) > (hits > 1)
-        if hits and not (is_title or is_row):
-            return lines[index][2:]
-    return next((line[2:] for line in lines if line[1] > 1), lines[0][2:] if lines else None)
-
-
-def _with_turns_parsed(record: tables.Record | LeftOut) -> tables.Record | LeftOut:
-    if isinstance(record, tables.Record):
-        for name, opening in _CELLS_TO_PARSE.items():
-            if re.match(opening, record.fields.get(name, ""), re.DOTALL):
-                try:
-                    record.fields[name] = parse_cell(record.fields[name], name)
-                except BadRow as error:
-                    return LeftOut(record.place, str(error))
+def _with_lists_parsed(record: tables.Record | LeftOut, renames: Mapping[str, str]) -> tables.Record | LeftOut:
+    if isinstance(record, LeftOut):
+        return record
+    for name, cell in record.fields.items():
+        opening = _CELLS_TO_PARSE.get(renames.get(name, name)) or _CELLS_TO_PARSE.get(name)
+        if opening and opening.match(cell):
+            try:
+                record.fields[name] = parse_cell(cell, name)
+            except BadRow as error:
+                return LeftOut(record.place, str(error))
     return record
 
 
 def _without_nulls(record: tables.Record | LeftOut) -> tables.Record | LeftOut:
     """Arrow gives each object the keys of all the others in its column."""
-
-    def pruned(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: pruned(item) for key, item in value.items() if item is not None}
-        return [pruned(item) for item in value] if isinstance(value, list) else value
-
-    return tables.Record(record.place, pruned(record.fields)) if isinstance(record, tables.Record) else record
+    if isinstance(record, LeftOut):
+        return record
+    return tables.Record(record.place, _pruned(record.fields))
 
 
-def _read_text(path: Path, rows: TextRows) -> tables.Records:
-    keys = {"line": lambda line: line[0], "paragraph": lambda line: not line[1].strip(), "file": lambda _: 0}
-    for _, group in itertools.groupby(numbered_lines(path), keys[rows]):
-        lines = list(group)
-        if garbled := [number for number, line in lines if not is_unicode(line)]:
-            yield LeftOut(f"{path}:{garbled[0]}", NOT_UTF8)
-        elif (text := "\n".join(line for _, line in lines).strip("\n")).strip():
-            yield tables.Record(f"{path}:{lines[0][0]}", {"text": text})
+def _pruned(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _pruned(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_pruned(item) for item in value]
+    return value
+
+
+def _read_documents(path: Path, text_rows: TextRows) -> tables.Records:
+    for group in _line_groups(path, text_rows):
+        broken = [line for line in group if isinstance(line, LeftOut)]
+        lines = [line for line in group if not isinstance(line, LeftOut)]
+        text = "\n".join(line for _, line in lines).strip("\n")
+        if broken:
+            yield broken[0]
+        elif text.strip():
+            first_number, _ = lines[0]
+            yield tables.Record(f"{path}:{first_number}", {"text": text})
+
+
+def _line_groups(path: Path, text_rows: TextRows) -> Iterator[list[tuple[int, str] | LeftOut]]:
+    lines = tables.checked_lines(path)
+    if text_rows == "line":
+        return ([line] for line in lines)
+    if text_rows == "paragraph":
+        return (list(group) for _, group in itertools.groupby(lines, _is_blank))
+    return iter([list(lines)])
+
+
+def _is_blank(line: tuple[int, str] | LeftOut) -> bool:
+    return not isinstance(line, LeftOut) and not line[1].strip()

@@ -2,25 +2,23 @@
 
 import glob
 import itertools
-import logging
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from data_prep.cache import cache_root, ignore
-from data_prep.folders import files_below
+from data_prep.folders import files_below, warn_of_test_splits, warn_of_unused_files
 from data_prep.llm.hub_data import download_split
-from data_prep.llm.records import SUFFIXES
+from data_prep.llm.records import SUFFIXES, is_readable
 from trainyard.errors import DataError, UserError
+from trainyard.text_files import PACKED_SUFFIXES
 
-logger = logging.getLogger(__name__)
 MAX_COUNT = 10**9
 _DEFAULT_SPLITS = {"train": ["train"], "eval": ["validation", "test", "dev"]}
 _HUB_ID = re.compile(r"(?P<id>\w[\w.-]*/[\w.-]+)(:(?P<subsets>[\w./-]+))?(@(?P<split>[\w.]+))?")
-_NOT_DATA = re.compile(r"(readme|licen[cs]e)\.\w+|dataset_(infos?|dict)\.json|state\.json", re.IGNORECASE)
+_NOT_DATA = re.compile(r"(readme|licen[cs]e)\.\w+|dataset_(infos?|dict)\.json|state\.json|~\$.*", re.IGNORECASE)
 _CACHE_ENTRY = re.compile(r"[\w-]+-[0-9a-f]{16}-[0-9a-f]{8}")
-_FOR_TESTING = re.compile(r"(^|[^a-z])(test|valid|validation|val|dev|eval)([^a-z]|$)")
 
 
 @dataclass
@@ -29,6 +27,7 @@ class Source:
     files: dict[str, str]
     """Each file, with its name in messages."""
     count: int | None = None
+    split: str = "train"
 
 
 def split_count(spelled: str) -> tuple[str, int | None]:
@@ -57,47 +56,65 @@ def resolve(spelled: str, split: str, cache_dir: str | None = None, *, whole_hub
     path = Path(name).expanduser()
     local_files = _local_files(path, split, cache_root(cache_dir).resolve())
     if local_files:
-        return Source(name, {str(file): str(file) for file in local_files}, count)
+        return Source(name, {str(file): str(file) for file in local_files}, count, split)
     hub = _HUB_ID.fullmatch(name.removeprefix("hf::"))
-    if not hub or (not name.startswith("hf::") and (path.suffix.lower() in SUFFIXES or Path(path.parts[0]).exists())):
-        raise DataError(f"{name} {'matches no file' if glob.escape(name) != name else 'does not exist'}")
+    if not hub or (_looks_like_a_path(path) and not name.startswith("hf::")):
+        is_glob = glob.escape(name) != name
+        raise DataError(f"{name} matches no file" if is_glob else f"{name} does not exist")
     wanted = [hub["split"]] if hub["split"] else _DEFAULT_SPLITS[split]
     files: dict[str, str] = {}
     for subset in (hub["subsets"] or "").split("/"):
         files.update(download_split(hub["id"], subset, wanted, None if whole_hub_split else count))
-    return Source(name, files, count)
+    return Source(name, files, count, split)
+
+
+def _looks_like_a_path(path: Path) -> bool:
+    """`data/chats` could be a hub id too, unless there is a folder `data`."""
+    return is_readable(path) or Path(path.parts[0]).exists()
 
 
 def _local_files(path: Path, split: str, cache: Path) -> list[Path]:
     """Of a file, a folder or a glob."""
+    searched = path
     matches = [path]
     if not path.exists():
         searched = Path(*itertools.takewhile(lambda part: glob.escape(part) == part, path.parts))
         matches = [match for match in _matches(str(path)) if not _is_cached(match, searched, cache)]
         matches = [match for match in matches if match.resolve() != cache]
-    return [file for match in matches for file in (_data_files(match, split, cache) if match.is_dir() else [match])]
+    files = []
+    for match in matches:
+        files += _data_files(match, cache) if match.is_dir() else [match]
+    if split == "train":
+        warn_of_test_splits(searched, files)
+    return files
 
 
 def _matches(pattern: str) -> list[Path]:
     return sorted(map(Path, glob.glob(str(Path(pattern).expanduser()), recursive=True)))  # noqa: PTH207
 
 
-def _data_files(folder: Path, split: str, cache: Path) -> list[Path]:
-    found = [
-        file
-        for file in files_below(folder, ignore)
-        if not (file.name.startswith("~$") or _NOT_DATA.fullmatch(file.name) or _is_cached(file, folder, cache))
-        and not any(part.startswith("__") for part in file.relative_to(folder).parts[:-1])
-    ]
-    files = sorted(file for file in found if file.suffix.lower() in SUFFIXES)
+def _data_files(folder: Path, cache: Path) -> list[Path]:
+    found = [file for file in files_below(folder, ignore) if not _is_cached(file, folder, cache)]
+    found = [file for file in found if not _NOT_DATA.fullmatch(file.name)]
+    readable = {file for file in found if is_readable(file)}
+    in_system_folders = {file for file in readable if _is_in_system_folder(file.relative_to(folder))}
+    packed_copies = {file for file in readable if _is_packed_copy(file, readable)}
+    files = sorted(readable - in_system_folders - packed_copies)
+    warn_of_unused_files(found, readable, "files of its type are not read")
+    warn_of_unused_files(sorted(in_system_folders), (), "its folder's name starts with __")
+    warn_of_unused_files(sorted(packed_copies), (), "the unpacked file lies beside it")
     if not files:
         raise DataError(f"{folder} holds no {', '.join(SUFFIXES)} file")
-    if others := sorted(set(found) - set(files)):
-        logger.warning("%d file(s) in %s are of no type that is read, such as %s", len(others), folder, others[0].name)
-    suspects = [file for file in files if _FOR_TESTING.search(str(file.relative_to(folder)).lower())]
-    if suspects and split == "train":
-        logger.warning("%s is trained on, like all in its folder. If it is for testing, name the others", suspects[0])
     return files
+
+
+def _is_in_system_folder(relative_path: Path) -> bool:
+    """Such as `__MACOSX` and `__pycache__`."""
+    return any(part.startswith("__") for part in relative_path.parent.parts)
+
+
+def _is_packed_copy(file: Path, others: set[Path]) -> bool:
+    return file.suffix.lower() in PACKED_SUFFIXES and file.with_suffix("") in others
 
 
 def _is_cached(file: Path, searched: Path, cache: Path) -> bool:

@@ -1,5 +1,6 @@
 """Renders conversations with a chat template, and finds the characters that the assistant wrote."""
 
+import itertools
 import json
 import os
 import re
@@ -18,6 +19,9 @@ from trainyard.text_files import read_text
 LossScale = Literal["default", "last_round", "all", "ignore_empty_think"]
 VERSION = 2
 """Of the rules by which conversations become text. Version 1 stays, for the runs that began with it."""
+MANY_ANSWERS = 12
+"""With more, a conversation is worth the shortcuts that keep its cost linear."""
+MAX_RENDERED_CHARACTERS = 2**24
 _ROLES = ("system", "user", "assistant")
 _BUILT_IN = {
     "plain": {
@@ -29,6 +33,13 @@ _BUILT_IN = {
         "closing": "<|im_end|>\n",
         "answer_closing": "<|im_end|>\n",
     },
+}
+_USUALLY_FOLLOWS = {
+    None: ("system", "user"),
+    "system": ("user",),
+    "user": ("assistant",),
+    "assistant": ("user", "tool"),
+    "tool": ("tool", "assistant", "user"),
 }
 _MARK = "probeMark"
 _EMPTY_THOUGHT = re.compile(r"\s*(<think>)?\s*</think>\s*")
@@ -100,22 +111,59 @@ class ChatTemplate:
         That is one passage, unless the template rewrites earlier turns, as those do that drop old reasoning.
         """
         messages = self._fitted(messages, tools)
-        turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-        turns = [index for index in turns if messages[index].get("weight", 1)]
+        # An assistant's turn that opens the conversation follows no prompt, so it can only be context.
+        answers = [index for index, message in enumerate(messages) if message["role"] == "assistant" and index > 0]
+        trained = [index for index in answers if messages[index].get("weight", 1)]
+        if loss_scale in ("last_round", "all"):
+            trained = trained[-1:]
+        if len(trained) > MANY_ANSWERS:
+            passage = self._passage_in_pieces(messages[: trained[-1] + 1], tools, answers, loss_scale)
+            if passage is not None:
+                return [passage]
+
         passages: list[Passage] = []
-        for index in turns[-1:] if loss_scale in ("last_round", "all") else turns:
+        for index in trained:
             text, start = self._up_to_answer(messages[: index + 1], tools)
-            empty_thought = _EMPTY_THOUGHT.match(text, start)
-            if empty_thought and loss_scale == "ignore_empty_think":
-                start = empty_thought.end()
-                empty_thought = None
-            passage = Passage(text, [(0 if loss_scale == "all" else start, len(text))], bool(empty_thought))
             if passages and text.startswith(passages[-1].text):
-                earlier = passages.pop()
-                passage.trained = earlier.trained + passage.trained
-                passage.trains_empty_thought |= earlier.trains_empty_thought
-            passages.append(passage)
+                passages[-1].text = text
+            else:
+                passages.append(Passage(text, []))
+                _check_total_length(passages)
+            _train_answer(passages[-1], start, len(text), loss_scale)
         return passages
+
+    def _passage_in_pieces(
+        self, messages: list[Message], tools: list[Any] | None, answers: list[int], loss_scale: LossScale
+    ) -> Passage | None:
+        """Rendering all that precedes each answer takes quadratic time. This renders only the answer before it.
+
+        It gives None unless the pieces add up to the whole conversation, as they do if a template only ever appends.
+        """
+        answers = [index for index in answers if index < len(messages)]
+        opening = messages[: answers[0]]
+        whole, start_of_last = self._up_to_answer(messages, tools)
+        try:
+            text, start = self._up_to_answer(messages[: answers[0] + 1], tools)
+            pieces = [text]
+            ranges = [(start, len(text))]
+            for previous, index in itertools.pairwise(answers):
+                before, _ = self._up_to_answer([*opening, messages[previous]], tools)
+                text, start = self._up_to_answer([*opening, *messages[previous : index + 1]], tools)
+                if not text.startswith(before):
+                    return None
+                pieces.append(text.removeprefix(before))
+                _, end_of_previous = ranges[-1]
+                shift = end_of_previous - len(before)
+                ranges.append((start + shift, len(text) + shift))
+        except UnfitConversation:
+            return None
+        if "".join(pieces) != whole or ranges[-1][0] != start_of_last:
+            return None
+        passage = Passage(whole, [])
+        for index, (start, end) in zip(answers, ranges, strict=True):
+            if messages[index].get("weight", 1):
+                _train_answer(passage, start, end, loss_scale)
+        return passage
 
     def whole(self, messages: list[Message], tools: list[Any] | None, as_prompt: bool = False) -> str:
         """As `render`, but nothing may get lost."""
@@ -143,7 +191,24 @@ class ChatTemplate:
             messages = [_with_reasoning_inline(message) for message in messages]
         if habits.reads_call_ids or habits.limits_call_ids:
             messages = with_call_ids(messages, habits.limits_call_ids)
+        if not _alternates(messages):
+            self._check_every_turn_shows(messages, tools)
         return messages
+
+    def _check_every_turn_shows(self, messages: list[Message], tools: list[Any] | None) -> None:
+        """Templates are written for turns that alternate. Others, such as a second system turn, may get lost."""
+        marked = [
+            {**message, "content": f"{_MARK}{number}." if message["content"].strip() else ""}
+            for number, message in enumerate(messages, 1)
+        ]
+        shown = set(re.findall(rf"{_MARK}[0-9]+\.", self.render(marked, tools)))
+        for number, message in enumerate(marked, 1):
+            is_shown_elsewhere = number == 1 and message["role"] == "system" and self._habits.forgets_system
+            if message["content"] and message["content"] not in shown and not is_shown_elsewhere:
+                raise UnfitConversation(
+                    f"the chat template ({self.name}) would drop turn {number}, the {message['role']}'s, "
+                    "of these turns that do not alternate. --template chatml and plain keep it"
+                )
 
     def _up_to_answer(self, messages: list[Message], tools: list[Any] | None) -> tuple[str, int]:
         """The text through the last answer's end token, and where that answer starts."""
@@ -201,6 +266,28 @@ class ChatTemplate:
         return None
 
 
+def _train_answer(passage: Passage, start: int, end: int, loss_scale: LossScale) -> None:
+    empty_thought = _EMPTY_THOUGHT.match(passage.text, start, end)
+    if empty_thought and loss_scale == "ignore_empty_think":
+        start = empty_thought.end()
+    elif empty_thought:
+        passage.trains_empty_thought = True
+    passage.trained.append((0 if loss_scale == "all" else start, end))
+
+
+def _check_total_length(passages: list[Passage]) -> None:
+    if sum(len(passage.text) for passage in passages) > MAX_RENDERED_CHARACTERS:
+        raise UnfitConversation(
+            "the chat template rewrites earlier turns, so each answer becomes an example with all turns before it. "
+            f"That makes over {MAX_RENDERED_CHARACTERS:,} characters. Use --template chatml or --loss_scale last_round"
+        )
+
+
+def _alternates(messages: list[Message]) -> bool:
+    roles = [None, *(message["role"] for message in messages)]
+    return all(role in _USUALLY_FOLLOWS.get(before, ()) for before, role in itertools.pairwise(roles))
+
+
 def _parts_of(messages: list[Message], tools: list[Any] | None) -> set[str]:
     """By the names in `Habits.dropped`."""
     parts = {"`tools`"} if tools else set()
@@ -251,11 +338,17 @@ def read_system(system: str | None) -> str | None:
     return system
 
 
+def _joined_source(sources: dict[str, str]) -> str:
+    """One template for a tokenizer that has several by name, of which transformers takes `tool_use` for tools."""
+    default = sources.get("default") or next(iter(sources.values()))
+    with_tools = (sources.get("tool_use") or default).removesuffix("\n")
+    without_tools = default.removesuffix("\n")
+    return f"{{% if tools %}}{with_tools}{{% else %}}{without_tools}{{% endif %}}"
+
+
 def _read_source(tokenizer: Any, name: str | None) -> str:
-    if name is None and isinstance(own := tokenizer.chat_template, dict):
-        default = own.get("default") or next(iter(own.values()))
-        with_tools, without = (source.removesuffix("\n") for source in (own.get("tool_use") or default, default))
-        return f"{{% if tools %}}{with_tools}{{% else %}}{without}{{% endif %}}"
+    if name is None and isinstance(tokenizer.chat_template, dict):
+        return _joined_source(tokenizer.chat_template)
     if name is None and tokenizer.chat_template:
         return tokenizer.chat_template
     if name and name not in _BUILT_IN:

@@ -1,0 +1,78 @@
+"""Cuts a file into batches of rows that are not yet interpreted, so that other processes can do that work."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from data_prep.rows import LeftOut
+from data_prep.tables import Record
+from data_prep.tables.json_files import RowParser
+
+BATCH_CHARACTERS = 2**20
+_CHARACTERS_FOR_EACH_ROW = 50
+RawRow = tuple[int, str] | Record | LeftOut
+"""A line of JSONL stays unparsed, with its number."""
+
+
+@dataclass
+class FileColumns:
+    """What the first rows of a file say about all of its rows."""
+
+    empty: tuple[str, ...] = ()
+    """The columns in which none of them has a value."""
+    usual: dict[str, str] = field(default_factory=dict)
+    """The column of each part."""
+    passed_over: tuple[str, ...] = ()
+    """The columns that some of them have besides their parts."""
+
+
+@dataclass
+class RawBatch:
+    file: str
+    columns: FileColumns
+    rows: list[RawRow]
+    is_for_training: bool = True
+
+
+def parse_rows(file: str, rows: Iterable[RawRow]) -> Iterator[Record | LeftOut]:
+    parser = RowParser(exact_numbers=True)
+    for row in rows:
+        if isinstance(row, tuple):
+            number, line = row
+            yield parser.parse_line(f"{file}:{number}", line)
+        else:
+            yield row
+
+
+def in_groups(rows: Iterable[RawRow]) -> Iterator[list[RawRow]]:
+    """Lists of about `BATCH_CHARACTERS`."""
+    group: list[RawRow] = []
+    size = 0
+    for row in rows:
+        group.append(row)
+        size += _CHARACTERS_FOR_EACH_ROW
+        if isinstance(row, tuple):
+            size += len(row[1])
+        elif isinstance(row, Record):
+            size += _size_of(row.fields)
+        if size >= BATCH_CHARACTERS:
+            yield group
+            group = []
+            size = 0
+    if group:
+        yield group
+
+
+def _size_of(fields: dict[str, Any]) -> int:
+    size = 0
+    pending: list[Any] = [fields]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, str | bytes):
+            size += len(value)
+        elif isinstance(value, dict):
+            pending += value.values()
+        elif isinstance(value, list):
+            pending += value
+        size += 1
+    return size

@@ -1,0 +1,3 @@
+import logging
+
+logger = logging.getLogger("data_prep.llm.sources")
