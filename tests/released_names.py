@@ -25,15 +25,16 @@ def assigned_names(node):
     return [name.id for target in targets for name in ast.walk(target) if isinstance(name, ast.Name)]
 
 
-def describe_body(body, in_class=False):
+def describe_body(body, field=None):
     names = {}
     for node in body:
         if isinstance(node, ast.FunctionDef):
             names[node.name] = describe_function(node)
         elif isinstance(node, ast.ClassDef):
-            names[node.name] = {"members": describe_body(node.body, in_class=True)}
-        elif isinstance(node, ast.AnnAssign) and in_class:
-            names[node.target.id] = "field with a default" if node.value else "field"
+            by_keyword = any("kw_only=True" in ast.unparse(decorator) for decorator in node.decorator_list)
+            names[node.name] = {"members": describe_body(node.body, "keyword field" if by_keyword else "field")}
+        elif isinstance(node, ast.AnnAssign) and field:
+            names[node.target.id] = f"{field} with a default" if node.value else field
         elif isinstance(node, ast.Assign | ast.AnnAssign):
             names.update(dict.fromkeys(assigned_names(node), "value"))
     return {name: entry for name, entry in names.items() if name in ("__init__", "__call__") or name[0] != "_"}

@@ -7,11 +7,18 @@ import json
 from functools import cached_property
 
 import pytest
+import torch
 
-from tests.launching import ROOT
+from tests.launching import GOLDEN, ROOT, ROWS, run
 
-RELEASED = json.loads((ROOT / "tests/stored/api-1.json").read_text())
+STORED = ROOT / "tests/stored"
+RELEASED = json.loads((STORED / "api-1.json").read_text())
 Parameter = inspect.Parameter
+
+
+def stored_model_and_data(name):
+    folder = STORED / "format-1" / name
+    return {"model": folder / "final", "train_data": folder / "data", "eval_data": folder / "data"}
 
 
 def breaks_in_signature(function, released):
@@ -32,20 +39,22 @@ def breaks_in_signature(function, released):
 
 def breaks_in_fields(owner, members):
     """The fields that a dataclass or a named tuple declared itself keep their order, and a new one has a default."""
-    declared = [name for name, entry in members.items() if isinstance(entry, str) and entry.startswith("field")]
+    declared = [name for name, entry in members.items() if entry in ("field", "field with a default")]
     if not declared or not (dataclasses.is_dataclass(owner) or issubclass(owner, tuple)):
         return
     parameters = inspect.signature(owner).parameters
     positional = [name for name, each in parameters.items() if each.kind == Parameter.POSITIONAL_OR_KEYWORD]
-    if not positional:  # The class takes keywords only.
-        declared = []
     own = [name for name in positional if name in inspect.get_annotations(owner) or name in declared]
     inherited = {name for base in owner.__mro__[1:] for name in inspect.get_annotations(base)}
     expected = [name for name in declared if name in parameters and name not in inherited]
     if [name for name in own if name not in inherited][: len(expected)] != expected:
         yield f"had the fields {expected}, and now has {own}"
     for name, each in parameters.items():
-        if each.default is Parameter.empty and name not in inherited and members.get(name) != "field":
+        if (
+            each.default is Parameter.empty
+            and name not in inherited
+            and members.get(name) not in ("field", "keyword field")
+        ):
             yield f"now needs {name}"
 
 
@@ -72,6 +81,33 @@ def breaks(owner, names):
 @pytest.mark.parametrize("module", RELEASED)
 def test_every_released_name_and_argument_is_kept(module):
     assert list(breaks(importlib.import_module(module), RELEASED[module])) == []
+
+
+ONLINE = {"num_generations": 4, "global_batch_size": 4, "max_completion_length": 3}
+SMALL = {"hidden_size": 32, "num_hidden_layers": 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("train_cosyvoice", {"model": GOLDEN / "model", "train_data": ROWS}),
+        ("train_llm", SMALL),
+        ("train_preference", {"method": "dpo", **SMALL}),
+        ("train_preference", {"method": "kto", **SMALL}),
+        ("train_grpo", {"num_iterations": 2, **ONLINE}),
+        ("train_ppo", {"num_mini_batches": 2, **ONLINE}),
+        ("train_ernie_sat", stored_model_and_data("ernie_sat")),
+        ("train_graphdoc", stored_model_and_data("graphdoc")),
+        ("train_linenet", stored_model_and_data("linenet")),
+    ],
+)
+def test_a_released_script_runs_unchanged_and_trains_the_same_weights(name, options, tmp_path):
+    options = {**options, "max_steps": 2, "logging_steps": 1, "report_to": "none"}
+    released = run(STORED / f"scripts-1/{name}.py", tmp_path / "released", **options)
+    current = run(ROOT / f"scripts/{name}.py", tmp_path / "current", **options)
+    for metric in ("loss", "grad_norm", "eval_loss"):
+        assert released.series(metric) == current.series(metric)
+    torch.testing.assert_close(released.weights, current.weights, rtol=0, atol=0)
 
 
 def test_a_break_is_noticed():

@@ -1,0 +1,187 @@
+"""Trains ERNIE-SAT, which fills in masked speech from the speech around it and the phones.
+
+accelerate launch scripts/train_ernie_sat.py        # a small model on the built-in sample
+accelerate launch scripts/train_ernie_sat.py --config recipes/ernie_sat/small.yaml --train_data my_corpus
+"""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+import trainyard.quick_imports
+
+import numpy as np
+import torch
+
+from data_prep.ernie_sat.masking import Collator, Masking
+from data_prep.ernie_sat.prepare import SAMPLE, DataSettings, prepare
+from data_prep.prepared import PreparedData
+from modeling.ernie_sat.config import ErnieSatConfig, Features, Stack
+from modeling.ernie_sat.folder import ModelFolder
+from modeling.ernie_sat.model import ErnieSat, pack
+from modeling.ernie_sat.phones import new_phone_list
+from modeling.ernie_sat.pictures import draw_mels
+from modeling.ernie_sat.statistics import Statistics
+from modeling.model_source import check_new_shape
+from training.command_line import option
+from training.options import NEW_MODEL_GROUP, TrainingOptions
+from training.run import Run, run_script
+from training.task import Split, Task, Weights
+from training.train import train
+from trainyard.errors import UserError
+
+logger = logging.getLogger(__name__)
+_new_model = partial(option, group=NEW_MODEL_GROUP, at_least=1)
+_data = partial(option, group="model and data")
+FEATURES = asdict(Features())
+NEW_MODEL = {
+    "hidden_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 192,
+    "postnet_channels": 64,
+    "phones_on_frames": True,
+}
+DEMO = {"num_train_epochs": 10.0, "logging_steps": 20, "eval_steps": 100}
+
+
+@dataclass
+class Options(TrainingOptions):
+    text_masking: bool | None = option(None, "Also hide phones and predict them (default: the model's own, or false)")
+    mlm_prob: float = option(0.8, "Share of the phones whose frames are masked", at_least=0.01, at_most=1)
+    mean_phn_span: int = option(8, "Mean length of a masked span, in phones; 0: mask by frame", at_least=0)
+    dropout: float | None = option(None, "Default: the model's own, or 0; published: 0.2", at_least=0, at_most=0.9)
+
+    alignments: list[str] = _data(
+        [], "TextGrid folders or durations.txt, if elsewhere", is_path=True, sets_course=False
+    )
+    lexicon: list[str] = _data([], "More words for aligning plain transcripts", is_path=True, sets_course=False)
+    cut_sil: bool = _data(True, "Remove the silence at both ends of each utterance")
+    max_seconds: float = _data(30.0, "Leave out longer recordings", at_least=0, at_most=600)
+
+    hidden_size: int | None = _new_model(None, "Width of the conformer (default: 96)")
+    num_hidden_layers: int | None = _new_model(None, "Blocks in the encoder, and in the decoder (default: 2)")
+    num_attention_heads: int | None = _new_model(None, "Attention heads (default: 2)")
+    intermediate_size: int | None = _new_model(None, "Width of the feed-forward layers (default: 192)")
+    postnet_channels: int | None = _new_model(None, "Width of the postnet (default: 64)")
+    phones_on_frames: bool | None = _new_model(
+        None, "Add phones to their frames; upstream does not (default: true)", at_least=None
+    )
+
+    sample_rate: int | None = _new_model(None, "Audio is resampled to this (default: 24000)", at_most=192000)
+    n_fft: int | None = _new_model(None, "Size of the Fourier transform (default: 2048)", at_most=2**15)
+    hop_length: int | None = _new_model(None, "Samples per frame (default: 300)")
+    win_length: int | None = _new_model(None, "Samples in the Hann window (default: 1200)")
+    n_mels: int | None = _new_model(None, "Mel bins (default: 80)", at_most=512)
+    fmin: float | None = _new_model(None, "Lowest frequency (default: 80)", at_least=0)
+    fmax: float | None = _new_model(None, "Highest frequency (default: 7600)")
+
+    @classmethod
+    def defaults_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        if "model" in given:
+            return {"global_batch_tokens": 2000}
+        new = {**NEW_MODEL, **FEATURES, "global_batch_tokens": 1000, "learning_rate": 3e-3, "warmup_ratio": 0.05}
+        return {**new, **({} if given.get("train_data") else DEMO)}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_new_shape(self.model, {name: getattr(self, name) for name in (*NEW_MODEL, *FEATURES)})
+
+
+def new_config(options: Any) -> ErnieSatConfig:
+    features = Features(**{name: getattr(options, name) for name in FEATURES})
+    if not features.hop_length <= features.win_length / 2 <= features.n_fft / 2:
+        raise UserError("--win_length must be at least twice --hop_length, and at most --n_fft")
+    if not features.fmin < features.fmax <= features.sample_rate / 2:
+        raise UserError("--fmax must be above --fmin, and at most half of --sample_rate")
+    shape = (options.num_hidden_layers, options.num_attention_heads, options.intermediate_size)
+    encoder, decoder = Stack(*shape), Stack(*shape, convolution_kernel=31, attention_dropout=0.0)
+    config = ErnieSatConfig(features, options.hidden_size, encoder, decoder, postnet_channels=options.postnet_channels)
+    config.phones_on_frames = options.phones_on_frames
+    config.set_dropout(0.0)
+    return config
+
+
+def open_source(options: Options) -> ModelFolder:
+    source = ModelFolder.open(options.model) if options.model else ModelFolder(new_config(options), phones=[])
+    if options.text_masking is not None:
+        source.config.text_masking = options.text_masking
+    if options.dropout is not None:
+        source.config.set_dropout(options.dropout)
+    if source.config.text_masking and (options.mlm_prob == 1 or options.mean_phn_span == 0):
+        raise UserError(
+            "--text_masking hides phones that are heard, so it needs --mlm_prob below 1 and --mean_phn_span"
+        )
+    return source
+
+
+def data_settings(options: Options, source: ModelFolder) -> DataSettings:
+    return DataSettings.from_options(
+        options,
+        lambda: SAMPLE,
+        features=source.config.features,
+        alignments=options.alignments,
+        lexicon=options.lexicon,
+        cut_sil=options.cut_sil,
+        max_seconds=options.max_seconds,
+        known_phones=source.phones,
+    )
+
+
+def fit_to_data(source: ModelFolder, data: PreparedData, trains: bool) -> None:
+    measured = Statistics.load(data.folder, source.config.features.n_mels)
+    if source.statistics.mel is None:
+        if source.weights_file:
+            logger.warning("--model has no speech_stats.npy, so the mel is standardised by this data's own statistics")
+        source.statistics.mel = measured.mel
+    if not source.weights_file:
+        source.phones = new_phone_list(measured.durations)
+    elif trains and (added := source.add_phones(list(measured.durations))):
+        logger.warning("The model gets %d new, untrained phone(s): %s", len(added), " ".join(added))
+    source.statistics.durations.update(measured.durations)
+
+
+def build_model(source: ModelFolder, options: Options) -> ErnieSat:
+    model = source.build_model()
+    if options.gradient_checkpointing:
+        model.recompute_blocks()
+    return model
+
+
+@torch.no_grad()
+def preview(source: ModelFolder, collator: Collator, row: dict[str, Any], weights: Weights) -> Weights:
+    utterance = collator.mask(row, np.random.default_rng(0))
+    filled = source.build_model(weights).eval()(pack([utterance]))[0][-1]
+    target, masked = utterance.speech, utterance.masked_frames[:, None]
+    mels = [target, target.masked_fill(masked, torch.nan), torch.where(masked, filled, target)]
+    return {"target_masked_rebuilt": draw_mels([source.statistics.restore(mel) for mel in mels])}
+
+
+def main(run: Run[Options]) -> None:
+    options = run.options
+    source = run.fetch(lambda: open_source(options))
+    config, workers = source.config, options.preprocessing_num_workers
+    data = PreparedData.open(run.prepare(lambda: prepare(data_settings(options, source), options.cache_dir, workers)))
+    fit_to_data(source, data, trains=not options.eval_only)
+    collator = Collator(source, Masking(options.mlm_prob, options.mean_phn_span, config.text_masking))
+    shown = data.eval.rows[int(np.argsort(data.eval.lengths)[len(data.eval.lengths) * 3 // 4])] if data.eval else {}
+
+    task = Task(
+        train=Split.of(data.train),
+        eval=Split.of(data.eval),
+        data_report=data.report,
+        collate=collator,
+        build_model=partial(build_model, source, options),
+        compute_loss=ErnieSat.losses,
+        loss_weights={"mlm_loss": 1.0, **({"text_mlm_loss": 1.0} if config.text_masking else {})},
+        export=source.export,
+        preview=partial(preview, source, collator, shown),
+        description="An ERNIE-SAT model, which edits and continues recorded speech with `edit_speech`.",
+    )
+    train(run, task)
+
+
+if __name__ == "__main__":
+    run_script(Options, main, __doc__)

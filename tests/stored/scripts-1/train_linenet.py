@@ -1,0 +1,216 @@
+"""Trains LineNet, which finds the junctions in an image and the straight segments between them.
+
+accelerate launch scripts/train_linenet.py        # a small model on the built-in scenes
+accelerate launch scripts/train_linenet.py --config recipes/linenet/small.yaml --train_data my_images
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any, Literal
+
+import trainyard.quick_imports
+
+import numpy as np
+import torch
+from PIL import Image
+
+from data_prep.linenet import wireframe_config
+from data_prep.linenet.collator import Augmentation, Collator, opened
+from data_prep.linenet.prepare import DataSettings, prepare
+from data_prep.linenet.sample import sample_folder
+from data_prep.prepared import PreparedData
+from modeling.image_backbone import STRIDE, BackboneConfig, locate_weights
+from modeling.linenet.boxes import BOX_TERMS
+from modeling.linenet.config import LineNetConfig
+from modeling.linenet.folder import ModelFolder
+from modeling.linenet.metrics import match_junctions, match_segments, wireframe_scores
+from modeling.linenet.model import LineNet
+from modeling.linenet.pictures import draw_segments, without_overlaps
+from training.command_line import option
+from training.options import NEW_MODEL_GROUP, TrainingOptions
+from training.run import Run, run_script
+from training.task import Batch, Split, Sums, Task, Weights
+from training.train import train
+from trainyard.errors import UserError
+
+_augmentation = partial(option, group="augmentation")
+_weight = partial(option, group="loss weights", at_least=0)
+_sampling = partial(option, None, group="candidates (default: the model's own)", at_least=0)
+_new_model = partial(option, None, group=NEW_MODEL_GROUP)
+NEW_MODEL = {
+    "backbone": "resnet_tiny",
+    "backbone_stages": 4,
+    "fpn_channels": 32,
+    "dim_loi": 32,
+    "dim_fc": 128,
+    "n_pts0": 32,
+    "n_pts1": 8,
+    "use_cood": 0.0,
+    "use_slop": 0.0,
+}
+DEMO = {
+    "image_width": 192,
+    "image_height": 144,
+    "global_batch_size": 4,
+    "num_train_epochs": 10.0,
+    "learning_rate": 4e-3,
+    "n_dyn_othr": 100,
+    "eval_ratio": 0.1,
+    "logging_steps": 50,
+    "eval_steps": 200,
+}
+_PREVIEWS = 3
+
+
+@dataclass
+class Options(TrainingOptions):
+    box_branch: bool | None = option(None, "Add Faster R-CNN's heads and losses; default: as --model, or false")
+    image_width: int | None = option(None, "Default: the model's own, or 512", at_least=32, at_most=4096)
+    image_height: int | None = option(None, "Images are stretched to this size", at_least=32, at_most=4096)
+
+    flips: Literal["none", "horizontal", "both"] = _augmentation("both", "Mirror images at random")
+    zoom: float = _augmentation(0.0, "Crop away up to this share of each side's length", at_least=0, at_most=0.9)
+    color_jitter: float = _augmentation(0.0, "Vary gamma, contrast and tint by this share", at_least=0, at_most=1)
+
+    jmap_weight: float = _weight(8.0, "Which cells hold a junction")
+    lmap_weight: float = _weight(0.5, "Which cells a segment crosses; pruning relies on it")
+    joff_weight: float = _weight(0.25, "Where a junction is in its cell")
+    lpos_weight: float = _weight(1.0, "The verifier, on true candidates")
+    lneg_weight: float = _weight(1.0, "The verifier, on false candidates")
+
+    n_stc_posl: int | None = _sampling("True segments from the labels (300)")
+    n_stc_negl: int | None = _sampling("Hard negatives from the labels (40)")
+    n_dyn_posl: int | None = _sampling("True pairs of found junctions (300)")
+    n_dyn_negl: int | None = _sampling("Hard negatives among those pairs (80)")
+    n_dyn_othr: int | None = _sampling("Other pairs (600)")
+    n_dyn_junc: int | None = _sampling("Most junctions in an image (300)", at_least=2, at_most=2000)
+    eval_junc_thres: float | None = _sampling("Least score of a junction in detection (0.008)", at_most=1)
+    verified_pairs: int | None = _sampling("Pairs that detection keeps for the verifier; 0: all (3000)")
+    n_out_line: int | None = _sampling("Most segments in a result (2500)", at_least=1, at_most=10_000)
+
+    backbone: Literal["resnet_tiny", "resnet18", "resnet34", "resnet50"] | None = _new_model("Default: resnet_tiny")
+    backbone_weights: str | None = _new_model("timm's weights for it: a hub id or safetensors file", is_path=True)
+    backbone_stages: int | None = _new_model("Of its four (default: 4)", at_least=2, at_most=4)
+    fpn_channels: int | None = _new_model("Width of the feature map (default: 32)", at_least=1)
+    dim_loi: int | None = _new_model("Channels that are pooled along a line (default: 32)", at_least=1)
+    dim_fc: int | None = _new_model("Width of the verifier and the box head (default: 128)", at_least=1)
+    n_pts0: int | None = _new_model("Points along a line (default: 32)", at_least=2, at_most=512)
+    n_pts1: int | None = _new_model("Bins that they are pooled into (default: 8)", at_least=1)
+    use_cood: float | None = _new_model("1 shows the verifier a candidate's ends (default: 0)")
+    use_slop: float | None = _new_model("1 shows it the direction (default: 0)")
+
+    translate_config = staticmethod(wireframe_config.translate)
+
+    @classmethod
+    def defaults_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        if "model" in given:
+            return {"warmup_ratio": 0.05}
+        own_data = {"global_batch_size": 4, "learning_rate": 1e-3, "num_train_epochs": 24.0}
+        return {**NEW_MODEL, "warmup_ratio": 0.05, **(own_data if given.get("train_data") else DEMO)}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.model and self.backbone_weights:
+            raise UserError("--backbone_weights starts a new model, so it cannot go with --model")
+        if self.n_pts0 and self.n_pts1 and self.n_pts0 % self.n_pts1:
+            raise UserError("--n_pts0 must be a multiple of --n_pts1")
+
+    @property
+    def loss_weights(self) -> dict[str, float]:
+        return {f"{term}_loss": getattr(self, f"{term}_weight") for term in ("jmap", "lmap", "joff", "lpos", "lneg")}
+
+
+def open_source(options: Any) -> ModelFolder:
+    if options.model:
+        source = ModelFolder.open(options.model)
+        backbone = source.config.backbone
+        stored = {
+            **vars(source.config),
+            "backbone": backbone.kind,
+            "backbone_stages": backbone.stages,
+            "fpn_channels": backbone.channels,
+        }
+        if other := [name for name in NEW_MODEL if getattr(options, name) not in (None, stored[name])]:
+            raise UserError(f"--{other[0]} shapes a new model, and that of --model is {stored[other[0]]}")
+        if options.eval_only and options.box_branch and not source.config.box_branch:
+            raise UserError("--model has no box branch to evaluate")
+    else:
+        weights = options.backbone_weights and locate_weights(options.backbone_weights)
+        backbone = BackboneConfig(options.backbone, options.fpn_channels, options.backbone_stages, bool(weights))
+        source = ModelFolder(LineNetConfig(backbone), imagenet_file=weights)
+    for part in (source.config, source.config.sampling, source.config.detection):
+        for name in {field.name for field in fields(part)} - {"backbone"}:
+            if getattr(options, name, None) is not None:
+                setattr(part, name, getattr(options, name))
+    return source
+
+
+def data_settings(options: Options, config: LineNetConfig) -> DataSettings:
+    return DataSettings.from_options(options, partial(sample_folder, options.cache_dir), image_size=config.image_size)
+
+
+def build_model(source: ModelFolder, options: Options) -> LineNet:
+    model = source.build_model()
+    model.backbone.recompute = options.gradient_checkpointing
+    return model
+
+
+def assess(model: LineNet, batch: Batch) -> tuple[Sums, list[Any]]:
+    prediction, records = model(batch["images"]), []
+
+    def shares(points: torch.Tensor) -> np.ndarray:
+        return points.cpu().numpy() / model.config.extent
+
+    for found, maps, truth in zip(model.detect(prediction), prediction.maps(), batch["labelled"], strict=True):
+        junctions = maps.junction_candidates()
+        records.append(
+            (
+                match_segments(shares(found.segments), found.scores.cpu().numpy(), truth),
+                match_junctions(shares(junctions.points), junctions.scores.cpu().numpy(), truth),
+            )
+        )
+    return model.losses(batch, prediction), records
+
+
+@torch.no_grad()
+def preview(config: LineNetConfig, rows: Any, weights: Weights) -> dict[str, torch.Tensor]:
+    """Each picture has as many of the best segments as there are true ones."""
+    model, pictures = LineNet(config).eval(), {}
+    model.load_state_dict(weights)
+    for index in range(min(_PREVIEWS, len(rows))):
+        pixels, truth = opened(rows[index], config)
+        (found,), image = model.detect(model(torch.from_numpy(pixels)[None])), Image.fromarray(pixels)
+        best = without_overlaps(found.segments[: len(truth)].numpy() * STRIDE, image.size)
+        sides = [np.asarray(draw_segments(image, segments)) for segments in (truth * image.size, best)]
+        pictures[f"truth_and_prediction/{index}"] = torch.from_numpy(np.hstack(sides)).permute(2, 0, 1) / 255
+    return pictures
+
+
+def main(run: Run[Options]) -> None:
+    options = run.options
+    source = run.fetch(lambda: open_source(options))
+    config, workers = source.config, options.preprocessing_num_workers
+    data = PreparedData.open(run.prepare(lambda: prepare(data_settings(options, config), options.cache_dir, workers)))
+    loss_weights = options.loss_weights | dict.fromkeys(BOX_TERMS if config.box_branch else (), 1.0)
+    task = Task(
+        train=Split.of(data.train),
+        eval=Split.of(data.eval),
+        data_report=data.report,
+        augment=Augmentation(config, options.flips, options.zoom, options.color_jitter),
+        collate=Collator(config, [*loss_weights]),
+        build_model=partial(build_model, source, options),
+        compute_loss=LineNet.losses,
+        loss_weights=loss_weights,
+        throughput_unit="samples",
+        assess=assess,
+        score=wireframe_scores,
+        preview=partial(preview, config, data.eval.rows) if data.eval else None,
+        export=source.export,
+        description="A LineNet model that finds junctions and line segments in images, with `detect_lines`.",
+    )
+    train(run, task)
+
+
+if __name__ == "__main__":
+    run_script(Options, main, __doc__)

@@ -1,0 +1,97 @@
+"""Pre-trains or fine-tunes any transformers causal language model, in full or with an adapter.
+
+accelerate launch scripts/train_llm.py        # a small model on the built-in sample
+accelerate launch scripts/train_llm.py --model HuggingFaceTB/SmolLM2-135M-Instruct --train_data my_chats.jsonl
+"""
+
+import logging
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal
+
+import trainyard.quick_imports
+
+import numpy as np
+
+from data_prep.llm.collator import collate
+from modeling.llm.template import LossScale
+from scripts.llm.data import load_data
+from scripts.llm.loading import open_source
+from scripts.llm.model import TunedModel
+from scripts.llm.options import LanguageModelOptions
+from training.command_line import option
+from training.run import Run, run_script
+from training.task import Batch, Sums
+from training.train import train
+from trainyard.errors import UserError
+from trainyard.run_folder import FINAL
+
+logger = logging.getLogger(__name__)
+_self_cognition = partial(option, group="self-cognition")
+DEMO = {"num_train_epochs": 30.0, "global_batch_size": 8, "logging_steps": 50, "eval_steps": 150}
+
+
+@dataclass
+class Options(LanguageModelOptions):
+    stage: Literal["pt", "sft"] = option("sft", "pt trains on every token, sft on the assistant's turns")
+    loss_scale: LossScale = option("default", "For sft: every assistant turn, the last one, or all tokens")
+    neftune_noise_alpha: float = option(0.0, "NEFTune: noise on the embeddings, often 5 to 15", at_least=0)
+
+    model_name: list[str] = _self_cognition([], "The name to teach the model: one, or Chinese and English")
+    model_author: list[str] = _self_cognition([], "Who made it: one name, or Chinese and English")
+    self_cognition_rows: int | None = _self_cognition(
+        None, "Rows to mix in (default: a tenth as many as the others, from the set's 45 to 500)", at_least=1
+    )
+
+    @classmethod
+    def defaults_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        is_demo = not (given.get("model") or given.get("train_data"))
+        return {**super().defaults_for(given), **(DEMO if is_demo else {})}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.stage == "pt" and self.loss_scale == "last_round":
+            raise UserError("--loss_scale last_round needs --stage sft")
+        if self.model_name or self.model_author or self.self_cognition_rows:
+            for flag, names in {"model_name": self.model_name, "model_author": self.model_author}.items():
+                if len(names) not in (1, 2) or not all(map(str.strip, names)):
+                    raise UserError(f"self-cognition needs --{flag}: one value, or two for Chinese and English")
+
+
+def loss_name(tuned: TunedModel) -> str:
+    return "token_loss" if tuned.has_side_losses else "loss"
+
+
+def collate_with_counts(rows: list[dict[str, Any]], _: list[np.random.Generator], tuned: TunedModel) -> Batch:
+    batch = collate(rows)
+    targets = len(batch["targets"])
+    return {**batch, "counts": tuned.counts(batch, accuracy=targets, **{loss_name(tuned): targets})}
+
+
+def compute_loss(model: Any, batch: Batch, tuned: TunedModel, neftune_alpha: float) -> Sums:
+    loss, hits, router_loss = replace(tuned.forward, neftune_alpha=neftune_alpha).loss(model, batch)
+    return tuned.sums(model, batch, router_loss, accuracy=hits, **{loss_name(tuned): loss})
+
+
+def main(run: Run[Options]) -> None:
+    options = run.options
+    source = open_source(run)
+    tuned = TunedModel(run, source)
+    identity = {name: getattr(options, name) for name in ("model_name", "model_author", "self_cognition_rows")}
+    loss_scale: LossScale = "all" if options.stage == "pt" else options.loss_scale
+    data = load_data(run, source, "text", loss_scale, **({} if options.eval_only and options.eval_data else identity))
+    task = tuned.task(
+        data,
+        loss_weights={loss_name(tuned): 1.0},
+        collate=partial(collate_with_counts, tuned=tuned),
+        compute_loss=partial(compute_loss, tuned=tuned, neftune_alpha=options.neftune_noise_alpha),
+    )
+    train(run, task)
+    if run.folder.finished:
+        logger.info("Try it with: generate_text.py --model %s", shlex.quote(str(run.path / FINAL)))
+
+
+if __name__ == "__main__":
+    run_script(Options, main, __doc__)
