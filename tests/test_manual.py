@@ -44,7 +44,7 @@ def test_an_added_term_is_optimised_on_any_layout(unedited, zero3_without_reuse,
     script = script_with_diff("Add a term", tmp_path)
     edited = run(script, tmp_path / "run", uniform_weight=0.5, **SHORT)
     assert edited.series("loss")[1] == pytest.approx(unedited.series("loss")[1] + edited.series("uniform_loss")[1])
-    assert edited.series("grad_norm")[2] != pytest.approx(unedited.series("grad_norm")[2], rel=0.01)
+    assert not torch.allclose(edited.weights["model.norm.weight"], unedited.weights["model.norm.weight"], atol=1e-3)
     sharded = run(script, tmp_path / "sharded", uniform_weight=0.5, ranks=2, deepspeed=zero3_without_reuse, **SHORT)
     assert_layout(sharded, 2, 3)
     for name in ("loss", "uniform_loss", "grad_norm"):
