@@ -39,6 +39,7 @@ from trainyard.run_folder import FINAL
 
 logger = logging.getLogger(__name__)
 _new_model = partial(option, group=NEW_MODEL_GROUP, at_least=1)
+_data = partial(option, group="model and data")
 _filter = partial(option, group="filters", at_least=0)
 NEW_MODEL = {
     "hidden_size": 128,
@@ -77,6 +78,11 @@ class Options(CompilingOptions):
     max_text_tokens_per_second: float | None = _filter(None, "Leave out faster speech")
     min_sample_rate: int = _filter(Filters.min_sample_rate, "Leave out audio at a lower rate")
 
+    columns: list[str] = _data(
+        [], "What a table's columns hold, such as words=text or 2=text; NAME=_ ignores one", sets_course=False
+    )
+    audio_dir: str | None = _data(None, "Where a table's recordings are, if elsewhere", is_path=True, sets_course=False)
+
     @classmethod
     def defaults_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         if "model" in given:  # upstream's fine-tuning
@@ -99,6 +105,8 @@ def data_settings(options: Options) -> DataSettings:
         speech_token_source=options.speech_token_source,
         codec_size=options.codec_size or 0,
         speech_token_size=options.speech_token_size or 0,
+        columns=options.columns,
+        audio_dir=options.audio_dir,
     )
 
 

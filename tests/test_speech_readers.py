@@ -235,10 +235,10 @@ def test_a_half_copied_wav_is_noticed(tmp_path):
     [
         ("rows.csv", lines("audio,text", 'a.wav,"I will go.', "b.wav,It is late.", 'c.wav,Good night."'), [2]),
         ("rows.csv", lines("a.wav,Sorted above it", "audio,text", "b.wav,Fine"), [1]),
-        ("rows.txt", lines("wavs/a.wav|Hello there.|0", "wavs/b.wav|And goodbye to you.|anna"), [1, 2]),
-        ("data.list", lines(json.dumps({"key": "a", "wav": "a.wav", "txt": "long " * 100})), [1]),
+        ("rows.txt", lines("a|Hello there.", "b|Either|or", "c|And goodbye."), [2]),
+        ("rows.txt", lines("a|Hello there.|Hello there.", "b|And goodbye to you.|anna", "c|No.|No."), [2]),
     ],
-    ids=["quotes across rows", "row above the header", "speaker column", "another tool's list"],
+    ids=["quotes across rows", "row above the header", "stray bar", "speaker among normalized texts"],
 )
 def test_lookalikes_are_named_instead_of_misread(name, content, places, tmp_path):
     (tmp_path / name).write_text(content)

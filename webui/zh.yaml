@@ -159,7 +159,7 @@ options:
   truncation_strategy: 过长的对话直接排除，或从这一侧截断
   template: plain、chatml 或 Jinja 文件（默认用分词器自带的）
   system: 系统提示词，或保存它的 .txt 文件；用于没有系统提示词的数据
-  columns: 列的改名，如 question=query；NAME=_ 表示忽略该列
+  columns: 列的改名，如 question=query（语音数据如 words=text 或 2=text）；NAME=_ 表示忽略该列
   txt_rows: .txt 文件中怎样算一篇文档
   from_scratch: 只使用 --model 的结构和分词器
   trust_remote_code: 允许运行 --model 自带的 Python 代码
@@ -268,6 +268,7 @@ options:
   text_masking: 同时遮盖并预测音素（默认沿用模型的，新模型为 false）
   mlm_prob: 帧被遮盖的音素所占比例
   mean_phn_span: 遮盖片段的平均音素数；0 表示按帧遮盖
+  audio_dir: 表格所列录音所在的文件夹（若不在表格旁边）
   alignments: 放在别处的 TextGrid 文件夹或 durations.txt
   lexicon: 补充的发音词典，每行为“词 音素 音素 …”
   cut_sil: 去掉每句话两端的静音

@@ -23,10 +23,11 @@ from data_prep.examples import Example, make_examples
 from data_prep.holdout import content_key, hold_out
 from data_prep.parallel import Workers
 from data_prep.prepared import SPLITS
-from data_prep.preparing import Report, Sources, prepare_once
+from data_prep.preparing import Report, prepare_once
 from data_prep.rows import BadRow, LeftOut
 from data_prep.speech.audio import Clip
 from data_prep.speech.corpus import read_corpus
+from data_prep.speech.reading import ADDED_SETTINGS, SpeechSources
 from data_prep.speech.utterance import Utterance
 from data_prep.splits import Splits, storable
 from modeling.cosyvoice.codec import MelCodec, stacked_frames
@@ -57,7 +58,7 @@ _QUICK_ROWS_PER_SHARD = 1024  # for rows whose audio is not decoded
 
 
 @dataclass
-class DataSettings(Sources):
+class DataSettings(SpeechSources):
     filters: Filters = Filters()
     speech_token_source: Choice = "auto"
     codec_size: int = 1024
@@ -76,7 +77,7 @@ def prepare(settings: DataSettings, model: ModelFolder | None, cache_dir: str | 
     def write(folder: Path, watch: Watch, pool: Workers) -> Report:
         return _Preparation(settings, model, pool, cache.cache_root(cache_dir), folder).write(watch)
 
-    return prepare_once("cosyvoice", identity, write, cache_dir, workers)
+    return prepare_once("cosyvoice", identity, write, cache_dir, workers, added_settings=ADDED_SETTINGS)
 
 
 @dataclass
@@ -156,16 +157,19 @@ class _Preparation:
                 has_audio = has_audio or result.row["has_audio"]
         return _Scan(paths, np.array(destination), np.array(keys), np.array(seconds), has_audio)
 
+    def _read(self, path: str, watch: Watch) -> Iterator[Utterance | LeftOut]:
+        return read_corpus([path], watch, self._always_audio, reading=self._settings.reading(path))
+
     def _checked_rows(self, paths: list[str], watch: Watch) -> Iterator[Utterance | LeftOut]:
         for path in paths:
-            for row in self._source.checked(read_corpus([path], watch, self._always_audio)):
+            for row in self._source.checked(self._read(path, watch)):
                 audio = row.audio if isinstance(row, Utterance) and self._source.takes_audio(row) else None
                 if audio and isinstance(audio.source, Path):
                     watch(audio.source)
                 yield row
 
     def _rows_again(self, scan: _Scan, wanted: np.ndarray) -> Iterator[Utterance]:
-        rows = read_corpus(scan.sources, cache.ignore, self._always_audio)
+        rows = (row for path in scan.sources for row in self._read(path, cache.ignore))
         for is_wanted, row in itertools.zip_longest(wanted, rows):
             if is_wanted is None or row is None or (is_wanted and isinstance(row, LeftOut)):
                 raise DataError(f"{', '.join(scan.sources)} changed while it was being prepared. Run again")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tokenizers import Tokenizer
 
 from data_prep.rows import BadRow, LeftOut
+from data_prep.speech.doubts import warn_of_too_much_text
 from data_prep.speech.utterance import Utterance
 from modeling.cosyvoice.config import CODES_PER_SECOND
 from modeling.cosyvoice.text_tokenizer import encode_text
@@ -49,20 +50,27 @@ class Screen:
         try:
             seconds, sample_rate, speech = self._measure(row)
         except BadRow as error:
-            return LeftOut((self.takes_audio(row) and row.audio_place) or row.place, str(error), id=row.id)
-        if len(row.text) > _MAX_CHARACTERS_PER_TOKEN * self.filters.max_text_tokens:  # not worth tokenizing
-            return LeftOut(row.place, f"{len(row.text)} characters is over --max_text_tokens", False, row.id)
-        text_tokens = encode_text(self.text_tokenizer, row.text)
-        if reason := self._filter(len(text_tokens), seconds, sample_rate):
+            audio_place = row.audio_place if self.takes_audio(row) else None
+            return LeftOut(audio_place or row.place, str(error), id=row.id)
+
+        if len(row.text) > _MAX_CHARACTERS_PER_TOKEN * self.filters.max_text_tokens:  # It is not worth tokenizing.
+            reason: str | None = f"{len(row.text)} characters is over --max_text_tokens"
+        else:
+            reason = self._filter(len(encode_text(self.text_tokenizer, row.text)), seconds, sample_rate)
+        if reason:
             return LeftOut(row.place, reason, malformed=False, id=row.id)
+        if self.takes_audio(row):
+            warn_of_too_much_text(row.place, row.text, seconds)
         return Screened(seconds, (row.text, speech))
 
     def _measure(self, row: Utterance) -> tuple[float, int | None, object]:
+        """The speech's length in seconds, its sample rate if it is audio, and a value that its copies share."""
         if self.takes_audio(row):
             if row.audio is None:
                 raise BadRow("there is no audio to make speech tokens from")
             return row.audio.probe()
-        if (tokens := row.speech_tokens) is None:
+        tokens = row.speech_tokens
+        if tokens is None:
             raise BadRow("there are no speech tokens, which --speech_token_source data asks for")
         if tokens and not 0 <= min(tokens) <= max(tokens) < self.speech_token_size:
             outlier = min(tokens) if min(tokens) < 0 else max(tokens)
@@ -70,6 +78,7 @@ class Screen:
         return len(tokens) / CODES_PER_SECOND, None, tokens
 
     def _filter(self, text_length: int, seconds: float, sample_rate: int | None) -> str | None:
+        """Why a filter takes the row out, or None."""
         if seconds == 0:
             return "no speech tokens (upstream stores none for clips over 30 s)"
         if sample_rate and seconds > self.tokenizer_max_seconds:
@@ -83,6 +92,10 @@ class Screen:
         for option, limit in vars(self.filters).items():
             bound, _, measure = option.partition("_")
             value = measures[measure]
-            if value is not None and limit is not None and (value < limit if bound == "min" else value > limit):
-                return f"{value:.5g} is {'under' if bound == 'min' else 'over'} --{option} {limit:g}"
+            if value is None or limit is None:
+                continue
+            if bound == "min" and value < limit:
+                return f"{value:.5g} is under --{option} {limit:g}"
+            if bound == "max" and value > limit:
+                return f"{value:.5g} is over --{option} {limit:g}"
         return None

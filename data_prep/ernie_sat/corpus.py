@@ -1,40 +1,30 @@
-"""Pairs each recording with its alignment or transcript, or reads one of upstream's dumps."""
+"""Reads a corpus as recordings, each with its alignment or its transcript."""
 
 import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from data_prep.cache import Watch
+from data_prep.cache import Watch, ignore
+from data_prep.data_warnings import collecting_warnings, warn
 from data_prep.ernie_sat import textgrid
 from data_prep.ernie_sat.alignment import Timed
-from data_prep.folders import files_below
+from data_prep.ernie_sat.pairing import DURATIONS, Alignments, Stored
+from data_prep.folders import files_below, warn_of_test_splits
 from data_prep.rows import BadRow, LeftOut
 from data_prep.speech import kaldi
 from data_prep.speech.audio import Clip
+from data_prep.speech.audio_finder import is_audio, is_file
 from data_prep.speech.corpus import read_corpus
-from data_prep.speech.loose_files import is_audio
+from data_prep.speech.folder_account import FolderAccount
+from data_prep.speech.folder_plan import own_index
+from data_prep.speech.reading import Reading
+from data_prep.speech.transcripts import preferred_twin
 from data_prep.speech.utterance import Utterance
 from trainyard.errors import DataError
-from trainyard.text_files import read_lines
 
-DURATIONS = "durations.txt"
-
-
-@dataclass
-class Stored:
-    """Where an alignment is: a TextGrid, or a line of `durations.txt`."""
-
-    path: Path
-    folder_name: str
-    line: tuple[int, str] | None = None
-    is_used: bool = False
-
-    @property
-    def place(self) -> str:
-        return f"{self.path}:{self.line[0] if self.line else 1}"
+Rows = Iterable[Utterance | LeftOut]
 
 
 @dataclass
@@ -43,102 +33,167 @@ class Recording:
     id: str
     audio: Clip
     alignment: Stored | str
-    """Or the transcript."""
+    """Where its alignment is, or else the transcript that it is to be aligned with."""
 
 
 def parse_durations(line: str) -> list[Timed]:
     cells = unicodedata.normalize("NFC", line).split("|", 2)
     items = cells[-1].split()
-    if len(cells) < 3 or len(items) % 2 or not all(re.fullmatch("[0-9]{1,9}", item) for item in items[1::2]):
+    phones = items[::2]
+    frames = items[1::2]
+    if len(cells) < 3 or len(phones) != len(frames) or not all(re.fullmatch("[0-9]{1,9}", each) for each in frames):
         raise BadRow("expected `utterance|speaker|phone frames phone frames ...`")
-    return [Timed(phone, int(frames)) for phone, frames in zip(items[::2], items[1::2], strict=True)]
+    return [Timed(phone, int(count)) for phone, count in zip(phones, frames, strict=True)]
 
 
-class Alignments:
-    """By the utterance's name. Where speakers share names, the speaker's folder decides."""
+class CorpusReader:
+    """`elsewhere` names folders of TextGrids or files of durations, which win over those among the data."""
 
-    def __init__(self, files: Iterable[Path], watch: Watch) -> None:
-        self._by_name: dict[str, dict[str, list[Stored]]] = defaultdict(lambda: defaultdict(list))
-        self.unreadable: list[LeftOut] = []
-        for path in files:
-            watch(path)
-            if path.suffix.lower() == textgrid.SUFFIX:
-                self._by_name[path.stem][path.parent.name].append(Stored(path, path.parent.name))
-                continue
-            for number, line in read_lines(path):
-                name, *others = (cell.strip() for cell in line.split("|", 2))
-                if others and name:
-                    self._by_name[name][others[0]].append(Stored(path, others[0], (number, line)))
-                elif line.strip("| \t"):
-                    self.unreadable.append(LeftOut(f"{path}:{number}", "expected `utterance|speaker|phones`"))
+    def __init__(self, elsewhere: Sequence[str], watch: Watch) -> None:
+        self._watch = watch
+        self._files_elsewhere = list(_named(elsewhere, watch))
+        self._elsewhere = Alignments(self._files_elsewhere, watch) if elsewhere else None
 
-    def __bool__(self) -> bool:
-        return bool(self._by_name or self.unreadable)
+    def read(self, source: Path, reading: Reading) -> Iterator[Recording | LeftOut]:
+        if source.is_dir():
+            return self._read_folder(source, reading)
+        if source.suffix.lower() == textgrid.SUFFIX:
+            raise DataError(f"{source} is one TextGrid. Give the folder that holds the audio and the TextGrids")
+        if source.name.lower().endswith(DURATIONS):
+            return self._read_durations(source, reading)
+        return self._read_table(source, reading)
 
-    def take(self, name: str, folder_name: str) -> Stored:
-        by_folder = self._by_name.get(name) or self._by_name.get(name.removesuffix("_mic2")) or {}  # VCTK's
-        found = by_folder.get(folder_name) or [stored for group in by_folder.values() for stored in group]
-        if not found:
-            raise BadRow(f"there is no {name}.TextGrid, nor a line for it in {DURATIONS}")
-        if len(found) > 1:
-            raise BadRow(f"it has two alignments, {found[0].place} and {found[1].place}. Choose with --alignments")
-        if found[0].is_used and found[0].folder_name != folder_name and len(by_folder) == 1:
-            raise BadRow(f"another recording of this name has taken {found[0].place}")
-        found[0].is_used = True
-        return found[0]
+    def warn_of_unused_alignments(self) -> None:
+        """Those that lie elsewhere may serve both splits, so this comes after all the data is read."""
+        for stored in self._elsewhere.unused() if self._elsewhere else ():
+            warn(stored.place, "this alignment is not used: no recording of its name is in the data")
 
-    def unused(self) -> Iterator[LeftOut]:
-        for name, by_folder in self._by_name.items():
-            for stored in (stored for group in by_folder.values() for stored in group if not stored.is_used):
-                yield LeftOut(stored.place, "no audio file of this name", malformed=False, id=name)
+    def _read_table(self, source: Path, reading: Reading) -> Iterator[Recording | LeftOut]:
+        if self._elsewhere is None:
+            return _with_transcripts(read_corpus([str(source)], self._watch, reading=reading), self._watch)
+        return self._with_alignments(
+            lambda watch: read_corpus([str(source)], watch, reading=reading), self._elsewhere, self._watch
+        )
+
+    def _read_durations(self, source: Path, reading: Reading) -> Iterator[Recording | LeftOut]:
+        root = source.parent
+        files = list(files_below(root, self._watch))
+        alignments = self._elsewhere or Alignments([source], self._watch)
+        folders = set()
+        for row in self._with_alignments(_rows_of_folder(root, files, reading), alignments, self._watch):
+            if isinstance(row, Recording) and isinstance(row.audio.source, Path):
+                folders.add(row.audio.source.parent)
+            yield row
+        if reading.is_for_training:
+            warn_of_test_splits(root, sorted(folders))
+
+    def _read_folder(self, root: Path, reading: Reading) -> Iterator[Recording | LeftOut]:
+        account = FolderAccount(root, self._watch)
+        files = list(files_below(root, self._watch))
+        alignments = self._elsewhere or Alignments(filter(_is_alignment, files), account.watch)
+        if not alignments:
+            yield from _with_transcripts(read_corpus([str(root)], self._watch, reading=reading), self._watch)
+            return
+        for file in self._files_elsewhere:
+            account.watch(file)
+        for row in self._with_alignments(_rows_of_folder(root, files, reading), alignments, account.watch):
+            if isinstance(row, Recording):
+                account.add_example(row.place, row.audio)
+            else:
+                account.add_left_out(row.place)
+            yield row
+        account.report(reading.is_for_training)
+
+    def _with_alignments(
+        self, read: Callable[[Watch], Rows], alignments: Alignments, watch: Watch
+    ) -> Iterator[Recording | LeftOut]:
+        yield from alignments.unreadable
+        with collecting_warnings():  # They come again in the second pass.
+            alignments.expect(_name_and_folder(row) for row in read(ignore) if isinstance(row, Utterance))
+        reported = set()
+        for row in read(watch):
+            if isinstance(row, LeftOut):
+                reported.add(str(row.id).rpartition("/")[2])
+                yield row
+            else:
+                yield _paired(row, alignments, watch)
+        if alignments is not self._elsewhere:
+            for unused in alignments.unused():
+                if unused.id in reported:
+                    yield LeftOut(unused.place, "its recording is left out", malformed=False, id=unused.id)
+                else:
+                    yield unused
 
 
 def _is_alignment(path: Path) -> bool:
     return path.suffix.lower() == textgrid.SUFFIX or path.name.lower() == DURATIONS
 
 
-def read_recordings(source: Path, elsewhere: Sequence[str], watch: Watch) -> Iterator[Recording | LeftOut]:
-    """`elsewhere` names TextGrid folders or files of durations, which win over those among the data."""
-    if source.is_file() and source.suffix.lower() == textgrid.SUFFIX:
-        raise DataError(f"{source} is one TextGrid. Give the folder that holds the audio and the TextGrids")
-    is_durations = source.name.lower().endswith(DURATIONS) and source.is_file()
-    root = source.parent if is_durations else source
-    files = list(files_below(root, watch)) if root.is_dir() else []
-    own = [source] if is_durations else list(filter(_is_alignment, files))
-    alignments = Alignments(_named(elsewhere, watch) if elsewhere else own, watch)
-    yield from alignments.unreadable
-
-    rows: Iterable[Utterance | LeftOut]
-    if alignments and root.is_dir() and not kaldi.is_kaldi_folder(root):
-        audio = [file for file in files if is_audio(file.name) and not file.stem.endswith("_mic1")]
-        rows = (
-            Utterance(str(file), file.relative_to(root).with_suffix("").as_posix(), "", Clip(file)) for file in audio
-        )
-    else:
-        rows = read_corpus([str(source)], watch)
-    for row in rows:
-        yield row if isinstance(row, LeftOut) else _paired(row, alignments, watch)
-    if not elsewhere:  # those may belong to the other split
-        yield from alignments.unused()
-
-
 def _named(paths: Sequence[str], watch: Watch) -> Iterator[Path]:
     for path in map(Path, paths):
-        if not (found := list(filter(_is_alignment, files_below(path, watch))) if path.is_dir() else [path]):
+        if not path.is_dir():
+            yield path
+            continue
+        found = list(filter(_is_alignment, files_below(path, watch)))
+        if not found:
             raise DataError(f"--alignments: {path} holds no TextGrid or {DURATIONS}")
         yield from found
+
+
+def _rows_of_folder(root: Path, files: list[Path], reading: Reading) -> Callable[[Watch], Rows]:
+    """An alignment holds the words, so only a Kaldi folder's index is needed, for its names and its segments."""
+    if kaldi.is_kaldi_folder(root):
+        return lambda watch: read_corpus([str(own_index(root))], watch, reading=reading)
+    return lambda _watch: _audio_files(root, files)
+
+
+def _audio_files(root: Path, files: list[Path]) -> Iterator[Utterance | LeftOut]:
+    recordings = [file for file in files if is_audio(file.name)]
+    present = set(recordings)
+    for file in recordings:
+        name = file.relative_to(root).with_suffix("").as_posix()
+        twin = preferred_twin(file)
+        if twin and twin in present:
+            yield LeftOut(str(file), f"the same utterance is taken from {twin.name}", malformed=False, id=name)
+        else:
+            yield Utterance(str(file), name, "", Clip(file))
+
+
+def _with_transcripts(rows: Rows, watch: Watch) -> Iterator[Recording | LeftOut]:
+    for row in rows:
+        if isinstance(row, LeftOut):
+            yield row
+            continue
+        if row.audio is None:
+            yield LeftOut(row.place, "there is no audio", id=row.id)
+            continue
+        if isinstance(row.audio.source, Path):
+            watch(row.audio.source)
+            if is_file(Path(f"{row.audio.source.parent / row.audio.source.stem}.TextGrid")):
+                warn(row.place, "the TextGrid beside the recording is not used. To use it, give --alignments")
+        yield Recording(row.place, row.id, row.audio, row.text)
+
+
+def _name_and_folder(row: Utterance) -> tuple[str, Path]:
+    """A list may give a recording's whole path as its id."""
+    name = row.id.rpartition("/")[2]
+    if is_audio(name):
+        name = name.rpartition(".")[0]
+    if row.audio and isinstance(row.audio.source, Path):
+        return name, row.audio.source.parent
+    return name, Path()
 
 
 def _paired(row: Utterance, alignments: Alignments, watch: Watch) -> Recording | LeftOut:
     if row.audio is None:
         return LeftOut(row.place, "there is no audio", id=row.id)
-    file = row.audio.source if isinstance(row.audio.source, Path) else None
-    if file:
-        watch(file)
-    if not alignments:
-        return Recording(row.place, row.id, row.audio, row.text)
+    if isinstance(row.audio.source, Path):
+        watch(row.audio.source)
+    name, folder = _name_and_folder(row)
     try:
-        stored = alignments.take(row.id.rpartition("/")[2], file.parent.name if file else "")
+        stored = alignments.take(name, folder)
     except BadRow as error:
-        return LeftOut(row.place, str(error), id=row.id)
+        # Upstream's alignments of VCTK leave out the speakers who have only the first microphone.
+        is_expected = name.endswith("_mic1") and alignments.name_for(name) is None
+        return LeftOut(row.place, str(error), malformed=not is_expected, id=row.id)
     return Recording(stored.place, row.id, row.audio, stored)

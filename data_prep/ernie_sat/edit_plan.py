@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from data_prep.ernie_sat.alignment import Alignment, fitted, in_frames, with_named_pauses
+from data_prep.ernie_sat.alignment import Alignment, fitted, with_named_pauses
 from data_prep.ernie_sat.lexicon import PAUSE, Lexicon, plain_word
 from data_prep.rows import BadRow
 from modeling.ernie_sat.config import PAUSES, SHORT_PAUSE
@@ -38,7 +38,7 @@ class Spoken:
     @classmethod
     def of(cls, alignment: Alignment, frames: int, source: ModelFolder) -> "Spoken":
         features = source.config.features
-        timed = with_named_pauses(in_frames(alignment.phones, features))
+        timed = with_named_pauses(alignment.timed_phones(frames, features))
         starts = [0, *itertools.accumulate(each.frames for each in timed)]
         words = [
             Word(plain_word(label), *(bisect.bisect_left(starts, features.frame_at(time)) for time in times))

@@ -38,7 +38,8 @@ class Masking:
 
     def draw(self, durations: np.ndarray, generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """The frames and the phones to hide. No phone loses both its frames and its name."""
-        frames, hidden_phones = int(durations.sum()), np.zeros(len(durations), dtype=bool)
+        frames = int(durations.sum())
+        hidden_phones = np.zeros(len(durations), dtype=bool)
         if self.rate == 1:
             return np.ones(frames, dtype=bool), hidden_phones
         if self.mean_span == 0:
@@ -57,7 +58,9 @@ def log_mel_of(row: dict[str, Any]) -> torch.Tensor:
 
 class Collator:
     def __init__(self, source: ModelFolder, masking: Masking) -> None:
-        self._statistics, self._phones, self._masking = source.statistics, source.phones, masking
+        self._statistics = source.statistics
+        self._phones = source.phones
+        self._masking = masking
 
     def mask(self, row: dict[str, Any], generator: np.random.Generator) -> MaskedUtterance:
         durations = np.array(row["durations"])
@@ -69,6 +72,7 @@ class Collator:
     def __call__(self, rows: list[dict[str, Any]], generators: list[np.random.Generator]) -> dict[str, Any]:
         batch = pack([self.mask(row, generator) for row, generator in zip(rows, generators, strict=True)])
         batch["scored_phones"] = batch["masked_phones"].nonzero()[:, 0]
-        frames, phones = int(batch["masked_frames"].sum()), len(batch["scored_phones"])
+        frames = int(batch["masked_frames"].sum())
+        phones = len(batch["scored_phones"])
         batch["counts"] = {"mlm_loss": frames, "mel_l1": frames, "text_mlm_loss": phones, "accuracy": phones}
         return batch

@@ -1,11 +1,10 @@
-"""Reads wav, flac, mp3 and ogg, at any rate and with any number of channels."""
+"""Reads a recording, or a part of one, in any common format, at any rate and with any number of channels."""
 
 import io
-import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -14,15 +13,21 @@ import soundfile
 import soxr
 import torch
 
+from data_prep.data_warnings import warn
 from data_prep.rows import BadRow
+from data_prep.speech.decoders import Decoder, Undecodable, open_decoder
 
-AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".aif")
-UNREADABLE_SUFFIXES = (".m4a", ".aac", ".wma", ".webm", ".mp4", ".amr")
-_SEGMENT_SLACK_SECONDS = 0.5  # segment times are rounded, and Kaldi allows this much
-# libsndfile takes a half-copied wav for a shorter one, and only notes the difference.
-_CUT_SHORT = re.compile(r"^data : ([0-9]+) \(should be ([0-9]+)\)", re.MULTILINE)
-_LEAST_MISSING_BYTES = 1024
-_UNKNOWN_LENGTH = 2**30  # programs that write to a pipe declare 2 or 4 GB
+AUDIO_SUFFIXES = (
+    ".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".aif", ".m4a", ".aac", ".wma", ".webm", ".mp4", ".amr",
+)  # fmt: skip
+SEGMENT_SLACK_SECONDS = 0.5
+"""How far a segment may run past its recording's end. Times are rounded, and Kaldi allows this much."""
+
+_SAMPLE_RATES = range(2_000, 768_001)
+_SHORTEST_SECONDS = 0.02
+_SILENT_PEAK = 1e-4  # This is 80 dB below full scale, or three steps of a 16-bit sample.
+_LARGEST_SAMPLE = 32  # Full scale is 1. A mix may overshoot it, but only unscaled integers or damage go this far.
+_CANCELLED_SHARE = 0.03  # Of the channels' own level, their mean keeps less than this only if one is inverted.
 
 
 class Header(NamedTuple):
@@ -37,62 +42,86 @@ class Clip:
     source: Path | bytes
     start: float = 0.0
     end: float | None = None
+    stated_seconds: float | None = field(default=None, compare=False)
+    """The length that the clip's row gives for it."""
 
     def probe(self) -> Header:
-        """Decodes nothing."""
-        with self._open() as (file, frames, raw):
-            declared = _CUT_SHORT.search(file.extra_info)
-            if declared and _LEAST_MISSING_BYTES <= int(declared[1]) - int(declared[2]) < _UNKNOWN_LENGTH:
-                raise BadRow(f"{self._name} is cut short: {declared[2]} of {declared[1]} bytes")
-            raw.seek(raw.seek(0, io.SEEK_END) // 2)
-            return Header(frames / file.samplerate, file.samplerate, (zlib.crc32(raw.read(4096)), frames, self.start))
+        """The clip's length and rate, found without decoding it."""
+        with self._open() as (decoder, raw):
+            _, count = self._span(decoder)
+            size = raw.seek(0, io.SEEK_END)
+            raw.seek(size // 2)
+            sketch = (zlib.crc32(raw.read(4096)), count, self.start)
+            return Header(count / decoder.sample_rate, decoder.sample_rate, sketch)
 
     def read(self, sample_rate: int) -> torch.Tensor:
-        """Mono samples at `sample_rate`."""
-        with self._open() as (file, frames, _):
-            samples = file.read(frames, dtype="float32", always_2d=True).mean(axis=1)
-            own_rate = file.samplerate
-        if len(samples) < 0.9 * frames:
-            raise BadRow(f"{self._name} is cut short: {len(samples)} of {frames} samples")
-        if not np.isfinite(samples).all():
-            raise BadRow(f"{self._name} holds NaN or Inf")
+        """Mono samples at `sample_rate`. Audio that cannot be a recording of speech is a `BadRow`."""
+        channels, own_rate, _ = self._decode("float32")
+        samples = channels.mean(axis=1)
+        self._check_for_sound(channels, samples, own_rate)
+        if self.stated_seconds and abs(self.stated_seconds - len(samples) / own_rate) > SEGMENT_SLACK_SECONDS:
+            warn(self._name, "the audio does not last the seconds that its row's `duration` gives. All of it is used")
         if own_rate != sample_rate:
             samples = soxr.resample(samples, own_rate, sample_rate)
-        return torch.from_numpy(samples if len(samples) else np.zeros(1, np.float32))
+        return torch.from_numpy(samples)
 
     def read_as_stored(self) -> tuple[np.ndarray, int, str]:
         """[samples, channels] without loss, their rate, and libsndfile's name for their format."""
-        with self._open() as (file, frames, _):
-            return file.read(frames, dtype="float64", always_2d=True), file.samplerate, file.subtype
+        return self._decode("float64")
 
     @property
     def _name(self) -> str:
-        return str(self.source) if isinstance(self.source, Path) else "the embedded audio"
+        if not isinstance(self.source, Path):
+            return "the embedded audio"
+        return str(self.source)
 
     @contextmanager
-    def _open(self) -> Iterator[tuple[soundfile.SoundFile, int, BinaryIO]]:
+    def _open(self) -> Iterator[tuple[Decoder, BinaryIO]]:
         try:
-            # Opened here, since libsndfile has one vague message for every reason why a file will not open.
+            # The file is opened here, since libsndfile has one vague message for every reason why it will not open.
             raw = self.source.open("rb") if isinstance(self.source, Path) else io.BytesIO(self.source)
-            with raw, soundfile.SoundFile(_descriptor_or_self(raw), closefd=False) as file:
-                first = round(self.start * file.samplerate)
-                last = file.frames if self.end is None else round(self.end * file.samplerate)
-                if file.frames == 0:
+            with raw, open_decoder(raw) as decoder:
+                if decoder.length == 0:
                     raise BadRow(f"{self._name} has no samples")
-                if first >= file.frames or last > file.frames + _SEGMENT_SLACK_SECONDS * file.samplerate:
-                    raise BadRow(f"the segment runs past the {file.frames / file.samplerate:.2f} s of {self._name}")
-                if first:
-                    file.seek(first)
-                yield file, min(last, file.frames) - first, raw
-        except soundfile.LibsndfileError as error:
-            raise BadRow(f"{self._name} is not readable as wav, flac, mp3 or ogg: {error.error_string}") from None
+                if decoder.sample_rate not in _SAMPLE_RATES:
+                    raise BadRow(f"{self._name} claims a sample rate of {decoder.sample_rate} Hz")
+                yield decoder, raw
+        except Undecodable as error:
+            raise BadRow(f"{self._name} {error}") from None
         except OSError as error:
             raise BadRow(f"{self._name}: {error.strerror}") from None
 
+    def _span(self, decoder: Decoder) -> tuple[int, int]:
+        """The clip's first sample in the recording, and the number of its samples."""
+        rate = decoder.sample_rate
+        first = round(self.start * rate)
+        stop = decoder.length if self.end is None else round(self.end * rate)
+        if first >= decoder.length or stop > decoder.length + SEGMENT_SLACK_SECONDS * rate:
+            raise BadRow(f"the segment runs past the {decoder.length / rate:.2f} s of {self._name}")
+        return first, min(stop, decoder.length) - first
 
-def _descriptor_or_self(raw: BinaryIO) -> int | io.BytesIO:
-    """With a descriptor, libsndfile reads without calling back into Python."""
-    return raw if isinstance(raw, io.BytesIO) else raw.fileno()
+    def _decode(self, dtype: str) -> tuple[np.ndarray, int, str]:
+        with self._open() as (decoder, _):
+            first, count = self._span(decoder)
+            channels = decoder.read(first, count, dtype)  # [samples, channels]
+        if not np.isfinite(channels).all():
+            raise BadRow(f"{self._name} holds NaN or Inf")
+        peak = np.abs(channels).max(initial=0)
+        if peak > _LARGEST_SAMPLE:
+            raise BadRow(f"{self._name} holds a sample of {peak:.3g}, where full scale is 1. Scale it, or replace it")
+        return channels, decoder.sample_rate, decoder.subtype
+
+    def _check_for_sound(self, channels: np.ndarray, mono: np.ndarray, rate: int) -> None:
+        name = self._name
+        if self.start or self.end is not None:
+            name += f" from {self.start:g} to {self.start + len(mono) / rate:g} s"
+        if len(mono) < _SHORTEST_SECONDS * rate:
+            raise BadRow(f"{name} has only {len(mono)} sample(s), which is too short for speech")
+        # A constant offset is no sound, so this measures how far the samples swing.
+        if np.ptp(channels, axis=0).max() / 2 < _SILENT_PEAK:
+            raise BadRow(f"{name} is silent")
+        if mono.std() < _CANCELLED_SHARE * channels.std(axis=0).mean():
+            raise BadRow(f"the channels of {name} cancel each other out. Keep one of them")
 
 
 def write_wav(path: Path, samples: torch.Tensor, sample_rate: int) -> None:

@@ -1,125 +1,179 @@
-"""Recognises the layout of a speech corpus and streams its utterances."""
+"""Recognises the format of a speech corpus and streams its utterances."""
 
 import itertools
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from data_prep import tables
 from data_prep.cache import Watch
-from data_prep.folders import walk
+from data_prep.data_warnings import warn
+from data_prep.folders import files_below
 from data_prep.rows import LeftOut
-from data_prep.speech import kaldi, loose_files
+from data_prep.speech import kaldi
 from data_prep.speech.audio import AUDIO_SUFFIXES
-from data_prep.speech.ljspeech import read_ljspeech
-from data_prep.speech.utterance import (
-    COLUMNS,
-    COLUMNS_WITHOUT_AUDIO,
-    TOKEN_COLUMNS,
-    Utterance,
-    Utterances,
-    from_record,
-    names_an_utterance,
-)
+from data_prep.speech.audio_finder import is_file
+from data_prep.speech.doubts import Doubts
+from data_prep.speech.folder_account import FolderAccount
+from data_prep.speech.folder_plan import SHARD_NAME, indexes_below, own_index
+from data_prep.speech.ljspeech import NAME_COLUMNS, read_ljspeech
+from data_prep.speech.loose_files import TABLE_SUFFIXES, pair_with_transcripts
+from data_prep.speech.reading import PLAIN, Reading
+from data_prep.speech.table import ROWS_ALWAYS_WITH_AUDIO as ROWS_ALWAYS_WITH_AUDIO
+from data_prep.speech.table import read_shard, read_table
+from data_prep.speech.transcripts import LIST_NAME, Transcripts
+from data_prep.speech.utterance import Utterance, Utterances
 from trainyard.errors import DataError
-from trainyard.text_files import numbered_lines
+from trainyard.text_files import NOT_UTF8, is_unicode, numbered_lines, text_chunks, unpacked_suffix
 
-ROWS_ALWAYS_WITH_AUDIO = 8
-_INDEX_FILES = ("data.list", "metadata.csv", "metadata.tsv", "metadata.jsonl")
-_SHARD_NAME = re.compile(r".*\.parquet|parquet_[0-9]+\.tar", re.IGNORECASE)  # upstream's shards end in .tar
+_NOT_TABLES = (*AUDIO_SUFFIXES, ".xlsx", ".xls", ".ods", ".zip", ".tar", ".tgz", ".arrow")
 _AUDIO_CELL = re.compile(rf"({'|'.join(map(re.escape, AUDIO_SUFFIXES))})\"?([{tables.SEPARATORS}]|$)", re.IGNORECASE)
 
 
-def read_corpus(sources: Sequence[str], watch: Watch, always_audio: bool = True) -> Utterances:
+def read_corpus(
+    sources: Sequence[str], watch: Watch, always_audio: bool = True, *, reading: Reading = PLAIN
+) -> Utterances:
     """Without `always_audio`, rows that have speech tokens may come without their audio, except for a file's first."""
-    reader = _Reader(watch, always_audio)
     for source in map(Path, sources):
         if not source.exists():
             raise DataError(f"{source} does not exist")
+        doubts = Doubts(source)
         try:
-            for row in reader.folder(source) if source.is_dir() else reader.file(source):
+            if source.is_dir():
+                rows = _read_with_account(source, watch, always_audio, reading)
+            else:
+                rows = _Reader(watch, always_audio, reading).file(source)
+            for row in rows:
                 if isinstance(row, Utterance):
                     row.text = " ".join(row.text.split())
+                    doubts.inspect(row)
                 yield row
         except PermissionError as error:
             raise DataError(f"{error.filename}: {error.strerror}") from None
+        doubts.finish()
+
+
+def _read_with_account(folder: Path, watch: Watch, always_audio: bool, reading: Reading) -> Utterances:
+    account = FolderAccount(folder, watch)
+    for row in _Reader(account.watch, always_audio, reading).folder(folder):
+        if isinstance(row, Utterance):
+            account.add_example(row.place, row.audio)
+        else:
+            account.add_left_out(row.place)
+        yield row
+    account.report(reading.is_for_training)
 
 
 @dataclass
 class _Reader:
     watch: Watch
     always_audio: bool
+    reading: Reading
 
-    def folder(self, path: Path) -> Utterances:
-        self.watch(path)
-        if kaldi.is_kaldi_folder(path):
-            return kaldi.read_kaldi(path, self.watch)
-        with os.scandir(path) as entries:
-            indexes = {entry.name.lower(): entry.name for entry in entries if entry.name.lower() in _INDEX_FILES}
-        if indexes:
-            return self.file(path / indexes[min(indexes, key=_INDEX_FILES.index)])
-        shards: list[Path] = []
-        for folder, names in walk(path, self.watch):
-            if any(map(loose_files.is_audio, names)):
-                return loose_files.read_loose_files(path, self.watch)
-            shards += (folder / name for name in names if _SHARD_NAME.fullmatch(name))
-        if not shards:
-            raise DataError(
-                f"{path} holds no audio files, wav.scp, metadata.csv or data.list. For a JSONL or CSV, name the file"
-            )
-        return itertools.chain.from_iterable(map(self.file, shards))
+    def folder(self, root: Path) -> Utterances:
+        self.watch(root)
+        index = own_index(root)
+        if index:
+            yield from self.file(index)
+            return
+
+        files = list(files_below(root, self.watch))
+        transcripts = Transcripts(root, files, self.watch)
+        shards = [file for file in files if SHARD_NAME.fullmatch(file.name)]
+        indexes = []
+        if transcripts.recordings or not shards:
+            indexes = indexes_below(files, transcripts, self.reading)
+        if not indexes and not transcripts.by_recording:
+            indexes = shards
+        if not indexes and not transcripts.recordings:
+            raise _nothing_to_read(root, files)
+
+        for index in indexes:
+            yield from self.file(index)
+        if transcripts.by_recording or not indexes:
+            described = {index.parent for index in indexes}
+            if described:
+                files = [file for file in files if described.isdisjoint(file.parents)]
+            yield from pair_with_transcripts(root, files, transcripts, self.watch)
 
     def file(self, path: Path) -> Utterances:
         self.watch(path)
-        suffix = path.suffix.lower()
         if path.name in kaldi.FILES:
-            return kaldi.read_kaldi(path.parent, self.watch)
-        if _SHARD_NAME.fullmatch(path.name) or tables.is_parquet(path):
-            return _from_records(self._shard(path), path)
-        if suffix in (*AUDIO_SUFFIXES, ".xlsx", ".xls", ".ods", ".zip", ".gz", ".tar"):
+            return kaldi.read_kaldi(path.parent, self.watch, reading=self.reading)
+        if SHARD_NAME.fullmatch(path.name) or tables.is_parquet(path):
+            return read_shard(path, self.reading, self.watch, self.always_audio)
+        suffix = unpacked_suffix(path)
+        if suffix in _NOT_TABLES:
             raise DataError(f"{path} is not a table of utterances. Give a folder, or a JSONL, CSV or Parquet file")
-        opening = [line.strip() for _, line in itertools.islice(numbered_lines(path), 30) if line.strip()] or [""]
-        has_bars = any("|" in line for line in opening)
-        if suffix in tables.JSON_SUFFIXES or opening[0].startswith("{"):
-            return _from_records(tables.read_json(path), path)
-        if suffix == ".list" and not has_bars:
-            return self._shard_list(path)
-        if header := tables.find_header(path, names_an_utterance):
-            return _from_records(tables.read_delimited(path, *header, sign_of_a_row=_AUDIO_CELL), path)
-        if has_bars:
-            return read_ljspeech(path, self.watch)
-        raise DataError(f"{path}:1: expected a header with `text` and `audio` or `speech_tokens`: {opening[0][:80]!r}")
+        if suffix in tables.JSON_SUFFIXES or next(text_chunks(path), "").lstrip().startswith("{"):
+            return read_table(path, partial(tables.read_json, path), self.reading, self.watch)
+        return self._lines_of_cells(path)
 
-    def _shard(self, path: Path) -> tables.Records:
-        """Audio is nearly all of a shard's bytes, so it is only read as far as some row needs it."""
-        whole_rows = enumerate(tables.read_parquet(path, COLUMNS))
-        for index, record in enumerate(tables.read_parquet(path, COLUMNS_WITHOUT_AUDIO)):
-            if isinstance(record, tables.Record):
-                has_tokens = any(record.fields.get(name) is not None for name in TOKEN_COLUMNS)
-                if self.always_audio or index < ROWS_ALWAYS_WITH_AUDIO or not has_tokens:
-                    unreadable = LeftOut(record.place, "the audio in the Parquet file is unreadable")
-                    record = next((row for position, row in whole_rows if position == index), unreadable)
-            yield record
+    def _lines_of_cells(self, path: Path) -> Utterances:
+        first_lines = itertools.islice(numbered_lines(path), tables.HEADER_SEARCH_LINES)
+        opening = [line.strip() for _, line in first_lines if line.strip()] or [""]
+        has_bars = any("|" in line for line in opening)
+        has_tabs = any("\t" in line for line in opening)
+
+        header = tables.find_header(path, self.reading.is_header)
+        # In a list, `filename` has always meant a name in wavs/, and a text's quotes are its own.
+        if header and not (header[1] == "|" and header[2][0] == "filename"):
+            return self._delimited(path, header, self.reading)
+        if unpacked_suffix(path) == ".list" and not has_bars and not has_tabs:
+            return self._shard_list(path)
+        if has_bars:
+            return read_ljspeech(path, self.watch, reading=self.reading)
+        header = tables.find_header(path, self._is_header_of_a_list)
+        if header:
+            return self._delimited(path, header, self.reading.with_columns({header[2][0]: "audio"}), is_list=True)
+        if has_tabs and not LIST_NAME.fullmatch(path.name):
+            return read_ljspeech(path, self.watch, reading=self.reading, separator="\t")
+
+        if not is_unicode(opening[0]):
+            raise DataError(f"{path}:1: {NOT_UTF8}")
+        if LIST_NAME.fullmatch(path.name):
+            raise DataError(f"{path} does not say where its recordings are. Give the folder that holds it and them")
+        raise DataError(
+            f"{path}:1: expected a header with `text` and `audio` or `speech_tokens`: {opening[0][:80]!r}. "
+            "Add such a line, or name your own columns, as in --columns words=text clip=audio"
+        )
+
+    def _is_header_of_a_list(self, names: list[str]) -> bool:
+        return names[0] in NAME_COLUMNS and "text" in self.reading.parts_in_header(names)
+
+    def _delimited(
+        self, path: Path, header: tuple[int, str, list[str]], reading: Reading, is_list: bool = False
+    ) -> Utterances:
+        records = partial(tables.read_delimited, path, *header, sign_of_a_row=_AUDIO_CELL)
+        return read_table(path, records, reading, self.watch, is_list)
 
     def _shard_list(self, path: Path) -> Utterances:
         for number, line in numbered_lines(path):
-            if not (written := line.strip().replace("\\", "/")) or written.startswith("#"):
-                continue
-            # Upstream's paths often start from the recipe's folder. It writes the shards beside the list.
-            candidates = [path.parent / written, *(folder / written for folder in path.parent.parents)]
-            if Path(written).parent.name == path.parent.name:
-                candidates.append(path.parent / Path(written).name)
-            for shard in dict.fromkeys(candidates):
-                self.watch(shard)
-                if os.path.isfile(shard):  # noqa: PTH113 (it never raises)
-                    yield from _from_records(self._shard(shard), shard)
-                    break
-            else:
-                yield LeftOut(f"{path}:{number}", f"the shard {path.parent / written[:300]} does not exist")
+            written = line.strip().replace("\\", "/")
+            if written.startswith("#"):
+                warn(f"{path}:{number}", "this line is taken for a comment, and is not used")
+            elif written:
+                shard = self._find_shard(path.parent, written)
+                if shard:
+                    yield from read_shard(shard, self.reading, self.watch, self.always_audio)
+                else:
+                    yield LeftOut(f"{path}:{number}", f"the shard {path.parent / written[:300]} does not exist")
+
+    def _find_shard(self, folder: Path, written: str) -> Path | None:
+        """Upstream's paths often start from the recipe's folder, and it writes the shards beside the list."""
+        candidates = [start / written for start in (folder, *folder.parents)]
+        if Path(written).parent.name == folder.name:
+            candidates.append(folder / Path(written).name)
+        for shard in dict.fromkeys(candidates):
+            self.watch(shard)
+            if is_file(shard):
+                return shard
+        return None
 
 
-def _from_records(records: tables.Records, path: Path) -> Utterances:
-    for record in records:
-        yield record if isinstance(record, LeftOut) else from_record(record, path.parent)
+def _nothing_to_read(root: Path, files: list[Path]) -> DataError:
+    found = [file for file in files if unpacked_suffix(file) in TABLE_SUFFIXES]
+    advice = f"To read {found[0]}, name that file" if found else "For a JSONL or CSV, name the file"
+    return DataError(f"{root} holds no audio files, wav.scp, metadata.csv or data.list. {advice}")

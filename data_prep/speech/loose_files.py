@@ -1,54 +1,90 @@
-"""Audio files at any depth, each with a transcript of the same name beside it."""
+"""Audio files at any depth, each with a transcript of its own name."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from data_prep.cache import Watch
-from data_prep.folders import walk
+from data_prep.folders import files_below
 from data_prep.rows import LeftOut
-from data_prep.speech.audio import AUDIO_SUFFIXES, UNREADABLE_SUFFIXES, Clip
+from data_prep.speech.audio import Clip
+from data_prep.speech.transcripts import SUFFIXES, Line, Transcripts, preferred_twin
 from data_prep.speech.utterance import Utterance, Utterances
 from trainyard.errors import UserError
-from trainyard.text_files import read_text
+from trainyard.text_files import read_text, unpacked_suffix
 
-_TRANSCRIPT_SUFFIXES = (".normalized.txt", ".txt", ".lab")  # the first is LibriTTS's
+TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".list", ".parquet")
 _MAX_TRANSCRIPT_BYTES = 2**20
-_STARTS_WITH_TIMES = re.compile(r"\s*0(\.0+)?\s+([0-9]{4,}|[0-9]+\.[0-9]{2,})\s")  # TIMIT, HTK, Audacity
-
-
-def is_audio(name: str) -> bool:
-    return name.lower().endswith((*AUDIO_SUFFIXES, *UNREADABLE_SUFFIXES))
+_STARTS_WITH_TIMES = re.compile(r"\s*0(\.0+)?\s+([0-9]{4,}|[0-9]+\.[0-9]{2,})\s")  # TIMIT, HTK and Audacity do.
+_STARTS_AS_SUBTITLES = re.compile(r"\s*(WEBVTT\s+)?([0-9]+\s+)?\[?[0-9:.,]+ *--> ")
 
 
 def read_loose_files(root: Path, watch: Watch) -> Utterances:
-    for folder, names in walk(root, watch):
-        present, by_lower_case = set(names), {name.lower(): name for name in names}
-        used: set[str | None] = set()
-        for name in filter(is_audio, names):
-            stem = name.rpartition(".")[0]
-            wanted = [*(stem + suffix for suffix in _TRANSCRIPT_SUFFIXES), f"{name}.txt"]
-            beside = [other if other in present else by_lower_case.get(other.lower()) for other in wanted]
-            used.update(beside, [f"{stem}.original.txt"])
-            yield _with_transcript(folder / name, next(filter(None, beside), None), root, watch)
-        for name in names:  # not malformed: it may be a README
-            if name.lower().endswith(_TRANSCRIPT_SUFFIXES) and name not in used:
-                yield LeftOut(str(folder / name), "no audio file of this name", malformed=False)
-            elif name.lower().endswith(".parquet"):
-                yield LeftOut(str(folder / name), "not read, since the folder has audio files too", malformed=False)
+    files = list(files_below(root, watch))
+    yield from pair_with_transcripts(root, files, Transcripts(root, files, watch), watch)
 
 
-def _with_transcript(audio: Path, transcript_name: str | None, root: Path, watch: Watch) -> Utterance | LeftOut:
-    name = audio.relative_to(root).with_suffix("").as_posix()
-    if transcript_name is None:
-        return LeftOut(str(audio), "no .txt or .lab of the same name beside it", id=name)
-    transcript = audio.with_name(transcript_name)
-    watch(transcript)
+def pair_with_transcripts(root: Path, files: Sequence[Path], transcripts: Transcripts, watch: Watch) -> Utterances:
+    """`files` may be only some of those that the `transcripts` were found among."""
+    found = transcripts.by_recording
+    recordings = set(transcripts.recordings)
+    used = {each for each in found.values() if isinstance(each, Path)} | transcripts.lists
+    stems = {recording.with_suffix("") for recording in recordings}
+    orphans = [file for file in files if _is_orphan(file, used, stems)]
+    no_transcript = _no_transcript(files, orphans)
+
+    for file in files:
+        if file not in recordings:
+            continue
+        name = file.relative_to(root).with_suffix("").as_posix()
+        transcript = found.get(file)
+        twin = preferred_twin(file)
+        if transcript is None:
+            yield LeftOut(str(file), no_transcript, id=name)
+        elif file in transcripts.disputed:
+            yield LeftOut(str(file), transcripts.disputed[file], id=name)
+        elif twin and found.get(twin) == transcript:
+            yield LeftOut(str(file), f"the same utterance is taken from {twin.name}", malformed=False, id=name)
+        elif isinstance(transcript, Line):
+            yield _from_line(file, name, transcript)
+        else:
+            watch(transcript)
+            yield _from_file(file, name, transcript)
+    yield from transcripts.stray_lines
+    for file in orphans:  # Such a file is not malformed, since it may be a README.
+        yield LeftOut(str(file), "no audio file of this name", malformed=False)
+
+
+def _is_orphan(file: Path, used: set[Path], stems: set[Path]) -> bool:
+    """A second text of a recording, such as LibriTTS's `.original.txt`, is merely unused."""
+    if file in used or not file.name.lower().endswith(SUFFIXES):
+        return False
+    stem = file.with_suffix("")
+    return stem not in stems and stem.with_suffix("") not in stems
+
+
+def _no_transcript(files: Sequence[Path], orphans: list[Path]) -> str:
+    reason = "no .txt or .lab of the same name beside it"
+    lists = [file for file in files if unpacked_suffix(file) in TABLE_SUFFIXES] or orphans
+    if not lists:
+        return reason
+    return f"{reason}. If {' or '.join(map(str, lists[:3]))} lists the transcripts, give that file instead"
+
+
+def _from_line(recording: Path, name: str, line: Line) -> Utterance | LeftOut:
+    if line.problem:
+        return LeftOut(line.place, line.problem, id=name)
+    return Utterance(line.place, name, line.text, Clip(recording), audio_place=str(recording))
+
+
+def _from_file(recording: Path, name: str, transcript: Path) -> Utterance | LeftOut:
+    place = f"{transcript}:1"
     try:
         if transcript.exists() and transcript.stat().st_size > _MAX_TRANSCRIPT_BYTES:
-            return LeftOut(f"{transcript}:1", "over 1 MiB: this is not one utterance's transcript", id=name)
+            return LeftOut(place, "over 1 MiB: this is not one utterance's transcript", id=name)
         text = read_text(transcript)
     except UserError as error:
         return LeftOut.from_error(error, str(transcript), name)
-    if _STARTS_WITH_TIMES.match(text):
-        return LeftOut(f"{transcript}:1", "begins with times; a transcript must hold only the words", id=name)
-    return Utterance(f"{transcript}:1", name, text, Clip(audio), audio_place=str(audio))
+    if _STARTS_WITH_TIMES.match(text) or _STARTS_AS_SUBTITLES.match(text):
+        return LeftOut(place, "begins with times; a transcript must hold only the words", id=name)
+    return Utterance(place, name, text, Clip(recording), audio_place=str(recording))
