@@ -22,7 +22,7 @@ from data_prep.ernie_sat.lexicon import Lexicon
 from data_prep.rows import BadRow
 from data_prep.speech.audio import Clip
 from modeling.devices import best_device
-from modeling.ernie_sat.editing import Segment, Splicer, fill, stretches
+from modeling.ernie_sat.editing import Segment, Splicer, Stretch, Vocoder, fill, stretches
 from modeling.ernie_sat.folder import ModelFolder
 from modeling.ernie_sat.pictures import draw_mels
 from modeling.ernie_sat.vocoder import UserVocoder
@@ -53,43 +53,58 @@ class Options:
 
     def __post_init__(self) -> None:
         if not self.textgrid and self.text.lower().endswith(textgrid.SUFFIX):
-            self.text, self.textgrid = "", self.text
-        if not (self.model and self.input and self.new_text.strip() and (self.text.strip() or self.textgrid)):
+            self.textgrid = self.text
+            self.text = ""
+        has_words = self.text.strip() or self.textgrid
+        if not (self.model and self.input and self.new_text.strip() and has_words):
             raise UserError("--model, --input, --new_text, and --text or --textgrid are needed")
-        if max(len(self.text), len(self.new_text)) > MAX_TEXT_CHARACTERS or not is_unicode(self.text + self.new_text):
-            raise UserError(f"--text and --new_text must be UTF-8, and at most {MAX_TEXT_CHARACTERS:,} characters")
+        for text in (self.text, self.new_text):
+            if len(text) > MAX_TEXT_CHARACTERS or not is_unicode(text):
+                raise UserError(f"--text and --new_text must be UTF-8, and at most {MAX_TEXT_CHARACTERS:,} characters")
         if self.vocoder_stats and not self.vocoder:
             raise UserError("--vocoder_stats needs --vocoder")
-        for flag, name, suffixes in (
-            ("--output", self.output, (".wav", ".flac")),
-            ("--mel_output", self.mel_output, (".npy", ".png")),
-        ):
-            if name is not None:
-                if not name.lower().endswith(suffixes):
-                    raise UserError(f"{flag} must end in {' or '.join(suffixes)}")
-                check_free(Path(name).expanduser(), self.overwrite, flag)
+        self._check_output("--output", self.output, (".wav", ".flac"))
+        if self.mel_output is not None:
+            self._check_output("--mel_output", self.mel_output, (".npy", ".png"))
+
+    def _check_output(self, flag: str, name: str, suffixes: tuple[str, ...]) -> None:
+        if not name.lower().endswith(suffixes):
+            raise UserError(f"{flag} must end in {' or '.join(suffixes)}")
+        check_free(Path(name).expanduser(), self.overwrite, flag)
 
 
 def plan(options: Options, source: ModelFolder, clip: Clip, frames: int) -> list[Segment]:
+    """The phones of the result. Each is either kept from the recording, or new with a predicted duration."""
     if options.textgrid:
-        lexicon, alignment = Lexicon.with_english(options.lexicon), textgrid.read_textgrid(Path(options.textgrid))
+        lexicon = Lexicon.with_english(options.lexicon)
+        alignment = textgrid.read_textgrid(Path(options.textgrid))
     else:
         aligner = Aligner(options.lexicon)
-        lexicon, alignment = aligner.lexicon, aligner.align(clip, options.text)
+        lexicon = aligner.lexicon
+        alignment = aligner.align(clip, options.text)
     if alignment.is_doubtful:
         print(f"warning: {DOUBTFUL}", file=sys.stderr)
+
     spoken = Spoken.of(alignment, frames, source)
-    if unknown := sorted({segment.phone for segment in spoken.segments[1:-1]} - {*source.phones}):
+    inner_phones = {segment.phone for segment in spoken.segments[1:-1]}  # The outer ones are mostly silence.
+    unknown = sorted(inner_phones.difference(source.phones))
+    if unknown:
         print(f"warning: the model does not know these phones of the recording: {' '.join(unknown)}", file=sys.stderr)
-    lexicon.entries.update(spoken.pronunciations() | Lexicon(options.lexicon).entries)
+
+    # The speaker's own pronunciations win over the dictionary, and the user's lexicon wins over both.
+    lexicon.entries.update(spoken.pronunciations())
+    lexicon.entries.update(Lexicon(options.lexicon).entries)
     planner = Planner(spoken, source, lexicon, options.duration_scale)
-    return planner.edit(options.new_text) if options.task == "edit" else planner.continuation(options.new_text)
+    if options.task == "continue":
+        return planner.continuation(options.new_text)
+    return planner.edit(options.new_text)
 
 
 def write_audio(path: Path, samples: np.ndarray, sample_rate: int, subtype: str) -> None:
-    """In the recording's own sample format where that loses nothing, so that the kept samples stay the same."""
+    """Writes in the recording's own sample format where that loses nothing, so that the kept samples stay the same."""
     kind = path.suffix[1:].upper()
-    if not (subtype.startswith(("PCM", "FLOAT", "DOUBLE")) and soundfile.check_format(kind, subtype)):
+    is_lossless = subtype.startswith(("PCM", "FLOAT", "DOUBLE"))
+    if not is_lossless or not soundfile.check_format(kind, subtype):
         subtype = "FLOAT" if kind == "WAV" else "PCM_24"
     with writing(path) as draft, draft.open("wb") as file:
         soundfile.write(file, samples, sample_rate, subtype, format=kind)
@@ -103,34 +118,46 @@ def write_mel(path: Path, recorded: torch.Tensor, edited: torch.Tensor) -> None:
             to_pil_image(draw_mels([recorded, edited], zoom=3)).save(file, "PNG")
 
 
+def print_new_parts(parts: list[Stretch], segments: list[Segment], frames_per_second: float) -> None:
+    first_frame = parts[0].frames.start
+    for part in parts:
+        if part.source is None:
+            start = (part.frames.start - first_frame) / frames_per_second
+            end = (part.frames.stop - first_frame) / frames_per_second
+            phones = " ".join(segment.phone for segment in segments[part.phones])
+            print(f"New from {start:.2f} to {end:.2f} s: {phones}")
+
+
 def main(options: Options) -> None:
     source = ModelFolder.open(options.model)
     if source.statistics.mel is None:
         raise UserError("--model needs the speech_stats.npy of its training data beside it")
-    features, clip = source.config.features, Clip(Path(options.input))
-    vocoder = UserVocoder(options.vocoder, options.vocoder_stats, features) if options.vocoder else features.griffin_lim
+    features = source.config.features
+    vocoder: Vocoder = features.griffin_lim
+    if options.vocoder:
+        vocoder = UserVocoder(options.vocoder, options.vocoder_stats, features)
+
+    clip = Clip(Path(options.input))
     try:
         if clip.probe().seconds > MAX_SECONDS:
             raise BadRow(f"it is longer than {MAX_SECONDS} seconds. Cut out the part to edit")
-        recorded = features.log_mel(clip.read(features.sample_rate))
-        segments = plan(options, source, clip, len(recorded))
+        recorded_mel = features.log_mel(clip.read(features.sample_rate))  # [frames, bins]
+        segments = plan(options, source, clip, len(recorded_mel))
         samples, sample_rate, subtype = clip.read_as_stored()
     except BadRow as error:
         raise UserError(f"{options.input}: {error}") from None
 
     model = source.build_model().to(best_device()).eval()
-    log_mel, parts = fill(model, source, segments, recorded), stretches(segments)
-    parts = parts[-1:] if options.task == "continue" else parts
-    result = Splicer(samples, sample_rate, features, vocoder).render(parts, log_mel)
+    edited_mel = fill(model, source, segments, recorded_mel)
+    parts = stretches(segments)
+    if options.task == "continue":
+        parts = parts[-1:]  # The recording only lends its voice, and is not written.
+    result = Splicer(samples, sample_rate, features, vocoder).render(parts, edited_mel)
+
     write_audio(Path(options.output).expanduser(), result, sample_rate, subtype)
     if options.mel_output:
-        write_mel(Path(options.mel_output).expanduser(), recorded, log_mel[parts[0].frames.start :])
-    for part in (part for part in parts if part.source is None):
-        start, end = (
-            (frame - parts[0].frames.start) / features.frames_per_second
-            for frame in (part.frames.start, part.frames.stop)
-        )
-        print(f"New from {start:.2f} to {end:.2f} s: {' '.join(segment.phone for segment in segments[part.phones])}")
+        write_mel(Path(options.mel_output).expanduser(), recorded_mel, edited_mel[parts[0].frames.start :])
+    print_new_parts(parts, segments, features.frames_per_second)
     print(f"Wrote {len(result) / sample_rate:.2f} seconds to {options.output}")
 
 

@@ -6,7 +6,7 @@ accelerate launch scripts/train_ernie_sat.py --config recipes/ernie_sat/small.ya
 
 import logging
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,21 +15,22 @@ import trainyard.quick_imports
 import numpy as np
 import torch
 
-from data_prep.ernie_sat.masking import Collator, Masking
+from data_prep.ernie_sat.masking import Collator, Masking, log_mel_of
 from data_prep.ernie_sat.prepare import SAMPLE, DataSettings, prepare
 from data_prep.prepared import PreparedData
 from modeling.ernie_sat.config import ErnieSatConfig, Features, Stack
 from modeling.ernie_sat.flops import training_flops
 from modeling.ernie_sat.folder import ModelFolder
+from modeling.ernie_sat.losses import masked_l1_loss, phone_loss
 from modeling.ernie_sat.model import ErnieSat, pack
 from modeling.ernie_sat.phones import new_phone_list
-from modeling.ernie_sat.pictures import draw_mels
+from modeling.ernie_sat.pictures import draw_alignment, draw_mels
 from modeling.ernie_sat.statistics import Statistics
 from modeling.model_source import check_new_shape
 from training.command_line import option
 from training.options import NEW_MODEL_GROUP, TrainingOptions
 from training.run import Run, run_script
-from training.task import Split, Task, Weights
+from training.task import Batch, Split, Sums, Task, Weights
 from training.train import train
 from trainyard.errors import UserError
 
@@ -79,12 +80,19 @@ class Options(TrainingOptions):
     fmin: float | None = _new_model(None, "Lowest frequency (default: 80)", at_least=0)
     fmax: float | None = _new_model(None, "Highest frequency (default: 7600)")
 
+    columns: list[str] = _data(
+        [], "What a table's columns hold, such as words=text or 2=text; NAME=_ ignores one", sets_course=False
+    )
+    audio_dir: str | None = _data(None, "Where a table's recordings are, if elsewhere", is_path=True, sets_course=False)
+
     @classmethod
     def defaults_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         if "model" in given:
             return {"global_batch_tokens": 2000}
-        new = {**NEW_MODEL, **FEATURES, "global_batch_tokens": 1000, "learning_rate": 3e-3, "warmup_ratio": 0.05}
-        return {**new, **({} if given.get("train_data") else DEMO)}
+        defaults = {**NEW_MODEL, **FEATURES, "global_batch_tokens": 1000, "learning_rate": 3e-3, "warmup_ratio": 0.05}
+        if not given.get("train_data"):
+            defaults.update(DEMO)
+        return defaults
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -97,8 +105,8 @@ def new_config(options: Any) -> ErnieSatConfig:
         raise UserError("--win_length must be at least twice --hop_length, and at most --n_fft")
     if not features.fmin < features.fmax <= features.sample_rate / 2:
         raise UserError("--fmax must be above --fmin, and at most half of --sample_rate")
-    shape = (options.num_hidden_layers, options.num_attention_heads, options.intermediate_size)
-    encoder, decoder = Stack(*shape), Stack(*shape, convolution_kernel=31, attention_dropout=0.0)
+    encoder = Stack(options.num_hidden_layers, options.num_attention_heads, options.intermediate_size)
+    decoder = replace(encoder, convolution_kernel=31, attention_dropout=0.0)
     config = ErnieSatConfig(features, options.hidden_size, encoder, decoder, postnet_channels=options.postnet_channels)
     config.phones_on_frames = options.phones_on_frames
     config.set_dropout(0.0)
@@ -106,6 +114,7 @@ def new_config(options: Any) -> ErnieSatConfig:
 
 
 def open_source(options: Options) -> ModelFolder:
+    """The model to start from, without its weights yet. A new model gets its phones once the data is read."""
     source = ModelFolder.open(options.model) if options.model else ModelFolder(new_config(options), phones=[])
     if options.text_masking is not None:
         source.config.text_masking = options.text_masking
@@ -128,10 +137,13 @@ def data_settings(options: Options, source: ModelFolder) -> DataSettings:
         cut_sil=options.cut_sil,
         max_seconds=options.max_seconds,
         known_phones=source.phones,
+        columns=options.columns,
+        audio_dir=options.audio_dir,
     )
 
 
 def fit_to_data(source: ModelFolder, data: PreparedData, trains: bool) -> None:
+    """Gives the model what it lacks of the data's phones, their mean durations, and the statistics of the mel."""
     measured = Statistics.load(data.folder, source.config.features.n_mels)
     if source.statistics.mel is None:
         if source.weights_file:
@@ -139,8 +151,10 @@ def fit_to_data(source: ModelFolder, data: PreparedData, trains: bool) -> None:
         source.statistics.mel = measured.mel
     if not source.weights_file:
         source.phones = new_phone_list(measured.durations)
-    elif trains and (added := source.add_phones(list(measured.durations))):
-        logger.warning("The model gets %d new, untrained phone(s): %s", len(added), " ".join(added))
+    elif trains:
+        added = source.add_phones(list(measured.durations))
+        if added:
+            logger.warning("The model gets %d new, untrained phone(s): %s", len(added), " ".join(added))
     source.statistics.durations.update(measured.durations)
 
 
@@ -151,37 +165,88 @@ def build_model(source: ModelFolder, options: Options) -> ErnieSat:
     return model
 
 
+def compute_loss(model: ErnieSat, batch: Batch) -> Sums:
+    """Gives sums over the micro-batch. The loop divides each by its count in the whole global batch.
+
+    The collator gives the counts: the masked frames for the mel's sums, and the hidden phones for the others.
+    """
+    mels, phone_states = model(batch)  # The mel comes before and after the postnet, and both are trained.
+    target = batch["speech"]  # [frames, bins]
+    mel_losses = [masked_l1_loss(mel, target, batch["masked_frames"]) for mel in mels]
+    sums = {
+        "mlm_loss": torch.stack(mel_losses).sum(),
+        "mel_l1": mel_losses[-1] / target.shape[1],  # The final mel's error in one bin is only logged.
+    }
+    if model.text_sfc:
+        logits = model.phone_logits(phone_states, batch["scored_phones"])  # [hidden phones, vocabulary]
+        hidden_phones = batch["phones"][batch["scored_phones"]]
+        sums["text_mlm_loss"] = phone_loss(logits, hidden_phones)
+        sums["accuracy"] = (logits.argmax(dim=1) == hidden_phones).sum()
+    return sums
+
+
+def show_example(row: dict[str, Any], features: Features) -> dict[str, Any]:
+    """The picture shows whether the phones lie on their sounds. Where the alignment has no words, they are the text."""
+    return {
+        "text": row.get("text") or " ".join(row["phones"]),
+        "seconds": round(sum(row["durations"]) / features.frames_per_second, 3),
+        "labels": row["phones"],
+        "image": draw_alignment(log_mel_of(row), row["phones"], row["durations"]),
+    }
+
+
+def row_to_preview(data: PreparedData) -> dict[str, Any]:
+    """A rather long evaluation row, since a short one has little to fill in."""
+    if data.eval is None:
+        return {}
+    by_length = np.argsort(data.eval.lengths)
+    upper_quartile = by_length[len(by_length) * 3 // 4]
+    return data.eval.rows[int(upper_quartile)]
+
+
 @torch.no_grad()
 def preview(source: ModelFolder, collator: Collator, row: dict[str, Any], weights: Weights) -> Weights:
+    """Draws the row's mel, what the model gets of it, and what the model makes of that."""
     utterance = collator.mask(row, np.random.default_rng(0))
-    filled = source.build_model(weights).eval()(pack([utterance]))[0][-1]
-    target, masked = utterance.speech, utterance.masked_frames[:, None]
-    mels = [target, target.masked_fill(masked, torch.nan), torch.where(masked, filled, target)]
-    return {"target_masked_rebuilt": draw_mels([source.statistics.restore(mel) for mel in mels])}
+    model = source.build_model(weights).eval()
+    predicted_mels, _ = model(pack([utterance]))
+
+    target = utterance.speech  # [frames, bins]
+    is_masked = utterance.masked_frames[:, None]
+    masked = target.masked_fill(is_masked, torch.nan)
+    rebuilt = torch.where(is_masked, predicted_mels[-1], target)
+    return {"target_masked_rebuilt": draw_mels([source.statistics.restore(mel) for mel in (target, masked, rebuilt)])}
 
 
 def main(run: Run[Options]) -> None:
     options = run.options
     source = run.fetch(lambda: open_source(options))
-    config, workers = source.config, options.preprocessing_num_workers
-    data = PreparedData.open(run.prepare(lambda: prepare(data_settings(options, source), options.cache_dir, workers)))
+    config = source.config
+
+    workers = options.preprocessing_num_workers
+    folder = run.prepare(lambda: prepare(data_settings(options, source), options.cache_dir, workers))
+    data = PreparedData.open(folder)
     fit_to_data(source, data, trains=not options.eval_only)
     collator = Collator(source, Masking(options.mlm_prob, options.mean_phn_span, config.text_masking))
-    shown = data.eval.rows[int(np.argsort(data.eval.lengths)[len(data.eval.lengths) * 3 // 4])] if data.eval else {}
+
+    loss_weights = {"mlm_loss": 1.0}
+    if config.text_masking:
+        loss_weights["text_mlm_loss"] = 1.0
 
     task = Task(
         train=Split.of(data.train),
         eval=Split.of(data.eval),
         data_report=data.report,
+        show_example=partial(show_example, features=config.features),
         collate=collator,
         build_model=partial(build_model, source, options),
-        compute_loss=ErnieSat.losses,
-        loss_weights={"mlm_loss": 1.0, **({"text_mlm_loss": 1.0} if config.text_masking else {})},
+        compute_loss=compute_loss,
+        loss_weights=loss_weights,
         blocks=ErnieSat.blocks,
         flops=partial(training_flops, config),
         skeleton=source.skeleton,
         export=source.export,
-        preview=partial(preview, source, collator, shown),
+        preview=partial(preview, source, collator, row_to_preview(data)),
         description="An ERNIE-SAT model, which edits and continues recorded speech with `edit_speech`.",
     )
     train(run, task)

@@ -31,10 +31,11 @@ from modeling.linenet.model import LineNet, map_losses
 from modeling.linenet.sampler import sample_batch
 from modeling.window_attention import SwinBlock, WindowAttention
 
-_losses, _pyramid = ErnieSat.losses, ImageBackbone.forward
+_ernie_sat_forward = ErnieSat.forward
+_pyramid = ImageBackbone.forward
 
 
-def padded_losses(self: ErnieSat, batch: dict[str, Any]) -> dict[str, torch.Tensor]:
+def padded_forward(self: ErnieSat, batch: dict[str, Any]) -> tuple[list[torch.Tensor], torch.Tensor]:
     """ERNIE-SAT pads frames and phones to the longest of the batch."""
     padded, real = dict(batch), []
     for counts, names in (
@@ -45,7 +46,10 @@ def padded_losses(self: ErnieSat, batch: dict[str, Any]) -> dict[str, torch.Tens
         padded[counts] = [max(sizes)] * len(sizes)
         padded |= {name: pad_sequence(batch[name].split(sizes), batch_first=True).flatten(0, 1) for name in names}
         real.append(torch.arange(max(sizes)) < torch.tensor(sizes)[:, None])
-    return _losses(self, {**padded, "visible": torch.cat(real, 1).flatten().to(batch["speech"].device)})
+    device = batch["speech"].device
+    mels, phone_states = _ernie_sat_forward(self, {**padded, "visible": torch.cat(real, 1).flatten().to(device)})
+    real_frames, real_phones = (is_real.flatten().nonzero()[:, 0].to(device) for is_real in real)
+    return [mel[real_frames] for mel in mels], phone_states[real_phones]
 
 
 def padded_stack(
@@ -172,7 +176,7 @@ def _replace(owner: object, name: str, plain: object) -> None:
 
 
 if __name__ == "__main__":
-    _replace(ErnieSat, "losses", padded_losses)
+    _replace(ErnieSat, "forward", padded_forward)
     _replace(Conformer, "forward", padded_stack)
     _replace(RelativeAttention, "forward", padded_attention)
     _replace(Convolution, "forward", batched_convolution)

@@ -14,17 +14,22 @@ from modeling.host_values import to_device
 
 
 def position_table(rows: int, width: int, device: torch.device) -> torch.Tensor:
-    """Reversed sinusoidal position embeddings, [rows, width]: row i encodes position 4999 - i."""
+    """Reversed sinusoidal position embeddings, [rows, width]. Row i encodes position 4999 - i."""
     positions = MAX_POSITIONS - 1 - torch.arange(rows, dtype=torch.float32, device=device)
-    rates = torch.exp(torch.arange(0, width, 2, dtype=torch.float32, device=device) * -(math.log(10000) / width))
-    angles = positions[:, None] * rates
+    even_channels = torch.arange(0, width, 2, dtype=torch.float32, device=device)
+    frequencies = torch.exp(even_channels * -(math.log(10000) / width))
+    angles = positions[:, None] * frequencies  # [rows, width / 2]
     return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1)
 
 
 def legacy_shift(scores: torch.Tensor) -> torch.Tensor:
-    """Puts a zero before each row of [..., n, n], and reads on from the n-th number in rows of n."""
+    """ESPnet's legacy `rel_shift`, which turns scores by table row into scores by key, for one sequence.
+
+    It puts a zero before each row of [..., n, n], drops the first n numbers, and cuts the rest into rows of n again.
+    """
     size = scores.shape[-1]
-    return nn.functional.pad(scores, (1, 0)).flatten(-2)[..., size:].unflatten(-1, (size, size))
+    padded = nn.functional.pad(scores, (1, 0))  # [..., n, n + 1]
+    return padded.flatten(-2)[..., size:].unflatten(-1, (size, size))
 
 
 def shift_sources(bins: Bins) -> torch.Tensor:
@@ -34,13 +39,17 @@ def shift_sources(bins: Bins) -> torch.Tensor:
     j > i + 1. The caller puts in the zero at j = i + 1. That score, and those between sequences, point at themselves.
     """
     length = bins.starts.shape[1]
-    slots = torch.arange(length, device=bins.starts.device)
-    queries = slots[:, None]
-    backward_move = bins.ends[..., None] - 1 - queries
-    forward_move = length + bins.starts[..., None] - 2 - queries
-    sources = torch.where(slots <= queries, backward_move, forward_move)
-    sources *= bins.same_sequence() & (slots != queries + 1)
-    sources += queries * length + slots
+    keys = torch.arange(length, device=bins.starts.device)  # [length]
+    queries = keys[:, None]  # [length, 1]
+
+    # How far each score's source lies from the score itself, in the flattened [length, length].
+    move_for_earlier_key = bins.ends[..., None] - 1 - queries  # [bins, length, 1]
+    move_for_later_key = length + bins.starts[..., None] - 2 - queries
+    moves = torch.where(keys <= queries, move_for_earlier_key, move_for_later_key)  # [bins, length, length]
+    stays = ~bins.same_sequence() | (keys == queries + 1)
+    moves.masked_fill_(stays, 0)
+
+    sources = moves.add_(queries * length + keys)
     return sources.flatten(1)
 
 
@@ -52,14 +61,18 @@ class Context:
     table: torch.Tensor
     """Position embeddings, [rows, width]."""
     table_heads: list[tuple[int, ...]]
-    """For each sequence, the lengths of its parts. Each part takes the table's rows from the first on."""
+    """For each sequence, the lengths of its parts: its frames and its phones in the encoder, or all of it after that.
+
+    Positions start anew in each part, so a part of length n takes the first n rows of the table.
+    """
     visible: torch.Tensor | None
-    """False where a position is padding, which no query reads."""
+    """[positions]: False where a position is padding, which no query reads. None if there is no padding."""
 
     bins: Bins = field(init=False)
     table_rows: torch.Tensor = field(init=False)
     """[bins, length]: each slot's row of the table."""
     shift_sources: torch.Tensor = field(init=False)
+    """[bins, length * length]: where each shifted score comes from."""
     is_next: torch.Tensor = field(init=False)
     """[length, length]: whether the key comes right after the query."""
     is_hidden: torch.Tensor = field(init=False)
@@ -68,12 +81,15 @@ class Context:
     def __post_init__(self) -> None:
         device = self.sequences.device
         # The compiler makes a graph of its own for a size of 1, which would stall a training midway.
-        self.bins = Bins.of(self.sequences.lengths, device, fewest=2 if torch.is_grad_enabled() else 1)
+        fewest_bins = 2 if torch.is_grad_enabled() else 1
+        self.bins = Bins.of(self.sequences.lengths, device, fewest=fewest_bins)
+
         part_lengths = [length for parts in self.table_heads for length in parts]
         self.table_rows = self.bins.fill(to_device(offsets_within(part_lengths), device))
         self.shift_sources = shift_sources(self.bins)
         slots = torch.arange(self.table_rows.shape[1], device=device)
         self.is_next = slots == slots[:, None] + 1
+
         may_read = self.bins.same_sequence()
         if self.visible is not None:
             may_read &= self.bins.fill(self.visible)[:, None]
@@ -81,35 +97,50 @@ class Context:
 
 
 class RelativeAttention(nn.Module):
+    """Transformer-XL's attention (https://arxiv.org/abs/1901.02860, section 3.3), as ESPnet's legacy class has it."""
+
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
-        self.heads, self.dropout = heads, dropout
-        self.linear_q, self.linear_k, self.linear_v, self.linear_out = (nn.Linear(width, width) for _ in range(4))
+        self.heads = heads
+        self.dropout = dropout
+        self.linear_q = nn.Linear(width, width)
+        self.linear_k = nn.Linear(width, width)
+        self.linear_v = nn.Linear(width, width)
+        self.linear_out = nn.Linear(width, width)
         self.linear_pos = nn.Linear(width, width, bias=False)
-        self.pos_bias_u, self.pos_bias_v = (
-            nn.Parameter(nn.init.xavier_uniform_(torch.empty(heads, width // heads))) for _ in range(2)
-        )
+        self.pos_bias_u = nn.Parameter(nn.init.xavier_uniform_(torch.empty(heads, width // heads)))
+        self.pos_bias_v = nn.Parameter(nn.init.xavier_uniform_(torch.empty(heads, width // heads)))
 
     def forward(self, states: torch.Tensor, context: Context) -> torch.Tensor:
+        """From [positions, width] to the same shape. Each position attends within its own sequence."""
         bins = context.bins
-        projected = torch.cat([self.linear_q(states), self.linear_k(states), self.linear_v(states)], dim=1)
-        query, key, value = map(self._split_heads, bins.fill(projected).chunk(3, dim=2))
-        position_key = self._split_heads(nn.functional.embedding(context.table_rows, self.linear_pos(context.table)))
+        qkv = torch.cat([self.linear_q(states), self.linear_k(states), self.linear_v(states)], dim=1)
+        qkv = bins.fill(qkv)  # [bins, length, 3 * width]
+        query, key, value = map(self._split_heads, qkv.chunk(3, dim=2))  # Each is [bins, heads, length, head size].
+        pos_emb = nn.functional.embedding(context.table_rows, self.linear_pos(context.table))  # [bins, length, width]
+        pos_key = self._split_heads(pos_emb)
 
+        # The paper's terms (a) and (c) score a key's content, and (b) and (d) its position.
         scale = query.shape[-1] ** -0.5
-        query_with_u = ((query + self.pos_bias_u[:, None]) * scale).to(key.dtype)
-        query_with_v = ((query + self.pos_bias_v[:, None]) * scale).to(key.dtype)
-        content_scores = query_with_u @ key.mT  # [bins, heads, length, length]
-        position_scores = query_with_v @ position_key.mT
-        sources = context.shift_sources[:, None].expand(-1, self.heads, -1)
-        shifted = position_scores.flatten(2).gather(2, sources).view_as(position_scores)
+        q_with_bias_u = ((query + self.pos_bias_u[:, None]) * scale).to(key.dtype)
+        q_with_bias_v = ((query + self.pos_bias_v[:, None]) * scale).to(key.dtype)
+        matrix_ac = q_with_bias_u @ key.mT  # [bins, heads, length, length]
+        matrix_bd = q_with_bias_v @ pos_key.mT
+        matrix_bd = self._rel_shift(matrix_bd, context)
+        scores = matrix_ac.float() + matrix_bd
 
-        scores = content_scores.float() + shifted.masked_fill(context.is_next, 0)
         # The fill is finite, since an empty slot may see no key at all.
         scores = scores.masked_fill(context.is_hidden, torch.finfo(scores.dtype).min)
-        weights = nn.functional.dropout(scores.softmax(-1).to(value.dtype), self.dropout, self.training)
-        attended = (weights @ value).transpose(1, 2).flatten(2)
+        weights = scores.softmax(dim=-1).to(value.dtype)
+        weights = nn.functional.dropout(weights, self.dropout, self.training)
+        attended = (weights @ value).transpose(1, 2).flatten(2)  # [bins, length, width]
         return self.linear_out(bins.empty(attended))
+
+    def _rel_shift(self, scores: torch.Tensor, context: Context) -> torch.Tensor:
+        """Does `legacy_shift` within each sequence of [bins, heads, length, length]."""
+        sources = context.shift_sources[:, None].expand(-1, self.heads, -1)  # [bins, heads, length * length]
+        shifted = scores.flatten(2).gather(2, sources).view_as(scores)
+        return shifted.masked_fill(context.is_next, 0)
 
     def _split_heads(self, binned: torch.Tensor) -> torch.Tensor:
         """From [bins, length, width] to [bins, heads, length, head size]."""
@@ -124,7 +155,8 @@ class FeedForward(nn.Module):
         self.dropout = nn.Dropout(stack.dropout)
 
     def forward(self, states: torch.Tensor, sequences: Sequences) -> torch.Tensor:
-        return self.w_2(self.dropout(self.w_1(states, sequences).relu()), sequences)
+        hidden = self.w_1(states, sequences).relu()  # [positions, feed-forward size]
+        return self.w_2(self.dropout(hidden), sequences)
 
 
 class ConvolutionModule(nn.Module):
@@ -136,8 +168,10 @@ class ConvolutionModule(nn.Module):
         self.pointwise_conv2 = Convolution(width, width, 1)
 
     def forward(self, states: torch.Tensor, sequences: Sequences) -> torch.Tensor:
-        mixed = self.depthwise_conv(nn.functional.glu(self.pointwise_conv1(states, sequences)), sequences)
-        return self.pointwise_conv2(nn.functional.silu(self.norm(mixed)), sequences)
+        gated = nn.functional.glu(self.pointwise_conv1(states, sequences))  # [positions, width]
+        mixed = self.depthwise_conv(gated, sequences)
+        activated = nn.functional.silu(self.norm(mixed))
+        return self.pointwise_conv2(activated, sequences)
 
 
 class Block(nn.Module):
@@ -147,9 +181,11 @@ class Block(nn.Module):
         self.self_attn = RelativeAttention(width, stack.heads, stack.attention_dropout)
         self.conv_module = ConvolutionModule(width, stack.convolution_kernel)
         self.feed_forward = FeedForward(width, stack)
-        self.norm_ff_macaron, self.norm_mha, self.norm_conv, self.norm_ff, self.norm_final = (
-            nn.LayerNorm(width) for _ in range(5)
-        )
+        self.norm_ff_macaron = nn.LayerNorm(width)
+        self.norm_mha = nn.LayerNorm(width)
+        self.norm_conv = nn.LayerNorm(width)
+        self.norm_ff = nn.LayerNorm(width)
+        self.norm_final = nn.LayerNorm(width)
         self.dropout = nn.Dropout(stack.dropout)
 
     def forward(self, states: torch.Tensor, context: Context) -> torch.Tensor:
@@ -170,17 +206,21 @@ class Conformer(nn.Module):
         self.recompute = False
 
     def scaled(self, embedded: torch.Tensor) -> torch.Tensor:
+        """Upstream's positional encoding only scales its input, since positions enter in the attention."""
         return self.positional_dropout(embedded * math.sqrt(embedded.shape[1]))
 
     def forward(
         self, states: torch.Tensor, table_heads: list[tuple[int, ...]], visible: torch.Tensor | None
     ) -> torch.Tensor:
-        sequences = Sequences([sum(parts) for parts in table_heads], states.device)
+        """From [positions, width] to the same shape. `Context` explains the other arguments."""
+        sequences = Sequences([sum(part_lengths) for part_lengths in table_heads], states.device)
+        # All blocks have the same kernels, so the first one's indices serve them all.
         for module in self.encoders[:1].modules():
             if isinstance(module, Convolution):
                 module.prepare(sequences)
         table = position_table(max(sequences.lengths), states.shape[1], states.device).to(states.dtype)
         context = Context(sequences, self.positional_dropout(table), table_heads, visible)
+        recomputes = self.recompute and self.training
         for block in self.encoders:
-            states = recomputed(block, states, context) if self.recompute and self.training else block(states, context)
+            states = recomputed(block, states, context) if recomputes else block(states, context)
         return self.after_norm(states)

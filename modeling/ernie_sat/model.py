@@ -1,4 +1,4 @@
-"""The network and its losses. A batch has no padding: each utterance is computed as if it were alone."""
+"""The network. A batch has no padding: each utterance is computed as if it were alone."""
 
 import itertools
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from torch import nn
 from modeling.batch_norm import BatchNorm
 from modeling.ernie_sat.config import MAX_PHONES, ErnieSatConfig
 from modeling.ernie_sat.conformer import Block, Conformer
+from modeling.ernie_sat.losses import masked_l1_loss, phone_loss
 from modeling.ernie_sat.sequences import Convolution, Sequences
 from modeling.host_values import to_device
 
@@ -24,12 +25,17 @@ class MaskedUtterance:
     speech: torch.Tensor
     """Standardised log-mel, [frames, bins]."""
     phones: torch.Tensor
+    """Phone ids, [phones]."""
     durations: torch.Tensor
+    """[phones]: the number of frames of each."""
     masked_frames: torch.Tensor
+    """[frames]: True where the model does not get the frame."""
     masked_phones: torch.Tensor
+    """[phones]: True where the model does not get the phone."""
 
 
 def pack(utterances: Sequence[MaskedUtterance]) -> dict[str, Any]:
+    """Lays the utterances end to end. A phone and its frames share a segment id, which counts from 1 in each."""
     segments = [torch.arange(1, len(each.phones) + 1) for each in utterances]
     phone_of_frame = torch.repeat_interleave(torch.cat([each.durations for each in utterances]))
     return {
@@ -56,7 +62,8 @@ class MaskVector(nn.Module):
 
 class Encoder(Conformer):
     def __init__(self, config: ErnieSatConfig, vocabulary: int) -> None:
-        width, bins = config.hidden_size, config.features.n_mels
+        width = config.hidden_size
+        bins = config.features.n_mels
         super().__init__(width, config.encoder)
         self.speech_embed = nn.ModuleList([MaskVector(bins), nn.Linear(bins, width), nn.LayerNorm(width)])
         # As upstream, the last row of both tables stays zero.
@@ -66,10 +73,16 @@ class Encoder(Conformer):
         self.phones_on_frames = config.phones_on_frames
 
     def embed(self, batch: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+        """Gives the frames as [frames, width] and the phones as [phones, width], with the masked ones hidden."""
         mask, linear, norm = self.speech_embed
-        speech = self.scaled(norm(linear(mask(batch["speech"], batch["masked_frames"]))).relu())
+        speech = mask(batch["speech"], batch["masked_frames"])
+        speech = self.scaled(norm(linear(speech)).relu())
+
         text = self.text_embed(batch["phones"])
-        text = self.scaled(self.text_masking_layer(text, batch["masked_phones"]) if self.text_masking_layer else text)
+        if self.text_masking_layer:
+            text = self.text_masking_layer(text, batch["masked_phones"])
+        text = self.scaled(text)
+
         if self.phones_on_frames:
             speech = speech + text.index_select(0, batch["phone_of_frame"])
         if self.segment_emb is None:
@@ -92,7 +105,9 @@ class Postnet(nn.Module):
     def forward(self, mel: torch.Tensor, sequences: Sequences) -> torch.Tensor:
         for depth, (convolution, norm) in enumerate(self.postnet, 1):
             mel = norm(convolution(mel, sequences))
-            mel = self.dropout(mel if depth == len(self.postnet) else mel.tanh())
+            if depth < len(self.postnet):
+                mel = mel.tanh()
+            mel = self.dropout(mel)
         return mel
 
 
@@ -116,8 +131,11 @@ class ErnieSat(nn.Module):
                     module.bias.zero_()
         # These are multiplied by sqrt(width), and would drown the segment embedding and the first block.
         encoder: Any = self.encoder
-        for scale in (encoder.speech_embed[2], encoder.text_embed[0], *([encoder.after_norm] if self.decoder else [])):
-            scale.weight /= self.sfc.in_features**0.5
+        scaled_later = [encoder.speech_embed[2], encoder.text_embed[0]]
+        if self.decoder:
+            scaled_later.append(encoder.after_norm)
+        for layer in scaled_later:
+            layer.weight /= self.sfc.in_features**0.5
 
     def blocks(self) -> list[nn.Module]:
         """The repeated modules, which are worth compiling."""
@@ -128,37 +146,46 @@ class ErnieSat(nn.Module):
             stack.recompute = True
 
     def forward(self, batch: dict[str, Any]) -> tuple[list[torch.Tensor], torch.Tensor]:
-        """The mel before and after the postnet, and the phones' last states.
+        """Gives the mel before and after the postnet, each [frames, bins], and the phones' states, [phones, width].
 
         For the padded rows of upstream's batches, `batch["visible"]` marks each one's real frames and phones.
         """
         frame_counts = batch["frame_counts"]
         visible = batch.get("visible")
         speech, text = self.encoder.embed(batch)
-        sizes: list[tuple[int, ...]] = list(zip(frame_counts, batch["phone_counts"], strict=True))
+        part_lengths: list[tuple[int, ...]] = list(zip(frame_counts, batch["phone_counts"], strict=True))
 
-        # Each utterance's frames are followed by its phones.
-        is_phone = np.tile([False, True], len(sizes)).repeat(np.ravel(sizes))
-        places = to_device(np.argsort(is_phone, kind="stable"), speech.device)
+        # The batch has all frames and then all phones. In a sequence, each utterance's frames come before its phones.
+        is_phone = np.tile([False, True], len(part_lengths)).repeat(np.ravel(part_lengths))
+        places = to_device(np.argsort(is_phone, kind="stable"), speech.device)  # [frames + phones]
         embedded = torch.cat([speech, text])
-        states = self.encoder(torch.zeros_like(embedded).index_copy_(0, places, embedded), sizes, visible)
+        states = torch.zeros_like(embedded).index_copy_(0, places, embedded)  # [frames + phones, width]
+
+        states = self.encoder(states, part_lengths, visible)
         if self.decoder:
-            states = self.decoder(self.decoder.scaled(states), [(sum(pair),) for pair in sizes], visible)
+            whole_lengths = [(sum(lengths),) for lengths in part_lengths]
+            states = self.decoder(self.decoder.scaled(states), whole_lengths, visible)
         frame_states, phone_states = states.index_select(0, places).split([len(speech), len(text)])
 
-        mels = [self.sfc(frame_states)]
-        if self.postnet:
-            mels.append(mels[0] + self.postnet(mels[0], Sequences(frame_counts, states.device)))
-        return mels, phone_states
+        coarse_mel = self.sfc(frame_states)
+        if not self.postnet:
+            return [coarse_mel], phone_states
+        refined_mel = coarse_mel + self.postnet(coarse_mel, Sequences(frame_counts, states.device))
+        return [coarse_mel, refined_mel], phone_states
+
+    def phone_logits(self, phone_states: torch.Tensor, scored_phones: torch.Tensor) -> torch.Tensor:
+        """[scored phones, vocabulary], for the phones whose indices are given. It needs `text_masking`."""
+        assert self.text_sfc is not None
+        return self.text_sfc(phone_states.index_select(0, scored_phones)).float()
 
     def losses(self, batch: dict[str, Any]) -> dict[str, torch.Tensor]:
-        """Sums over the masked frames, and over the masked phones, which `batch["scored_phones"]` lists."""
+        """The published loss, for programs that use the model alone. Training takes `compute_loss` of its script."""
         mels, phone_states = self(batch)
-        errors = [((mel.float() - batch["speech"]).abs().sum(1) * batch["masked_frames"]).sum() for mel in mels]
-        sums = {"mlm_loss": torch.stack(errors).sum(), "mel_l1": errors[-1] / batch["speech"].shape[1]}
+        mel_losses = [masked_l1_loss(mel, batch["speech"], batch["masked_frames"]) for mel in mels]
+        sums = {"mlm_loss": torch.stack(mel_losses).sum(), "mel_l1": mel_losses[-1] / batch["speech"].shape[1]}
         if self.text_sfc:
-            logits = self.text_sfc(phone_states.index_select(0, batch["scored_phones"])).float()
+            logits = self.phone_logits(phone_states, batch["scored_phones"])
             targets = batch["phones"][batch["scored_phones"]]
-            sums["text_mlm_loss"] = nn.functional.cross_entropy(logits, targets, reduction="sum")
-            sums["accuracy"] = (logits.argmax(1) == targets).sum()
+            sums["text_mlm_loss"] = phone_loss(logits, targets)
+            sums["accuracy"] = (logits.argmax(dim=1) == targets).sum()
         return sums
