@@ -21,7 +21,7 @@ _REVISIONS = "model_revisions"  # in the run's record: by option, then by hub id
 @dataclass
 class RunModels:
     sources: dict[str, ModelSource] = field(default_factory=dict)
-    """By the option that names each."""
+    """The keys are the options that name them."""
     start_is_reference: bool = False
     loading: Loading = "whole"
     """How `load` makes a model. Only a task that gives the engine a `stored_weight` may have them deferred."""
@@ -95,7 +95,7 @@ def fetch_all_weights(run: Run[Any]) -> None:
 
 
 def frozen_fingerprints(run: Run[Any], start_has_frozen_parts: bool) -> dict[str, str]:
-    """By option, for each model whose weights a resumed run takes from their files instead of its checkpoint."""
+    """Identifies, by option, each model whose weights a resumed run takes from their files and not its checkpoint."""
     models = models_of(run)
     frozen = {option: source for option, source in models.sources.items() if source.base_name}
     if not (start_has_frozen_parts or models.start_is_reference):

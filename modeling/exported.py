@@ -13,7 +13,8 @@ from safetensors import SafetensorError
 from trainyard.errors import UserError
 from trainyard.text_files import read_text
 
-CONFIG, WEIGHTS = "config.json", "model.safetensors"
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
 
 
 def holds(folder: Path, model_type: str) -> bool:
@@ -59,9 +60,11 @@ def read_weights(path: Path) -> dict[str, torch.Tensor]:
 
 def load_weights(model: torch.nn.Module, weights: Mapping[str, torch.Tensor], optional: tuple[str, ...] = ()) -> None:
     """Strict, except for names that start with one of `optional`: heads that a run may add or drop."""
-    own = model.state_dict()
-    for name in sorted(own.keys() | weights.keys()):
-        stored, wanted = (list(side[name].shape) if name in side else None for side in (weights, own))
+    wanted_shapes = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
+    stored_shapes = {name: list(tensor.shape) for name, tensor in weights.items()}
+    for name in sorted(wanted_shapes.keys() | stored_shapes.keys()):
+        wanted = wanted_shapes.get(name)
+        stored = stored_shapes.get(name)
         if stored != wanted and not (name.startswith(optional) and None in (stored, wanted)):
             raise UserError(f"--model: its weights do not fit its config: {name} is {stored}, and should be {wanted}")
     model.load_state_dict(weights, strict=False)

@@ -5,6 +5,7 @@ attention's fallback, or a repository that a model's config.json names), for RWK
 bitsandbytes ignores it too, and fetches a kernel when it is imported on a processor with AVX512-BF16.
 """
 
+import logging
 import os
 import sys
 from typing import Any, NoReturn
@@ -18,6 +19,8 @@ def forbid_unasked_kernels() -> None:
     if os.environ.get("USE_HUB_KERNELS", "NO").upper() in ("1", "ON", "YES", "TRUE"):
         return
     vars(hub_kernels)["get_kernel_hub"] = _refuse
+    # bitsandbytes would warn, in every run that imports peft, that it did not get its kernel.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     if "kernels" in sys.modules:  # transformers has imported it if it is installed
         vars(sys.modules["kernels"])["get_kernel"] = _refuse
 

@@ -59,8 +59,10 @@ def _why_not_downloaded(error: Exception, revision: str | None) -> str:
 
 def check_new_shape(model: str | None, shape: Mapping[str, Any]) -> None:
     """`shape` holds the options of a new transformer, by name."""
-    if model and (ignored := [name for name, value in shape.items() if value is not None]):
-        raise UserError(f"--{ignored[0]} shapes a new model, so it cannot go with --model")
-    width, heads = shape["hidden_size"], shape["num_attention_heads"]
+    given = [name for name, value in shape.items() if value is not None]
+    if model and given:
+        raise UserError(f"--{given[0]} shapes a new model, so it cannot go with --model")
+    width = shape["hidden_size"]
+    heads = shape["num_attention_heads"]
     if width and heads and width % (2 * heads):
         raise UserError("--hidden_size must be a multiple of twice --num_attention_heads")

@@ -18,7 +18,6 @@ from modeling.llm.source import ModelSource
 from modeling.llm.template import ChatTemplate, Message, UnfitConversation, read_system
 from training.command_line import option, run_command
 from training.logs import escape_unprintable
-from training.options import DTYPES
 from training.world import supports, uses_gpu
 from trainyard.errors import UserError
 from trainyard.outputs import check_free, writing
@@ -56,20 +55,23 @@ class Speaker:
         source = ModelSource.open(options.model, options.trust_remote_code)
         if source.holds_reward_head:
             raise UserError("--model is a reward model, which writes no text")
-        self._options, self._tokenizer = options, source.tokenizer
+        self._options = options
+        self._tokenizer = source.tokenizer
         has_template = source.tokenizer.chat_template or options.template or options.system
         is_chat = has_template if options.chat is None else options.chat
-        self._template = (
-            ChatTemplate(source.tokenizer, options.template, read_system(options.system)) if is_chat else None
-        )
-        dtype, device = DTYPES["bf16" if uses_gpu() and supports("bf16") else "fp32"], "cuda" if uses_gpu() else "cpu"
-        self._model = source.with_adapter(source.load_base(dtype, torch.device(device))).eval()
+        self._template = None
+        if is_chat:
+            self._template = ChatTemplate(source.tokenizer, options.template, read_system(options.system))
+        device = torch.device("cuda" if uses_gpu() else "cpu")
+        dtype = torch.bfloat16 if uses_gpu() and supports("bf16") else torch.float32
+        self._model = source.with_adapter(source.load_base(dtype, device)).eval()
         self._end_tokens = end_token_ids(self._model.generation_config, source.tokenizer, self._template)
         self._messages: list[Message] = []
 
     def answer(self, prompt: str) -> str:
-        """Prints it as it comes."""
-        options, tokenizer = self._options, self._tokenizer
+        """Prints the answer as it comes, and returns it."""
+        options = self._options
+        tokenizer = self._tokenizer
         if not is_unicode(prompt):
             raise UserError("the prompt is not UTF-8 text")
         self._messages.append({"role": "user", "content": prompt})
@@ -81,9 +83,11 @@ class Speaker:
         streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
         sampling = (options.max_new_tokens, options.temperature, options.top_p)
         new = continue_tokens(self._model, tokens, self._end_tokens, *sampling, streamer)
-        if new[-1] not in self._end_tokens:
+        if new[-1] in self._end_tokens:
+            new = new[:-1]
+        else:
             print(f"(cut off after {len(new)} tokens)", file=sys.stderr)
-        answer = tokenizer.decode(new[: -1 if new[-1] in self._end_tokens else None], skip_special_tokens=True)
+        answer = tokenizer.decode(new, skip_special_tokens=True)
         self._messages.append({"role": "assistant", "content": answer})
         return answer
 
@@ -93,15 +97,18 @@ def typed_lines() -> Iterator[str]:
         print("Type a message. Ctrl-D ends the chat.", file=sys.stderr)
     with suppress(EOFError, KeyboardInterrupt):
         while True:
-            if line := input("> " if sys.stdin.isatty() else "").strip():
+            line = input("> " if sys.stdin.isatty() else "").strip()
+            if line:
                 yield line
 
 
 def main(options: Options) -> None:
     escape_unprintable()
-    speaker, answers = Speaker(options), []
+    speaker = Speaker(options)
+    answers = []
     torch.manual_seed(options.seed)
-    for prompt in [options.prompt] if options.prompt else typed_lines():
+    prompts = [options.prompt] if options.prompt else typed_lines()
+    for prompt in prompts:
         answers.append(speaker.answer(prompt))
         if options.output:
             with writing(Path(options.output).expanduser()) as draft:

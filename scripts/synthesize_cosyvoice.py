@@ -60,7 +60,8 @@ def output_path(options: Options, source: ModelFolder) -> Path:
 
 
 def prompt_tokens(audio: str, source: ModelFolder) -> list[int]:
-    if (tokenizer := source.speech_tokenizer()) is None:
+    tokenizer = source.speech_tokenizer()
+    if tokenizer is None:
         raise UserError("--prompt_audio needs a speech tokenizer, and --model has none")
     clip = Clip(Path(audio))
     try:

@@ -166,7 +166,7 @@ def _write_file(path: Path, tensors: Weights) -> None:
 
 
 def _sliced_shapes(receipts: list[_Receipt]) -> dict[str, dict[str, tuple[int, ...]]]:
-    """Also checks that the ranks' slices add up to whole tensors."""
+    """Collects the shapes of the sliced tensors, and checks that the ranks' slices add up to whole tensors."""
     shapes: dict[str, dict[str, tuple[int, ...]]] = {}
     elements: Counter[tuple[str, str]] = Counter()
     for receipt in receipts:

@@ -60,7 +60,8 @@ class StoredTensors(Mapping[str, torch.Tensor]):
         for path in files:
             with safe_open(path, "pt") as file:
                 for name in sorted(file.keys()):
-                    if match := _SLICE.fullmatch(name):
+                    match = _SLICE.fullmatch(name)
+                    if match:
                         key = match["key"]
                         shape = torch.Size(sliced_shapes[key])
                         stored = _StoredSlice(path, name, int(match["start"]), int(match["end"]))
@@ -104,7 +105,7 @@ class Checkpoint:
     state: dict[str, Any]
     files: dict[str, dict[str, int]]
     sliced_shapes: dict[str, dict[str, list[int]]] = field(default_factory=dict)
-    """By part and key, the shapes of the tensors that are stored in slices. Format 1 has none."""
+    """These are the shapes of the tensors that are stored in slices, by part and key. Format 1 has none."""
 
     def part(self, name: str) -> StoredTensors:
         """A part that the checkpoint lacks is empty."""
@@ -127,7 +128,7 @@ class Checkpoint:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    """From its manifest alone. `open_checkpoint` also verifies the files."""
+    """Reads only the manifest. `open_checkpoint` also verifies the files."""
     try:
         state = json.loads((path / MANIFEST).read_text(encoding="utf-8"))
         if state["format_version"] > FORMAT_VERSION:
@@ -149,7 +150,8 @@ def open_checkpoint(path: Path, world: World) -> Checkpoint:
         # On the layout that saved it, a rank verifies the files that it wrote, which are those that it loads next.
         if _file_number(name) % world.size != world.rank:
             continue
-        if problem := _verify(path / name, expected):
+        problem = _verify(path / name, expected)
+        if problem:
             problems.append(f"{name} {problem}")
     problems = sorted(itertools.chain(*world.gather(problems)))
     if problems:

@@ -86,11 +86,12 @@ def read_given(options_class: type, arguments: Sequence[str], description: str =
 
 
 def overlay(options_class: type, lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
-    """`upper` on top of `lower`. A null in `upper` takes the option back to its default."""
+    """Lays `upper` on top of `lower`. A null in `upper` takes the option back to its default."""
     fields = fields_of(options_class)
     chosen: dict[str, str] = {}
     for name, value in upper.items():
-        if value is not None and (choice := fields[name].metadata["one_of"]):
+        choice = fields[name].metadata["one_of"] if value is not None else None
+        if choice:
             if choice in chosen:
                 raise UserError(f"--{chosen[choice]} and --{name} both set the {choice}: give one")
             chosen[choice] = name
@@ -161,7 +162,8 @@ def _build_parser(options_class: type, description: str) -> jsonargparse.Argumen
         title = field.metadata["group"] or "main options"
         if title not in groups:
             groups[title] = parser.add_argument_group(title)
-        hint, default = hints[name], default_of(field)
+        hint = hints[name]
+        default = default_of(field)
         shown_default = "" if default in (None, [], "") else f" (default: {as_typed(default)})"
         settings: dict[str, Any] = {"type": hint}
         if typing.get_origin(hint) is list:

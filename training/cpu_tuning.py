@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 _LEAST_PRODUCTS = 2**26  # below this, planning for a new shape takes longer than it saves
 
 

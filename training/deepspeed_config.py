@@ -340,10 +340,12 @@ def _read(name: str) -> DeepSpeedConfig:
 def _from_launcher_variables() -> dict[str, Any]:
     zero: dict[str, Any] = {"stage": int(os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE", "2"))}
     for offload in ("offload_optimizer", "offload_param"):
-        if (device := os.environ.get(f"ACCELERATE_DEEPSPEED_{offload.upper()}_DEVICE", "none")) != "none":
+        device = os.environ.get(f"ACCELERATE_DEEPSPEED_{offload.upper()}_DEVICE", "none")
+        if device != "none":
             zero[offload] = {"device": device}
     content: dict[str, Any] = {"zero_optimization": zero}
     for key in ("gradient_accumulation_steps", "gradient_clipping"):
-        if (value := os.environ.get(f"ACCELERATE_{key.upper()}", "auto")) not in ("auto", "none"):
+        value = os.environ.get(f"ACCELERATE_{key.upper()}", "auto")
+        if value not in ("auto", "none"):
             content[key] = float(value)
     return content

@@ -44,7 +44,7 @@ class Engine(ABC):
     """The `Caller`, inside DDP or DeepSpeed where the run has one of them."""
     zero_stage: int | None = None
     average: WeightAverage | None = None
-    """With `--ema_decay`. Checkpoints keep it beside the weights, as they do `further_state`."""
+    """`--ema_decay` sets it. Checkpoints keep it beside the weights, as they do `further_state`."""
     further_state: Mapping[str, torch.Tensor] = {}
 
     def __init__(self, model: nn.Module, options: TrainingOptions, world: World, rule: UpdateRule) -> None:
@@ -63,7 +63,7 @@ class Engine(ABC):
 
     @abstractmethod
     def accumulate(self, objective: Objective, batch: Batch, last: bool) -> Sums:
-        """Forward and backward. Gradients are averaged over ranks, and complete after the `last` micro-batch."""
+        """Runs both passes. Gradients are averaged over ranks, and complete after the `last` micro-batch."""
 
     @abstractmethod
     def step(self, learning_rate: float) -> float:
@@ -85,7 +85,7 @@ class Engine(ABC):
 
     @abstractmethod
     def loss_scaler_state(self) -> dict[str, float]:
-        """Empty without fp16; else the `scale`, and what the engine needs to continue its schedule."""
+        """Gives the `scale`, and what the engine needs to continue its schedule. It is empty without fp16."""
 
     @abstractmethod
     def restore_loss_scaler(self, state: dict[str, float]) -> None: ...
@@ -112,11 +112,11 @@ class Engine(ABC):
         return self.loss_scaler_state().get("scale", 1.0) > 1
 
     def read_gradient(self, name: str) -> torch.Tensor:
-        """Whole and unclipped, between the last micro-batch and the step."""
+        """Gives a whole, unclipped gradient. Call it between the last micro-batch and the step."""
         return self._read_scaled_gradient(name) / self.loss_scaler_state().get("scale", 1.0)
 
     def optimizer_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """By `kind/name`, gathered one at a time."""
+        """Gathers the optimizer's tensors one at a time, and names each `kind/name`."""
         return ((f"{kind}/{name}", self.read(name, kind)) for name in self.trainable for kind in self.moments)
 
     def weight_shards(self) -> list[Shard]:

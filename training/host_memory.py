@@ -31,7 +31,7 @@ def _room_in_control_groups() -> Iterator[int]:
 
 
 def _room(root: Path, group: str, limit_file: str, used_keys: tuple[str, ...]) -> Iterator[int]:
-    """For the group and each one above it that sets a limit. Cached files count as room, since they give way."""
+    """Gives the room in the group and in each limited one above it. Cached files give way, so they are room."""
     relative = Path(group.lstrip("/"))
     for folder in (relative, *relative.parents):
         with suppress(OSError, ValueError):  # no such group in this container, or the limit is "max"

@@ -57,7 +57,7 @@ def without_local_rank(arguments: list[str]) -> list[str]:
 
 
 def check_deepspeed_flags_apply() -> None:
-    """For a run without DeepSpeed. Accelerate passes over its DeepSpeed flags unless it has --use_deepspeed."""
+    """Checks a run without DeepSpeed. Accelerate passes over its DeepSpeed flags unless it has --use_deepspeed."""
     launcher = _launcher()
     flag = deepspeed_flag_among(launcher.flags) if launcher else None
     if flag:
@@ -80,7 +80,8 @@ def check_launch() -> None:
                 f"{variable} is {os.environ[variable]}, but RANK is not set, so each process would train its own copy. "
                 "Start one `accelerate launch --multi_gpu` per node, as slurm/train.sbatch does"
             )
-    if launcher := _one_process_launcher():
+    launcher = _one_process_launcher()
+    if launcher:
         asked = flag_value(launcher.arguments, "--num_processes")
         # For a count from a config file, the only trace is the rendezvous address that the launcher adds.
         if int(asked or 1) > 1 or ("MASTER_ADDR" in os.environ and "MASTER_ADDR" not in launcher.environment):
@@ -111,7 +112,8 @@ def supervisor() -> psutil.Process | None:
 
 def tell_supervisor(folder: Path) -> None:
     """Lets the `trainyard` command find out how the run ended."""
-    if note := os.environ.get(FOLDER_NOTE):
+    note = os.environ.get(FOLDER_NOTE)
+    if note:
         with suppress(OSError):
             Path(note).write_bytes(bytes(folder))
 

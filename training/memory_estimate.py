@@ -28,7 +28,7 @@ class ModelSize:
 
 @dataclass(frozen=True)
 class Estimate:
-    """In bytes. Activations are not counted, since micro-batches can be made as small as one example."""
+    """The sizes are in bytes. Activations are not counted, since micro-batches can be made as small as one example."""
 
     per_gpu: float
     per_host: float

@@ -29,10 +29,10 @@ def write_model_card(
         f"# A model from `{script}`",
         description,
         f"Trained for {step} steps with Trainyard {__version__}.",
-        *(["## Evaluation", _as_text_block(evaluation)] if evaluation else []),
-        "## Settings",
-        _as_text_block(settings),
     ]
+    if evaluation:
+        sections += ["## Evaluation", _as_text_block(evaluation)]
+    sections += ["## Settings", _as_text_block(settings)]
     (folder / "README.md").write_text("\n\n".join(filter(None, sections)) + "\n", encoding="utf-8")
 
 

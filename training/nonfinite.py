@@ -47,7 +47,8 @@ class NonFiniteDetector:
         self._watch_backward(output, label)
         if self.forward_finding or module is self._caller:
             return
-        if kind := _nonfinite_kind(output):
+        kind = _nonfinite_kind(output)
+        if kind:
             where = "input" if _nonfinite_kind(args) else "output"
             self.forward_finding = f"{kind} in the {where} of {label}, forward"
 
@@ -64,7 +65,8 @@ class NonFiniteDetector:
     def _check_gradients(self, label: str, operation: str, produced: Any, _received: Any) -> None:
         if self.backward_finding:
             return
-        if kind := _nonfinite_kind(produced):
+        kind = _nonfinite_kind(produced)
+        if kind:
             self.backward_finding = f"{kind} in the gradient of {label}, backward ({operation})"
 
 

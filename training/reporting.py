@@ -100,7 +100,7 @@ class Reporter:
             self._tensorboard.flush()  # or a viewer would wait two minutes for them
 
     def flush(self) -> None:
-        """Before a checkpoint: it must never be ahead of the records."""
+        """Call this before a checkpoint, which must never be ahead of the records."""
         os.fsync(self._metrics.fileno())
         if self._tensorboard:
             self._tensorboard.flush()
@@ -131,7 +131,8 @@ def _rewind(path: Path, step: int, evaluated_step: int) -> None:
 
 def _start_tracker(name: str, folder: Folder, config: dict[str, Any]) -> Any:
     """Starts one of Accelerate's trackers so that a resumed run continues the tracker's run."""
-    run_id, run_name = folder.record["run_id"], folder.path.name
+    run_id = folder.record["run_id"]
+    run_name = folder.path.name
     known_id = folder.record.get(f"{name}_id")
     settings: dict[str, dict[str, Any]] = {
         "wandb": {"id": run_id, "name": run_name, "resume": "allow", "dir": str(folder.path)},

@@ -31,7 +31,7 @@ class Course:
     """
 
     options: dict[str, Any]
-    """Those that are declared with `sets_course`."""
+    """These are the options that are declared with `sets_course`."""
     global_batch_size: int | None
     global_batch_tokens: int | None
     train_data: str
@@ -44,7 +44,7 @@ class Course:
     """The `--resume_from_checkpoint` that the run has followed."""
     total_steps: int = 0
     frozen_models: dict[str, str] = field(default_factory=dict)
-    """By option name, the fingerprint of weights that are not in the checkpoint. Format 1 has none."""
+    """This maps an option to the fingerprint of weights that are not in the checkpoint. Format 1 has none."""
 
 
 @dataclass
@@ -65,9 +65,9 @@ class Progress:
     """The sums and counts of the steps since the last record."""
     loss_scaler: dict[str, float] = field(default_factory=dict)
     compiles_on: dict[str, bool] = field(default_factory=dict)
-    """By device type, what the run decided when `--torch_compile` was not given."""
+    """For each device type, this holds what the run decided when `--torch_compile` was not given."""
     token_limits: dict[str, int] = field(default_factory=dict)
-    """By layout, what `--max_tokens_per_device auto` found."""
+    """For each layout, this holds what `--max_tokens_per_device auto` found."""
     network_updates: dict[str, int] = field(default_factory=dict)
     """With several networks, how often each one was updated."""
 

@@ -169,7 +169,7 @@ class Saver:
         return prune
 
     def upload_midway(self) -> None:
-        """After a save. A hub that is down costs a warning, not the run."""
+        """Call this after a save. A hub that is down costs a warning, not the run."""
         run = self._run
         repository = self._repository
         progress = self._progress
@@ -228,7 +228,7 @@ class Saver:
             run.prepare(lambda: self._upload_checkpoint(repository))
 
     def _weights_to_export(self, earlier: Checkpoint | None = None) -> Mapping[str, torch.Tensor]:
-        """On rank 0: those of this step, which has just been saved, or those of an `earlier` checkpoint."""
+        """Gives rank 0 the weights of this step, which has just been saved, or of an `earlier` checkpoint."""
         run = self._run
         if self._task.exports_lazily:
             if not run.world.is_main:

@@ -13,7 +13,7 @@ class Shard:
 
     key: str
     shape: tuple[int, ...]
-    """Of the whole tensor."""
+    """This is the shape of the whole tensor."""
     start: int
     values: torch.Tensor
     """[elements]"""

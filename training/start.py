@@ -27,7 +27,7 @@ class Start:
     """Whether `final/` is already what this launch would make."""
     checkpoint: Checkpoint | None
     progress: Progress
-    """As of the checkpoint. The loop works on a copy."""
+    """It comes from the checkpoint. The loop works on a copy."""
     notes: tuple[str, ...]
     warnings: tuple[str, ...] = ()
 

@@ -37,7 +37,7 @@ class StartingWeights:
         torch.utils.swap_tensors(parameter, nn.Parameter(working, parameter.requires_grad))
 
     def unrounded(self, shapes: dict[str, torch.Size]) -> Iterator[tuple[str, torch.Tensor]]:
-        """On all ranks, in fp32, each tensor that `place` has rounded."""
+        """Gives all ranks the fp32 value of each tensor that `place` has rounded."""
         world = self._world
         for name in world.on_main(lambda: list(self._rounded)):
             value = torch.empty(shapes[name], dtype=torch.float32, device=world.device)

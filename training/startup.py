@@ -32,9 +32,10 @@ VISIBILITY_SECONDS = 60.0  # NFS clients cache a missing file for this long
 def resolve_options(
     options_class: type[Options], arguments: Sequence[str], script: str, description: str
 ) -> tuple[Options, DeepSpeedConfig | None]:
-    """Flags, then config files, then the DeepSpeed JSON, then the launcher's precision, then defaults."""
+    """Flags win over config files. Then come the DeepSpeed JSON, the launcher's precision, and the defaults."""
     given = command_line.read_given(options_class, without_local_rank(list(arguments)), description)
-    if "precision" not in given and (launched := os.environ.get("ACCELERATE_MIXED_PRECISION", "no")) != "no":
+    launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+    if "precision" not in given and launched != "no":
         if launched not in ("bf16", "fp16"):
             raise UserError(f"Accelerate's mixed_precision {launched} is not supported: use bf16 or fp16")
         given["precision"] = launched
@@ -89,12 +90,12 @@ def _unless_begun_otherwise(schedule: dict[str, Any], folder: Path) -> dict[str,
 def check_ranks_agree(world: World, options: TrainingOptions, folder: Folder) -> None:
     """All ranks must see the same run folder, and run the same versions with the same options."""
     deadline = time.monotonic() + min(VISIBILITY_SECONDS, options.ddp_timeout / 4)
-    while not (visible := folder.is_visible()) and time.monotonic() < deadline:
+    while not folder.is_visible() and time.monotonic() < deadline:
         time.sleep(0.2)
     facts: dict[str, Any] = {"python": platform.python_version(), "trainyard": __version__}
     facts.update({name: _version(name) for name in _SAME_EVERYWHERE})
     facts.update({f"--{name}": value for name, value in asdict(options).items()})
-    reports = world.gather((socket.gethostname(), visible, facts))
+    reports = world.gather((socket.gethostname(), folder.is_visible(), facts))
     for rank, (host, sees_folder, theirs) in enumerate(reports):
         for name, ours in reports[0][2].items():
             if theirs.get(name) != ours:

@@ -153,4 +153,4 @@ class Task:
     exports_lazily: bool = False
     """Gives `export` a mapping that reads each trainable tensor or buffer from the checkpoint when it is asked for."""
     frozen_models: Mapping[str, str] = field(default_factory=dict)
-    """By option name, a fingerprint of the weights that a resumed run reads again. Other weights are refused."""
+    """This maps an option to a fingerprint of the weights that a resumed run reads again. Other weights are refused."""

@@ -35,7 +35,7 @@ class Threads:
 
     @contextmanager
     def all_cores(self) -> Iterator[None]:
-        """For work that one rank does while the others sleep."""
+        """Gives one rank all the cores, for work that it does while the others sleep."""
         before = torch.get_num_threads()
         if not self._may_change or before == usable_cores():
             yield

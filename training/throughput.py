@@ -11,17 +11,17 @@ from training.world import World
 
 @dataclass
 class Throughput:
-    """Of this rank. The time for evaluation and saving is left out."""
+    """Counts this rank's work. The time for evaluation and saving is left out."""
 
     work: int = 0
     """Tokens or samples."""
     flops: float = 0.0
     seconds: float = 0.0
     seconds_waited: float = 0.0
-    """For batches. They count among `seconds` too."""
+    """This is the wait for batches, which is part of `seconds` too."""
 
     def metrics(self, world: World, unit: str, peak_flops: float | None) -> dict[str, float]:
-        """Over all ranks. `peak_flops` is that of one device."""
+        """Combines all ranks. `peak_flops` is that of one device."""
         totals = world.sum({"work": self.work, "flops": self.flops, "peak_flops": peak_flops or 0.0})
         memory, data_wait = world.max([peak_memory_bytes(world.device), self.seconds_waited / self.seconds])
         metrics = {f"{unit}_per_second": totals["work"] / self.seconds}

@@ -40,7 +40,7 @@ class Trainer:
         """It counts from 1. In evaluation it is 0."""
         self.world = engine.world
         self.results: list[tuple[str | None, StepResult]] = []
-        """Of each update so far, with its network."""
+        """It holds the network and the result of each update so far."""
         self.trained_on: list[MicroBatch] = []
         self.latest_update: Update | None = None
         self._engine = engine
@@ -120,7 +120,7 @@ class Trainer:
 
     @property
     def parameter_names(self) -> list[str]:
-        """Of the parameters that train."""
+        """Names the parameters that train."""
         return list(self._engine.trainable)
 
     def weight(self, name: str) -> torch.Tensor:

@@ -17,7 +17,8 @@ def sample_token(logits: torch.Tensor, history: Sequence[int], sampling: Samplin
     """Draws from the nucleus. A token that was just used is drawn again, from all the others."""
     probabilities = logits.softmax(-1)
     likeliest, candidates = probabilities.topk(min(sampling.top_k, len(probabilities)))
-    nucleus = likeliest * (likeliest.cumsum(0) - likeliest < sampling.top_p)
+    mass_before = likeliest.cumsum(0) - likeliest
+    nucleus = torch.where(mass_before < sampling.top_p, likeliest, 0.0)
     token = int(candidates[torch.multinomial(nucleus, 1, generator=generator)])
     recent = list(history[-sampling.win_size :]) if sampling.win_size else []
     if recent.count(token) >= max(sampling.win_size * sampling.tau_r, 1):
@@ -28,8 +29,8 @@ def sample_token(logits: torch.Tensor, history: Sequence[int], sampling: Samplin
 
 def length_limits(config: CosyVoiceConfig, text: Sequence[int]) -> tuple[int, int]:
     """The least and the most speech tokens for `text`."""
-    least, most = (int(ratio * len(text)) for ratio in config.speech_per_text_token)
-    return least, most
+    least_ratio, most_ratio = config.speech_per_text_token
+    return int(least_ratio * len(text)), int(most_ratio * len(text))
 
 
 @torch.no_grad()
@@ -42,7 +43,8 @@ def generate(
     max_tokens: int | None = None,
 ) -> list[int]:
     """The speech tokens of `text`, continuing the voice of the prompt if there is one."""
-    config, device = model.config, model.llm_decoder.weight.device
+    config = model.config
+    device = model.llm_decoder.weight.device
     least, most = length_limits(config, text)
     prefix = pack([lay_out([*prompt_text, *text], prompt_speech, False, config)])
     inputs = model.embed(on_device(prefix, device))
@@ -57,7 +59,7 @@ def generate(
         if len(tokens) < least:
             logits[config.end_token] = -math.inf
         if not tokens:
-            logits[config.end_token :] = -math.inf  # never nothing at all
+            logits[config.end_token :] = -math.inf  # There must be at least one token.
         token = sample_token(logits, tokens, config.sampling, generator)
         if token >= config.speech_token_size:
             break

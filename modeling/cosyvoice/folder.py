@@ -38,7 +38,8 @@ class ModelFolder:
     @classmethod
     def open(cls, name: str | Path) -> "ModelFolder":
         """An earlier `final/`, the official folder, or a `.pt` file inside the official folder."""
-        with exported.explained_damage(path := find_model(name, _FILES)):
+        path = find_model(name, _FILES)
+        with exported.explained_damage(path):
             return cls._open(path)
 
     @classmethod
@@ -67,14 +68,19 @@ class ModelFolder:
         pairs = {name: tuple(stored[name]) for name in ("mix_ratio", "speech_per_text_token")}
         config = CosyVoiceConfig(**{**stored, **pairs, "sampling": Sampling(**stored["sampling"])})
         has_codec = config.speech_tokenizer_kind == BUILT_IN_CODEC
-        for name in (TOKENIZER, *([CODEC_FILE] if has_codec else [])):
+        needed = [TOKENIZER, CODEC_FILE] if has_codec else [TOKENIZER]
+        for name in needed:
             if not (folder / name).is_file():
                 raise UserError(f"--model: {folder} lacks {name}")
 
         codec = MelCodec.load(folder) if has_codec else None
         is_official = config.speech_tokenizer_kind == OFFICIAL_TOKENIZER
-        present = codec.identity if codec else official.speech_tokenizer_identity(folder) if is_official else ""
-        if ":" in present:
+        present = ""
+        if codec:
+            present = codec.identity
+        elif is_official:
+            present = official.speech_tokenizer_identity(folder)
+        if ":" in present:  # A checksum follows the colon.
             if ":" in config.speech_tokenizer and present != config.speech_tokenizer:
                 raise UserError(
                     f"--model: {folder} holds the tokenizer {present}, but learned {config.speech_tokenizer}"
@@ -104,7 +110,8 @@ class ModelFolder:
         # This codec repeats a code through a steady sound, which upstream's settings would forbid,
         # and a small model's less likely codes are mostly wrong.
         config.sampling = Sampling(top_p=0.5, tau_r=0.8)
-        config.speech_token_size, config.speech_tokenizer = len(codes.codebook), codes.identity
+        config.speech_token_size = len(codes.codebook)
+        config.speech_tokenizer = codes.identity
         return cls(config, tokenizer, codes)
 
     @property

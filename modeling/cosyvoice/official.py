@@ -25,7 +25,8 @@ RUNTIME_FILES = (
     SETTINGS, f"{BACKBONE}/*", "speech_tokenizer_v2*.onnx", "flow.*", "hift.pt", "campplus.onnx", "spk2info.pt",
     "configuration.json",
 )  # fmt: skip
-_THEIR_BACKBONE, _OUR_BACKBONE = "llm.model.model.", "backbone."
+_THEIR_BACKBONE = "llm.model.model."
+_OUR_BACKBONE = "backbone."
 _TEXT_HEAD = "llm.model.lm_head.weight"
 
 

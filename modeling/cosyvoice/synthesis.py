@@ -1,4 +1,4 @@
-"""From a text of any length to speech tokens."""
+"""Turns a text of any length into speech tokens."""
 
 import re
 import textwrap
@@ -18,7 +18,7 @@ _LONGEST_SENTENCE = 400  # characters
 
 
 def split_into_pieces(text: str, tokenizer: Tokenizer) -> list[str]:
-    """Whole sentences, joined while they stay about as short as the utterances that models learn from."""
+    """Joins whole sentences while they stay about as short as the utterances that models learn from."""
     pieces = [""]
     sentences = _AFTER_A_SENTENCE.split(text)
     for sentence in (

@@ -13,7 +13,8 @@ SPECIAL_TOKENS = [
     "[cough]", "[clucking]", "[accent]", "[quick_breath]", "<laughter>", "</laughter>", "[hissing]", "[sigh]",
     "[vocalized-noise]", "[lipsmack]", "[mn]",
 ]  # fmt: skip
-_OFFICIAL_VOCABULARY, _OFFICIAL_END_OF_PROMPT = 151936, 151646
+_OFFICIAL_VOCABULARY = 151936
+_OFFICIAL_END_OF_PROMPT = 151646
 
 
 def byte_tokenizer() -> Tokenizer:

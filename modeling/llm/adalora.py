@@ -30,14 +30,15 @@ class Pruner:
         self._config = model.peft_config[ADAPTER]
         self._shapes = {name: value.shape for name, value in model.named_parameters() if ".lora_" in name}
         size = sum(shape.numel() for shape in self._shapes.values())
-        model.importance = self._store = nn.Module()
+        self._store = nn.Module()
+        model.importance = self._store
         for kind in _AVERAGES:
             self._store.register_buffer(kind, torch.zeros(size))
 
     def __call__(
         self, step: int, weights: Mapping[str, torch.Tensor], gradients: Mapping[str, torch.Tensor]
     ) -> dict[str, torch.Tensor]:
-        """Which singular values to keep."""
+        """Gives a mask of the singular values to keep, as [rank, 1], for each layer that is pruned in this step."""
         for name in self._shapes:
             weights[name].grad = gradients[name]
         whole = SimpleNamespace(named_parameters=lambda: [(name, weights[name]) for name in self._shapes])

@@ -11,7 +11,8 @@ from trainyard.errors import UserError
 
 def find_blocks(model: Any, needed_by: str = "this tuner") -> tuple[str, nn.ModuleList]:
     """The list of decoder blocks, with its name."""
-    count, inside = model.config.get_text_config().num_hidden_layers, set(model.get_decoder().modules())
+    count = model.config.get_text_config().num_hidden_layers
+    inside = set(model.get_decoder().modules())
     for name, module in model.named_modules():
         if module in inside and isinstance(module, nn.ModuleList) and len(module) == count:
             return name, module
@@ -40,7 +41,8 @@ def freeze(model: nn.Module, frozen: Sequence[str], share: float, trainable: Seq
     parameters = list(model.parameters())
     budget = math.floor(share * sum(parameter.numel() for parameter in parameters))
     for parameter in parameters:
-        if (budget := budget - parameter.numel()) < 0:
+        budget -= parameter.numel()
+        if budget < 0:
             break
         parameter.requires_grad_(False)
     for flag, prefixes, state in (("freeze_parameters", frozen, False), ("trainable_parameters", trainable, True)):
@@ -52,9 +54,11 @@ def freeze(model: nn.Module, frozen: Sequence[str], share: float, trainable: Seq
 
 
 def _under(model: nn.Module, prefix: str, flag: str) -> list[nn.Parameter]:
-    """By whole name parts, so that `layers.2` leaves `layers.20` alone."""
+    """Matches whole parts of names, so that `layers.2` leaves `layers.20` alone."""
     named = dict(model.named_parameters(remove_duplicate=False))
-    if matches := [parameter for name, parameter in named.items() if f".{prefix.strip('.')}." in f".{name}."]:
+    part = f".{prefix.strip('.')}."
+    matches = [parameter for name, parameter in named.items() if part in f".{name}."]
+    if matches:
         return matches
     examples = ", ".join(list(named)[:2] + list(named)[-1:])
     raise UserError(f"--{flag} {prefix} matches no parameter. They have names such as {examples}")

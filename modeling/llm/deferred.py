@@ -42,7 +42,7 @@ def deferred_parameters(module: nn.Module) -> list[DeferredParameter]:
 
 
 def reader_of(tensor: torch.Tensor) -> Reader:
-    """For any parameter or buffer. It stays valid when an engine shards or replaces the tensor."""
+    """Takes any parameter or buffer. The reader stays valid when an engine shards or replaces the tensor."""
     if isinstance(tensor, DeferredParameter):
         read = tensor.read
         dtype = tensor.dtype

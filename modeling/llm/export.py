@@ -69,7 +69,8 @@ def save_adapter(
         for name, start in pissa_start.items():
             is_a = ".lora_A." in name
             weights[name] = torch.cat([weights[name], start if is_a else -start], dim=0 if is_a else 1)
-        config.r, config.init_lora_weights = 2 * config.r, True
+        config.r *= 2
+        config.init_lora_weights = True
         config.lora_alpha *= math.sqrt(2) if config.use_rslora else 2
     with _without_companions(trained):
         tensors = get_peft_model_state_dict(trained, _with_aliases(trained, weights), save_embedding_layers=False)
@@ -108,9 +109,12 @@ def save_tokenizer(trained: Any, tokenizer: Any, template: ChatTemplate | None, 
 
 
 def end_token_ids(generation_config: Any, tokenizer: Any, template: ChatTemplate | None) -> list[int]:
-    own = generation_config.eos_token_id
-    ids = [tokenizer.convert_tokens_to_ids(template.end_token) if template else None, tokenizer.eos_token_id]
-    return [token for token in dict.fromkeys(ids + (own if isinstance(own, list) else [own])) if token is not None]
+    of_template = tokenizer.convert_tokens_to_ids(template.end_token) if template else None
+    of_model = generation_config.eos_token_id
+    if not isinstance(of_model, list):
+        of_model = [of_model]
+    candidates = dict.fromkeys([of_template, tokenizer.eos_token_id, *of_model])
+    return [token for token in candidates if token is not None]
 
 
 @contextmanager

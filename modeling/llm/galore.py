@@ -13,7 +13,7 @@ Projection = Literal["std", "reverse_std", "left", "right", "full"]
 
 
 def projected_weights(model: Any, targets: Sequence[str], with_embedding: bool) -> list[torch.Tensor]:
-    """Of the linear layers whose names end in a target; of all but the head if there is none."""
+    """Finds the linear layers whose names end in a target. Without targets, it takes all but the head."""
     ends = [end for end in (model.get_input_embeddings(), model.get_output_embeddings()) if end is not None]
     layers = {
         f".{name}": module
@@ -25,7 +25,9 @@ def projected_weights(model: Any, targets: Sequence[str], with_embedding: bool) 
             raise UserError(f"--galore_target_modules {target} matches no linear layer")
     suffixes = tuple(f".{target}" for target in targets)
     chosen = [module for name, module in layers.items() if not targets or name.endswith(suffixes)]
-    return list(dict.fromkeys(module.weight for module in [*chosen, *(ends if with_embedding else ())]))
+    if with_embedding:
+        chosen += ends
+    return list(dict.fromkeys(module.weight for module in chosen))
 
 
 class GaLore(torch.optim.AdamW):
@@ -44,7 +46,10 @@ class GaLore(torch.optim.AdamW):
     ) -> None:
         super().__init__(groups, **adam)
         self._projected = set(projected_weights(model, targets, with_embedding))
-        self._rank, self._gap, self._scale, self._projection = rank, gap, scale, projection
+        self._rank = rank
+        self._gap = gap
+        self._scale = scale
+        self._projection = projection
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -56,7 +61,8 @@ class GaLore(torch.optim.AdamW):
         super().step()
 
     def _update(self, weight: torch.Tensor, gradient: torch.Tensor, group: dict[str, Any]) -> None:
-        state, (beta1, beta2) = self.state[weight], group["betas"]
+        state = self.state[weight]
+        beta1, beta2 = group["betas"]
         done = int(state.get("step", 0))
         if done % self._gap == 0:
             state.update(self._bases(gradient))

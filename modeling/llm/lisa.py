@@ -15,7 +15,9 @@ class Lisa(torch.optim.AdamW):
         super().__init__(groups, **adam)
         blocks = ([weight for weight in block.parameters() if weight.requires_grad] for block in find_blocks(model)[1])
         self._blocks = [block for block in blocks if block]
-        self._active, self._interval, self._seed = active, interval, seed
+        self._active = active
+        self._interval = interval
+        self._seed = seed
 
     def start_step(self, step: int) -> None:
         """The draw follows from the step alone, so that ranks and resumed runs agree."""

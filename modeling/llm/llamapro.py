@@ -25,7 +25,12 @@ def block_order(layers: int, new_blocks: int, groups: int) -> list[int]:
             f"--llamapro_num_groups {groups} must divide --llamapro_num_new_blocks, and be at most {layers}"
         )
     ends = {(group + 1) * layers // groups - 1 for group in range(groups)}
-    return [block for block in range(layers) for _ in range(1 + (block in ends) * new_blocks // groups)]
+    order = []
+    for block in range(layers):
+        order.append(block)
+        if block in ends:
+            order += [block] * (new_blocks // groups)
+    return order
 
 
 def deepen(model: Any, source: ModelSource, new_blocks: int, groups: int, device: torch.device = CPU) -> Any:

@@ -16,8 +16,9 @@ from modeling.llm.forward import Forward, pack, plain_head
 from modeling.packed_attention import PACKED
 
 logger = logging.getLogger(__name__)
-_ROWS = (np.arange(11, 18), np.array([11, 12, 30, 31]), np.arange(20, 25))  # the first two open alike
-_TINY, _HUGE = 2.0**-10, 2.0**40
+_ROWS = (np.arange(11, 18), np.array([11, 12, 30, 31]), np.arange(20, 25))  # The first two share a prefix.
+_TINY = 2.0**-10  # No cap bends a logit of this size, so it shows the scale.
+_HUGE = 2.0**40  # Any cap cuts this one off.
 
 
 def choose_forward(model: Any, attention: str | None) -> tuple[Forward, str]:
@@ -29,7 +30,9 @@ def choose_forward(model: Any, attention: str | None) -> tuple[Forward, str]:
         alone = _states(model, replace(forward, most_padding=0))
         if attention and "flash" not in attention:
             obstacle: str | None = f"--attn_impl {attention}"
-        elif not (obstacle := _obstacle_to_packing(model, replace(forward, attention="packed"), alone)):
+        else:
+            obstacle = _obstacle_to_packing(model, replace(forward, attention="packed"), alone)
+        if obstacle is None:
             return replace(forward, attention="flash" if attention else "packed"), attention or PACKED
         if not agree(_states(model, replace(forward, most_padding=1)), alone, model):
             forward.most_padding = 0
@@ -58,14 +61,16 @@ def _batch(model: Any, *rows: np.ndarray) -> dict[str, Any]:
 
 def _measure_logit_shape(model: Any) -> LogitShape | None:
     """Slips known values in for the head's output, and reads scale and cap off what the model makes of them."""
-    if (head := plain_head(model)) is None:
+    head = plain_head(model)
+    if head is None:
         return None
     known = torch.linspace(-50, 50, head.out_features, device=model.device)
     known[:2] = torch.tensor([_TINY, _HUGE])
     try:
         with head.register_forward_hook(lambda _head, _args, output: known.expand(output.shape).clone()):
             shaped = _states(model, Forward(), _ROWS[:1])[0].float()
-        scale, ceiling = shaped[0].item() / _TINY, shaped[1].item()
+        scale = shaped[0].item() / _TINY
+        ceiling = shaped[1].item()
         cap = ceiling if ceiling < scale * _HUGE / 2 else None
         shape = LogitShape(1.0 if math.isclose(scale, 1, rel_tol=1e-6) else scale, cap)
         _states(model, Forward(logit_shape=shape), _ROWS[:1])
@@ -99,7 +104,8 @@ def _obstacle_to_packing(model: Any, packed: Forward, alone: torch.Tensor) -> st
         getattr(part, "_supports_attention_backend", False) and part._supports_flash_attn for part in (model, decoder)
     ):
         return "the model has no variable-length attention"
-    if others := set(_setting(model, "layer_types") or ()) - {"full_attention", "sliding_attention"}:
+    others = set(_setting(model, "layer_types") or ()) - {"full_attention", "sliding_attention"}
+    if others:
         return f"the model has layers of the type {min(others)}"
     embedded: list[torch.Tensor] = []
 

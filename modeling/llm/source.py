@@ -52,7 +52,7 @@ class ModelSource:
     gives_rewards: bool = False
     """Whether the head is one number, as in transformers' sequence classifiers."""
     revisions: dict[str, str] = field(default_factory=dict)
-    """By hub id, the commit that the base model or the adapter comes from."""
+    """This maps a hub id to the commit that the base model or the adapter comes from."""
     generation_config: Any = None
     """The base model's, if it has a file for that."""
 
@@ -133,7 +133,7 @@ class ModelSource:
 
     @property
     def fingerprint(self) -> str:
-        """Of the content of the base weights, their config and the adapter, wherever these lie. It reads every byte."""
+        """Identifies the base weights, their config and the adapter by their content. It reads every byte."""
         folder = self.fetch_weights()
         pattern = next(pattern for pattern in _WEIGHT_FILES if any(folder.glob(pattern)))
         files = [folder / "config.json", *folder.glob(pattern)]
@@ -167,7 +167,7 @@ class ModelSource:
         return settings.get("peft_type") in _PLAIN_ADAPTERS and has_plain_start and not copies_base
 
     def setting(self, name: str) -> Any:
-        """Of the text model, where the config has several parts."""
+        """Reads a setting of the text model, where the config has several parts."""
         return getattr(self.config.get_text_config(), name, None)
 
     @property

@@ -28,7 +28,7 @@ _DERIVED_KEYS = (r"rotary_emb\.inv_freq", r"position_ids$")  # buffers that olde
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Those that `from_pretrained` would read."""
+    """Lists the files that `from_pretrained` would read."""
     for name in _WHOLE_FILES:
         if (folder / name).is_file():
             return [folder / name]
