@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: demo install test test-cuda lint lint-deployment format
+.PHONY: demo install test test-fast test-cuda lint lint-deployment format
 
 demo: install
 	"$(VENV)/bin/accelerate" launch scripts/train_cosyvoice.py
@@ -11,6 +11,9 @@ install: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
 	"$(VENV)/bin/pytest" --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-fast: $(VENV)/.installed-dev
+	"$(VENV)/bin/pytest" --numprocesses 2 --dist loadfile --no-loadscope-reorder --fast $(ARGS)
 
 test-cuda: $(VENV)/.installed-dev
 	TRAINYARD_TEST_CUDA=1 "$(VENV)/bin/pytest" -m cuda $(ARGS)
