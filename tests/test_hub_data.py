@@ -111,6 +111,7 @@ def test_a_count_fetches_only_the_first_rows_and_they_serve_offline(hub, tmp_pat
     assert hub.downloaded == {"train-00000.jsonl", "train-00080.jsonl"}
     rows = previewed_rows(first)
     assert len(set(rows)) == 20 and max(rows) < 120
+    assert "first 120 rows only" in first.report["warnings"][0]["message"]
     assert "Resuming" in run(LLM, tmp_path / "run", before=partial(use_cache, tmp_path, None), **settings).console
 
     # Whatever else has been downloaded, the command means the same examples.

@@ -392,7 +392,7 @@ def test_a_row_is_never_taken_for_the_header(text, rows, tmp_path):
 
 def test_a_large_file_is_skimmed_for_broken_lines_first(tmp_path, monkeypatch):
     monkeypatch.setattr("data_prep.llm.prepare.SKIMMED_BYTES", 10)
-    monkeypatch.setattr("data_prep.llm.reader.Reader.read", None)
+    monkeypatch.setattr("data_prep.llm.reader.Reader.batches", None)
     (tmp_path / "rows.jsonl").write_text('{"text": "a"}\n\n{"text": "cut of')
     with pytest.raises(UserError, match="jsonl:3: not JSON"):
         Prepared(tmp_path / "rows.jsonl")

@@ -9,6 +9,7 @@ from data_prep.tables import Record
 from data_prep.tables.json_files import RowParser
 
 BATCH_CHARACTERS = 2**20
+_MOST_LEVELS = 200
 _CHARACTERS_FOR_EACH_ROW = 50
 RawRow = tuple[int, str] | Record | LeftOut
 """A line of JSONL stays unparsed, with its number."""
@@ -49,6 +50,8 @@ def in_groups(rows: Iterable[RawRow]) -> Iterator[list[RawRow]]:
     group: list[RawRow] = []
     size = 0
     for row in rows:
+        if isinstance(row, Record) and _is_too_deep(row.fields):
+            row = LeftOut(row.place, "the row is nested too deeply")
         group.append(row)
         size += _CHARACTERS_FOR_EACH_ROW
         if isinstance(row, tuple):
@@ -61,6 +64,17 @@ def in_groups(rows: Iterable[RawRow]) -> Iterator[list[RawRow]]:
             size = 0
     if group:
         yield group
+
+
+def _is_too_deep(fields: dict[str, Any]) -> bool:
+    """A batch is pickled for its worker, which takes a part of the stack for each level."""
+    level: list[Any] = [fields]
+    for _ in range(_MOST_LEVELS):
+        members = (value.values() if isinstance(value, dict) else value for value in level)
+        level = [member for group in members for member in group if isinstance(member, dict | list)]
+        if not level:
+            return False
+    return True
 
 
 def _size_of(fields: dict[str, Any]) -> int:

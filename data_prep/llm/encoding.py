@@ -1,19 +1,17 @@
 """Turns examples into token rows, with the ranges that are trained."""
 
-import bisect
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 
 from data_prep.llm.columns import Purpose
+from data_prep.llm.passage_tokens import PassageTokenizer
 from data_prep.llm.shapes import Example
 from data_prep.rows import LeftOut
 from modeling.llm.template import ChatTemplate, LossScale, Passage, UnfitConversation, added_bos
 
-Item = TypeVar("Item")
 Truncation = Literal["delete", "right", "left"]
 MAX_PIECE_CHARACTERS = 2**20  # a tokenizer needs some hundred bytes for each one
 MAX_CONVERSATION_CHARACTERS = 2**22
@@ -49,31 +47,32 @@ class Encoding:
 
 class Encoder:
     def __init__(self, tokenizer: Any, template: ChatTemplate, settings: Encoding) -> None:
-        self._tokenizer, self._template, self._settings = tokenizer, template, settings
+        self._tokenizer = tokenizer
+        self._template = template
+        self._settings = settings
+        self._tokenize = PassageTokenizer(tokenizer)
         self._max_length = settings.max_length
         self._bos = [tokenizer.bos_token_id] if added_bos(tokenizer) else []
 
     def __call__(self, examples: Sequence[tuple[str, Example]]) -> list[Encoded | LeftOut]:
-        """Many at a time, because the tokenizer only lets other threads run during a batch."""
-        rendered = [self._render(place, example) for place, example in examples]
-        texts = [passage.text for passages in rendered if isinstance(passages, list) for passage in passages]
-        tokenized = self._tokenize(texts)
-        results: list[Encoded | LeftOut] = []
-        for (place, example), passages in zip(examples, rendered, strict=True):
-            if isinstance(passages, LeftOut):
-                results.append(passages)
-                continue
-            rows = [self._token_row(passage, *next(tokenized)) for passage in passages]
-            highest = max((int(row.tokens.max(initial=0)) for row in rows), default=0)
-            if highest >= self._settings.embeddings:
-                token = self._tokenizer.convert_ids_to_tokens(highest)
-                results.append(LeftOut(place, f"the model has no embedding for the token {token}"))
-                continue
-            result = self._finish(place, example, rows)
-            if isinstance(result, Encoded):
-                result.trains_empty_thought = any(passage.trains_empty_thought for passage in passages)
-            results.append(result)
-        return results
+        return [self._encode(place, example) for place, example in examples]
+
+    def _encode(self, place: str, example: Example) -> Encoded | LeftOut:
+        passages = self._render(place, example)
+        if isinstance(passages, LeftOut):
+            return passages
+        rows = []
+        for passage in passages:
+            ids, trained = self._tokenize(passage)
+            rows.append(TokenRow(np.array(ids, dtype=np.int32), trained))
+        highest = max((int(row.tokens.max(initial=0)) for row in rows), default=0)
+        if highest >= self._settings.embeddings:
+            token = self._tokenizer.convert_ids_to_tokens(highest)
+            return LeftOut(place, f"the model has no embedding for the token {token}")
+        result = self._finish(place, example, rows)
+        if isinstance(result, Encoded):
+            result.trains_empty_thought = any(passage.trains_empty_thought for passage in passages)
+        return result
 
     def _render(self, place: str, example: Example) -> list[Passage] | LeftOut:
         is_document = example.text and not example.answers
@@ -91,37 +90,6 @@ class Encoder:
 
     def _finish(self, place: str, example: Example, rows: list[TokenRow]) -> Encoded | LeftOut:
         return Encoded(place, self._windows(rows)) if example.text else self._fit(place, rows)
-
-    def _tokenize(self, texts: list[str]) -> Iterator[tuple[list[int], Any]]:
-        """Token ids, with their offsets where the tokenizer has them."""
-        for batch in in_batches(texts, len):
-            if self._tokenizer.is_fast:
-                encodings = self._tokenizer.backend_tokenizer.encode_batch(batch, add_special_tokens=False)
-                yield from ((encoding.ids, encoding) for encoding in encodings)
-            else:
-                yield from ((self._tokenizer.encode(text, add_special_tokens=False), None) for text in batch)
-
-    def _token_row(self, passage: Passage, ids: list[int], offsets: Any) -> TokenRow:
-        """A token is trained if any of its characters is."""
-
-        def start_of(token: int) -> int:
-            return offsets.token_to_chars(token)[0]
-
-        def end_of(token: int) -> int:
-            start, end = offsets.token_to_chars(token)
-            return max(end, start + 1)  # some tokenizers give white space an empty range
-
-        def shared_with(characters: int) -> int:
-            head = self._tokenizer.encode(passage.text[:characters], add_special_tokens=False)
-            return len(os.path.commonprefix([head, ids]))  # noqa: RUF071 (these are not paths)
-
-        trained, tokens = [], range(len(ids))
-        for start, end in passage.trained:
-            first = bisect.bisect_right(tokens, start, key=end_of) if offsets else shared_with(start)
-            trained.append(
-                (max(1, first), bisect.bisect_left(tokens, end, key=start_of) if offsets else shared_with(end))
-            )
-        return TokenRow(np.array(ids, dtype=np.int32), trained)
 
     def _framed(self, tokens: np.ndarray) -> np.ndarray:
         """Plain text, with one BOS and one end token."""
@@ -177,15 +145,3 @@ def _pieces(text: str) -> Iterator[str]:
         yield text[start:end]
         start = end
     yield text[start:]
-
-
-def in_batches(items: Iterable[Item], size_of: Callable[[Item], int]) -> Iterator[list[Item]]:
-    """Lists of a bounded number of characters."""
-    batch, size = [], 0
-    for item in items:
-        batch.append(item)
-        if (size := size + size_of(item) + 200) >= MAX_PIECE_CHARACTERS // 4:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch

@@ -1,9 +1,8 @@
-"""Users' text in, token rows out, in two streaming passes: check every row, then tokenize those that are used."""
+"""Users' text in, token rows out, in two passes over the shards: check every row, then tokenize those that are used."""
 
 import hashlib
 import itertools
-import json
-from array import array
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -12,31 +11,32 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from data_prep import tables
 from data_prep.cache import Watch
-from data_prep.holdout import content_key
-from data_prep.llm import self_cognition
+from data_prep.data_warnings import collecting_warnings, log_warnings
+from data_prep.llm import self_cognition, shard_steps
 from data_prep.llm.alignment_encoding import AnswerEncoder, PromptEncoder
-from data_prep.llm.encoding import Encoded, Encoder, Encoding, in_batches
-from data_prep.llm.mixture import Draw, draw_rows
-from data_prep.llm.reader import Reader, Row
+from data_prep.llm.encoding import Encoder, Encoding
+from data_prep.llm.mixture import Draw, draw_rows, is_among, with_repeats
+from data_prep.llm.reader import Reader
 from data_prep.llm.records import TextRows
-from data_prep.llm.shapes import Example
+from data_prep.llm.shard_steps import SCHEMA, TOKEN_COLUMNS, Batch
 from data_prep.llm.sources import Source, resolve
 from data_prep.parallel import Workers
-from data_prep.prepared import SPLITS, SplitWriter
+from data_prep.prepared import SPLITS
 from data_prep.preparing import Report, Sources, prepare_once
-from data_prep.rows import LeftOut, ProgressLog, SplitReport, check_reports, length_statistics, raise_on_malformed
+from data_prep.rows import LeftOut
+from data_prep.shards import Block, Shard, map_shards
+from data_prep.splits import Splits
 from modeling.llm.template import ChatTemplate
 from trainyard.errors import DataError
+from trainyard.text_files import unpacked_suffix
 
 FORMAT_VERSION = 1
 SKIMMED_BYTES = 2**25
 SAMPLE = Path(__file__).parents[1] / "samples" / "timetable.jsonl"
 PROMPT_SAMPLE = SAMPLE.with_name("punctuality.jsonl")
-_TOKEN_COLUMNS = ("tokens", "trained", "rival_tokens", "rival_trained")  # `trained` is start, end, start, end...
-_SCHEMA = pa.schema({"id": pa.string(), **dict.fromkeys(_TOKEN_COLUMNS, pa.list_(pa.int32())), "extra": pa.string()})
 _ENCODERS = {"text": Encoder, "prompts": PromptEncoder}
 
 
@@ -61,55 +61,92 @@ def prepare(
     *,
     whole_hub_splits: bool = False,
 ) -> Path:
-    sources = {
-        split: [resolve(name, split, cache_dir, whole_hub_split=whole_hub_splits) for name in names]
-        for split, names in settings.by_split.items()
-    }
+    """With `whole_hub_splits`, `#N` draws from all rows of a hub data set, as it did in the first release."""
+    sources, file_warnings = _resolve_all(settings, cache_dir, whole_hub_splits)
+    all_sources = [*sources["train"], *sources["eval"]]
     if tokenizer.is_fast:
         tokenizer.backend_tokenizer.no_truncation()
         tokenizer.backend_tokenizer.no_padding()
-    vocabulary = (
-        tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else repr(sorted(tokenizer.get_vocab().items()))
-    )
+        vocabulary = tokenizer.backend_tokenizer.to_str()
+    else:
+        vocabulary = repr(sorted(tokenizer.get_vocab().items()))
+    added_settings = {"template_version": template.version, "file_warnings": file_warnings}
     identity = {
         "format": FORMAT_VERSION,
         **asdict(settings),
-        "files": [source.files for source in itertools.chain(*sources.values())],
+        "files": [source.files for source in all_sources],
         "tokenizer": [hashlib.sha256(vocabulary.encode()).hexdigest(), repr(tokenizer.special_tokens_map)],
         "template": template.source,
+        **added_settings,
     }
-    if template.version > 1:  # so that the first release's runs still find the data that it prepared
-        identity["template_version"] = template.version
 
     def write(folder: Path, watch: Watch, pool: Workers) -> Report:
-        for source in itertools.chain(*sources.values()):
+        pool.warnings.extend(file_warnings)
+        for source in all_sources:
             for file in source.files:
                 watch(Path(file))
         encoder = _ENCODERS.get(settings.encoding.purpose, AnswerEncoder)(tokenizer, template, settings.encoding)
         return _Preparation(settings, encoder, pool, folder).write(sources)
 
-    return prepare_once("llm", identity, write, cache_dir, workers)
+    return prepare_once("llm", identity, write, cache_dir, workers, added_settings=added_settings)
+
+
+def _resolve_all(
+    settings: DataSettings, cache_dir: str | None, whole_hub_splits: bool
+) -> tuple[dict[str, list[Source]], list[dict[str, Any]]]:
+    """Each split's sources, and the warnings about the files that lie beside theirs."""
+    with collecting_warnings() as warnings:
+        try:
+            sources = {
+                split: [resolve(name, split, cache_dir, whole_hub_split=whole_hub_splits) for name in names]
+                for split, names in settings.by_split.items()
+            }
+        except DataError:
+            log_warnings(warnings.as_list())
+            raise
+    return sources, warnings.as_list()
 
 
 @dataclass
 class _Part:
+    """One source, as the check found it."""
+
     name: str
     split: str
-    read: Callable[[], Iterator[Row]]
+    batches: Callable[[], Iterator[Batch]]
+    digests: list[bytes]
+    """Of each batch."""
+    row_counts: list[int]
+    """Of each batch."""
     draw: Draw
+
+
+@dataclass
+class _Tally:
+    """What the report says of a split, beyond its rows."""
+
+    trained_tokens: int = 0
+    good_answers: int = 0
+    empty_thoughts: int = 0
+    cut: list[dict[str, str]] = field(default_factory=list)
 
 
 class _Preparation:
     def __init__(self, settings: DataSettings, encoder: Encoder, workers: Workers, folder: Path) -> None:
-        self._settings, self._encoder, self._workers, self._folder = settings, encoder, workers, folder
-        self._reader = Reader(
-            settings.renames, settings.text_rows, settings.seed, settings.encoding.purpose, settings.needs_one_of
+        self._settings = settings
+        self._encoder = encoder
+        self._workers = workers
+        self._new_reader = partial(
+            Reader,
+            settings.renames,
+            settings.text_rows,
+            settings.seed,
+            settings.encoding.purpose,
+            settings.needs_one_of,
         )
-        self._reports = {split: SplitReport() for split in SPLITS}
-        self._cut: dict[str, list[dict[str, str]]] = {split: [] for split in SPLITS}
-        self._trained_tokens = dict.fromkeys(SPLITS, 0)
-        self._good_answers = dict.fromkeys(SPLITS, 0)
-        self._empty_thoughts = dict.fromkeys(SPLITS, 0)
+        self._reader = self._new_reader()
+        self._splits = Splits(folder, SCHEMA, settings.skip_bad_rows)
+        self._tallies = {split: _Tally() for split in SPLITS}
         self._has_conversations = False
 
     def write(self, sources: dict[str, list[Source]]) -> Report:
@@ -117,113 +154,117 @@ class _Preparation:
         if not settings.skip_bad_rows:
             self._skim_large_files(sources)
         parts = [
-            self._check(source.name, split, partial(self._reader.read, source), source.count)
+            self._check(source.name, split, partial(self._reader.batches, source), source.count)
             for split in SPLITS
             for source in sources[split]
         ]
-        if unseen := sorted(set(settings.renames) - self._reader.columns_seen):
-            columns = ", ".join(sorted(self._reader.columns_seen))
-            raise DataError(f"--columns: the data has no column {unseen[0]}, only: {columns}")
+        self._check_renamed_columns()
         if settings.model_name:
             parts.append(self._self_cognition([part.draw for part in parts if part.split == "train"]))
-        given = dict.fromkeys(part.split for part in parts)
-        check_reports(self._reports, given, settings.skip_bad_rows)
-        draw_rows([part.draw for part in parts], 0 if "eval" in given else settings.eval_ratio, settings.seed)
-
-        writers = {split: SplitWriter(self._folder, split, _SCHEMA) for split in SPLITS}
-        for report in self._reports.values():
-            report.rows_kept = 0
+        usable_rows: dict[str, int] = {}
         for part in parts:
-            self._encode(part, writers)
-        lengths = {split: writer.close() for split, writer in writers.items()}
-        check_reports(self._reports, given, settings.skip_bad_rows)
-        return self._report(parts, lengths, held_out="eval" not in given)
+            usable_rows[part.split] = usable_rows.get(part.split, 0) + int(part.draw.is_usable.sum())
+        self._splits.check_so_far(usable_rows)
+
+        eval_ratio = 0 if "eval" in usable_rows else settings.eval_ratio
+        draw_rows([part.draw for part in parts], eval_ratio, settings.seed)
+        for part in parts:
+            self._encode(part)
+        return self._with_details(self._splits.close(given=list(usable_rows)), parts)
 
     def _skim_large_files(self, sources: dict[str, list[Source]]) -> None:
         """A line that is not JSON, such as the end of a cut download, should not wait for the full check."""
         for split in SPLITS:
-            for path in (Path(file) for source in sources[split] for file in source.files):
-                if path.suffix.lower() in (".jsonl", ".ndjson") and path.stat().st_size > SKIMMED_BYTES:
-                    for row in tables.broken_json_lines(path):
-                        self._reports[split].leave_out(row, stop_on_malformed=True)
-        raise_on_malformed(self._reports)
+            paths = (Path(file) for source in sources[split] for file in source.files)
+            blocks = (Block.of(path) for path in paths if _is_large_jsonl(path))
+            for _, shard in map_shards(self._workers, shard_steps.skim, blocks, "Skimming large files"):
+                for row in shard.facts["left_out"]:
+                    self._splits.leave_out(split, LeftOut(**row))
+        self._splits.check_so_far({})
 
-    def _check(self, name: str, split: str, read: Callable[[], Iterator[Row]], count: int | None) -> _Part:
-        settings, report, progress = self._settings, self._reports[split], ProgressLog("Checked %d rows")
-        keys, is_usable = array("Q"), array("b")
-        for row in read():
-            if isinstance(row, LeftOut):
-                report.leave_out(row, stop_on_malformed=not settings.skip_bad_rows)
-            else:
-                report.rows_kept += 1
-                self._has_conversations |= bool(row[1].messages)
-            keys.append(0 if isinstance(row, LeftOut) else content_key(settings.seed, row[1].content))
-            is_usable.append(not isinstance(row, LeftOut))
-            progress.advance()
-        if not keys:
+    def _check(self, name: str, split: str, batches: Callable[[], Iterator[Batch]], count: int | None) -> _Part:
+        check = partial(shard_steps.check, self._new_reader, self._settings.seed)
+        digests = []
+        keys = []
+        is_usable = []
+        for block, shard in map_shards(self._workers, check, map(Block.of, batches()), "Checking rows"):
+            digests.append(block.digest)
+            keys.append(shard.rows["key"].to_numpy())
+            is_usable.append(shard.rows["is_usable"].to_numpy())
+            for row in shard.facts["left_out"]:
+                self._splits.leave_out(split, LeftOut(**row))
+            self._workers.warnings.extend(shard.facts["warnings"])
+            self._reader.columns_seen.update(shard.facts["columns_seen"])
+            self._reader.other_columns.update(shard.facts["other_columns"])
+            self._has_conversations = self._has_conversations or shard.facts["has_conversations"]
+        row_counts = [len(batch_keys) for batch_keys in keys]
+        if sum(row_counts) == 0:
             raise DataError(f"{name} has no rows")
-        return _Part(name, split, read, Draw(np.array(keys, dtype=np.uint64), np.array(is_usable, dtype=bool), count))
+        draw = Draw(np.concatenate(keys), np.concatenate(is_usable), count)
+        return _Part(name, split, batches, digests, row_counts, draw)
+
+    def _check_renamed_columns(self) -> None:
+        unseen = sorted(set(self._settings.renames) - self._reader.columns_seen)
+        if unseen:
+            columns = ", ".join(sorted(self._reader.columns_seen))
+            raise DataError(f"--columns: the data has no column {unseen[0]}, only: {columns}")
 
     def _self_cognition(self, others: list[Draw]) -> _Part:
         settings = self._settings
-        read = partial(self_cognition.examples, settings.model_name, settings.model_author)
-        part = self._check(self_cognition.NAME, "train", read, None)
+        batch: Batch = list(self_cognition.examples(settings.model_name, settings.model_author))
+        part = self._check(self_cognition.NAME, "train", lambda: iter([batch]), None)
         other_rows = sum(draw.count or int(draw.is_usable.sum()) for draw in others)
         part.draw.count = settings.self_cognition_rows or max(len(part.draw.keys), min(other_rows // 10, 500))
         part.draw.may_hold_out = not others
         return part
 
-    def _rows_again(self, part: _Part) -> Iterator[tuple[str, Example]]:
-        for copies, row in itertools.zip_longest(part.draw.copies, part.read()):
-            if copies is None or row is None or (copies and isinstance(row, LeftOut)):
-                raise DataError(f"{part.name} changed while it was being prepared. Run again")
-            if copies and not isinstance(row, LeftOut):
-                yield row
+    def _encode(self, part: _Part) -> None:
+        rows_of_blocks: deque[slice] = deque()
 
-    def _encode(self, part: _Part, writers: dict[str, SplitWriter]) -> None:
-        batches = in_batches(self._rows_again(part), lambda row: row[1].characters)
-        encoded = itertools.chain.from_iterable(self._workers.map(self._encoder, batches))
-        progress = ProgressLog("Encoded %d rows")
-        for index, result in zip(np.flatnonzero(part.draw.copies), encoded, strict=True):
-            split = "eval" if part.draw.is_held_out[index] else part.split
-            if isinstance(result, Encoded) and not result.rows:
-                result = LeftOut(result.place, "it has no trained token", malformed=False)
-            if isinstance(result, LeftOut):
-                self._reports[split].leave_out(result, not self._settings.skip_bad_rows)
-            else:
-                self._add(result, split, writers[split], int(part.draw.copies[index]))
-            progress.advance()
+        def blocks() -> Iterator[Block]:
+            for block, rows in _blocks_again(part):
+                is_wanted = part.draw.copies[rows] > 0
+                if is_wanted.any():
+                    rows_of_blocks.append(rows)
+                    yield Block.joined([block, Block.of(is_wanted.tolist())])
 
-    def _add(self, result: Encoded, split: str, writer: SplitWriter, copies: int) -> None:
-        self._reports[split].rows_kept += 1
-        if result.trains_empty_thought:
-            self._empty_thoughts[split] += 1
-        if result.cut:
-            self._cut[split].append({"place": result.place, "reason": result.cut})
-        for _, row in itertools.product(range(copies), result.rows):
-            sides = [row, *([row.rival] if row.rival else [])]
-            arrays = [part for side in sides for part in (side.tokens, np.array(side.trained, dtype=np.int32).ravel())]
-            extra = json.dumps(row.extra, default=str) if row.extra else ""
-            record: dict[str, Any] = {"id": result.place.encode(errors="replace").decode(), "extra": extra}
-            record.update(zip(_TOKEN_COLUMNS, arrays, strict=False))
-            content = b"".join(part.tobytes() for part in arrays) + extra.encode()
-            writer.add(record, sum(len(side.tokens) for side in sides), content)
-            self._trained_tokens[split] += sum(end - start for side in sides for start, end in side.trained)
-            self._good_answers[split] += bool(row.extra.get("label"))
+        encode = partial(shard_steps.encode, self._new_reader, self._encoder)
+        with collecting_warnings():  # The reader gave its warnings in the first pass.
+            for _, shard in map_shards(self._workers, encode, blocks(), "Tokenizing"):
+                rows = rows_of_blocks.popleft()
+                self._workers.warnings.extend(shard.facts["warnings"])
+                goes_to_eval = part.draw.is_held_out[rows] | (part.split == "eval")
+                self._add(shard, "train", np.where(goes_to_eval, 0, part.draw.copies[rows]))
+                self._add(shard, "eval", np.where(goes_to_eval, part.draw.copies[rows], 0))
 
-    def _report(self, parts: list[_Part], lengths: dict[str, np.ndarray], held_out: bool) -> Report:
-        report: Report = {}
-        for split, rows in self._reports.items():
-            if rows.rows_kept or rows.left_out:
-                rows.lengths = length_statistics(lengths[split])
-                counts = {"examples": len(lengths[split]), "trained_tokens": self._trained_tokens[split]}
-                report[split] = {**rows.as_dict(), **counts, "cut": self._cut[split]}
-                if self._empty_thoughts[split]:
-                    report[split]["rows_with_empty_thought"] = self._empty_thoughts[split]
-                if self._settings.encoding.purpose == "labelled":
-                    report[split]["good_answers"] = self._good_answers[split]
+    def _add(self, shard: Shard, split: str, copies: np.ndarray) -> None:
+        """`copies` says for each row of the shard's batch how often this split gets it."""
+        tally = self._tallies[split]
+        left_out = [LeftOut(**row) for position, row in shard.facts["left_out"] if copies[position]]
+        for row in left_out:
+            self._splits.leave_out(split, row)
+        self._splits.count_rows(split, int(np.count_nonzero(copies)) - len(left_out))
+        tally.cut += [cut for position, cut in shard.facts["cut"] if copies[position]]
+        tally.empty_thoughts += int(np.count_nonzero(copies[shard.facts["empty_thoughts"]]))
+
+        for positions in with_repeats(shard.rows["row"].to_numpy(), copies):
+            examples = shard.rows.take(positions)
+            lengths = examples["length"].to_numpy()
+            self._splits.add_table(split, examples.select(SCHEMA.names), lengths, _contents(examples))
+            tally.trained_tokens += int(examples["trained_tokens"].to_numpy().sum())
+            tally.good_answers += int(np.count_nonzero(examples["is_good"].to_numpy()))
+
+    def _with_details(self, report: Report, parts: list[_Part]) -> Report:
+        for split in report:
+            tally = self._tallies[split]
+            examples = len(self._splits.lengths[split])
+            report[split].update(examples=examples, trained_tokens=tally.trained_tokens, cut=tally.cut)
+            if tally.empty_thoughts:
+                report[split]["rows_with_empty_thought"] = tally.empty_thoughts
+            if self._settings.encoding.purpose == "labelled":
+                report[split]["good_answers"] = tally.good_answers
         if "eval" in report:
-            report["eval"].update(held_out_from_train_data=held_out, rows_also_in_train=_count_overlap(parts))
+            report["eval"]["rows_also_in_train"] = _count_overlap(parts)
         report["sources"] = [
             {
                 "name": part.name,
@@ -238,8 +279,38 @@ class _Preparation:
         return {**report, "other_columns": unused, "has_conversations": self._has_conversations}
 
 
+def _is_large_jsonl(path: Path) -> bool:
+    return unpacked_suffix(path) in (".jsonl", ".ndjson") and path.stat().st_size > SKIMMED_BYTES
+
+
+def _blocks_again(part: _Part) -> Iterator[tuple[Block, slice]]:
+    """Each batch that was checked, with the positions of its rows in the part."""
+    start = 0
+    for block, digest, count in itertools.zip_longest(map(Block.of, part.batches()), part.digests, part.row_counts):
+        if block is None or block.digest != digest:
+            raise DataError(f"{part.name} changed while it was being prepared. Run again")
+        yield block, slice(start, start + count)
+        start += count
+
+
+def _contents(examples: pa.Table) -> list[bytes]:
+    """What goes into the fingerprint for each example: the bytes of its lists of numbers, and then its `extra`."""
+    columns = [_as_bytes(examples[name].combine_chunks()) for name in TOKEN_COLUMNS]
+    extra = examples["extra"].cast(pa.large_binary())
+    return pc.binary_join_element_wise(*columns, extra, pa.scalar(b"", pa.large_binary())).to_pylist()
+
+
+def _as_bytes(lists: pa.ListArray) -> pa.Array:
+    """The same memory, read as one string of bytes for each list. A missing list is an empty string."""
+    numbers = lists.values.to_numpy()
+    offsets = lists.offsets.to_numpy().astype(np.int64) * numbers.itemsize
+    return pa.Array.from_buffers(pa.large_binary(), len(lists), [None, pa.py_buffer(offsets), pa.py_buffer(numbers)])
+
+
 def _count_overlap(parts: list[_Part]) -> int:
-    keys = {split: [np.empty(0, dtype=np.uint64)] for split in SPLITS}
-    for part in parts:
-        keys[part.split].append(part.draw.keys[part.draw.copies > 0])
-    return int(np.isin(np.concatenate(keys["eval"]), np.concatenate(keys["train"])).sum())
+    """How many rows of --eval_data are in --train_data too."""
+    evaluated = [part.draw.keys[part.draw.copies > 0] for part in parts if part.split == "eval"]
+    trained = [part.draw.keys[part.draw.copies > 0] for part in parts if part.split == "train"]
+    if not evaluated or not trained:
+        return 0
+    return int(is_among(np.concatenate(evaluated), np.concatenate(trained)).sum())

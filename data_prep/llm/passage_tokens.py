@@ -1,0 +1,123 @@
+"""Tokenizes a passage, and turns its trained ranges of characters into ranges of tokens."""
+
+import bisect
+import itertools
+import json
+import os
+import unicodedata
+from typing import Any
+
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
+
+from modeling.llm.template import Passage
+
+Ranges = list[tuple[int, int]]
+
+
+class PassageTokenizer:
+    """A token is trained if any of its characters is. The first token never is, since nothing predicts it."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._byte_counts = None
+        if tokenizer.is_fast and spells_out_bytes(tokenizer.backend_tokenizer):
+            self._byte_counts = _ByteCounts(tokenizer.backend_tokenizer)
+
+    def __call__(self, passage: Passage) -> tuple[list[int], Ranges]:
+        if not self._tokenizer.is_fast:
+            ids, trained = self._by_prefixes(passage)
+        elif not passage.trained:
+            ids, trained = self._ids_alone(passage.text), []
+        else:
+            ids, trained = self._by_byte_counts(passage) or self._by_offsets(passage)
+        return ids, [(max(1, first), last) for first, last in trained]
+
+    def _ids_alone(self, text: str) -> list[int]:
+        """A tokenizer spends a third of its time on offsets, which this call leaves out."""
+        (encoding,) = self._tokenizer.backend_tokenizer.encode_batch_fast([text], add_special_tokens=False)
+        return encoding.ids
+
+    def _by_byte_counts(self, passage: Passage) -> tuple[list[int], Ranges] | None:
+        """None unless the tokens are exactly the text's bytes, in which case their sizes say where each one lies."""
+        text = passage.text
+        if self._byte_counts is None or not unicodedata.is_normalized("NFC", text):
+            return None
+        ids = self._ids_alone(text)
+        bytes_before = list(itertools.accumulate(map(self._byte_counts.__getitem__, ids), initial=0))
+        if bytes_before[-1] != len(text.encode()):  # The vocabulary lacks one of the bytes, say.
+            return None
+        trained = []
+        for start, end in passage.trained:
+            first = bisect.bisect_right(bytes_before, len(text[:start].encode())) - 1
+            last = bisect.bisect_left(bytes_before, len(text[:end].encode()))
+            trained.append((first, last))
+        return ids, trained
+
+    def _by_offsets(self, passage: Passage) -> tuple[list[int], Ranges]:
+        (encoding,) = self._tokenizer.backend_tokenizer.encode_batch([passage.text], add_special_tokens=False)
+
+        def start_of(token: int) -> int:
+            return encoding.token_to_chars(token)[0]
+
+        def end_of(token: int) -> int:
+            start, end = encoding.token_to_chars(token)
+            return max(end, start + 1)  # Some tokenizers give white space an empty range.
+
+        tokens = range(len(encoding))
+        trained = []
+        for start, end in passage.trained:
+            first = bisect.bisect_right(tokens, start, key=end_of)
+            last = bisect.bisect_left(tokens, end, key=start_of)
+            trained.append((first, last))
+        return encoding.ids, trained
+
+    def _by_prefixes(self, passage: Passage) -> tuple[list[int], Ranges]:
+        """For a tokenizer that is written in Python, and has no offsets."""
+        ids = self._tokenizer.encode(passage.text, add_special_tokens=False)
+
+        def tokens_before(character: int) -> int:
+            prefix = self._tokenizer.encode(passage.text[:character], add_special_tokens=False)
+            return len(os.path.commonprefix([prefix, ids]))  # noqa: RUF071 (these are not paths)
+
+        return ids, [(tokens_before(start), tokens_before(end)) for start, end in passage.trained]
+
+
+class _ByteCounts(dict[int, int]):
+    """By token id. It is filled as tokens turn up, since a large vocabulary would delay a small job."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        added = tokenizer.get_added_tokens_decoder()
+        super().__init__({token_id: len(token.content.encode()) for token_id, token in added.items()})
+        self._tokenizer = tokenizer
+
+    def __missing__(self, token_id: int) -> int:
+        self[token_id] = len(self._tokenizer.id_to_token(token_id))  # Each of its characters stands for a byte.
+        return self[token_id]
+
+
+def spells_out_bytes(tokenizer: Tokenizer) -> bool:
+    """Whether this is a byte-level BPE that adds nothing to a text, as GPT-2's, Llama 3's and Qwen's are."""
+    model = tokenizer.model
+    if not isinstance(model, BPE) or model.unk_token or model.continuing_subword_prefix or model.end_of_word_suffix:
+        return False
+    if any(token.lstrip or token.rstrip for token in tokenizer.get_added_tokens_decoder().values()):
+        return False
+    if any(step["type"] != "NFC" for step in _steps(tokenizer.normalizer, "normalizers")):
+        return False
+    if any(step.get("trim_offsets") for step in _steps(tokenizer.post_processor, "processors")):
+        return False  # Its tokens' offsets leave out their spaces, and stored runs were labelled by those.
+    steps = _steps(tokenizer.pre_tokenizer, "pretokenizers")
+    rewriting = [step for step in steps if step["type"] not in ("Split", "Digits")]
+    return [step["type"] for step in rewriting] == ["ByteLevel"] and not rewriting[0]["add_prefix_space"]
+
+
+def _steps(part: Any, members: str) -> list[dict[str, Any]]:
+    """A part of a tokenizer as JSON. It may be a sequence, which lists its steps under the key `members`."""
+    if part is None:
+        return []
+    try:
+        described = json.loads(part.__getstate__())
+    except Exception:  # A part that is written in Python has no JSON, and the library raises a bare `Exception`.
+        return [{"type": "custom"}]
+    return described.get(members, [described])
