@@ -3,25 +3,28 @@
 python scripts/label_documents.py --model outputs/train_graphdoc/final --input scans --output labelled
 """
 
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image
 
 from data_prep import images
 from data_prep.cache import ignore
+from data_prep.data_warnings import warn
 from data_prep.graphdoc import tesseract
-from data_prep.graphdoc.pages import Page, PageFiles, find_pages, read_page
-from data_prep.picture_results import result_files, write_results
+from data_prep.graphdoc.pages import Page, PageFiles, read_page
+from data_prep.graphdoc.pairing import find_pages, is_document
+from data_prep.graphdoc.regions import word_tags
+from data_prep.label_units import Units
+from data_prep.picture_results import check_result_is_free, logging_warnings, result_files, write_results
 from data_prep.rows import LeftOut
 from modeling.devices import best_device, on_device
-from modeling.graphdoc.config import OTHER
 from modeling.graphdoc.folder import ModelFolder
 from modeling.graphdoc.graph import PageInputs, pack
+from modeling.graphdoc.pictures import draw_regions
 from modeling.graphdoc.sentences import SentenceEncoder
 from training.command_line import option, run_command
 from trainyard.errors import UserError
@@ -30,95 +33,123 @@ from trainyard.errors import UserError
 @dataclass
 class Options:
     model: str = option("", "The final/ of a run with --task label or classify, or a hub id", is_path=True)
-    input: str = option("", "A page image or a folder, with OCR files of the same names or without", is_path=True)
-    ocr: str | None = option(None, "The OCR file of one image, if it has another name", is_path=True)
+    input: str = option("", "A page image, a PDF or a folder, with OCR files or without", is_path=True)
+    ocr: str | None = option(None, "The OCR file of one image or PDF, if it has another name", is_path=True)
     ocr_language: str = option("eng", "Tesseract's, for pages without OCR")
     output: str = option("labelled", "A folder, or for one page a .json file")
     overwrite: bool = option(False, "Replace outputs that exist")
+    box_units: Units | None = option(None, "Of the boxes in OCR files; default: pixels, checked against the page")
+    pdf_dpi: int | None = option(None, "Pixels per inch of a PDF's pages (default: 200)", at_least=18, at_most=1200)
 
     def __post_init__(self) -> None:
-        if not self.model or not Path(self.input).exists() or not self.input:
+        if not self.model or not self.input or not Path(self.input).exists():
             raise UserError("--model and an --input that exists are needed")
-        if self.ocr and Path(self.input).is_dir():
-            raise UserError("--ocr goes with one image. In a folder, name each OCR file like its image")
+        if self.ocr and (Path(self.input).is_dir() or not is_document(Path(self.input))):
+            raise UserError("--ocr goes with one image or PDF. In a folder, name each OCR file like its image")
 
 
 class Labeller:
     def __init__(self, source: ModelFolder) -> None:
-        self._config, self._device = source.config, best_device()
+        self._config = source.config
+        self._device = best_device()
         self._encoder = SentenceEncoder(source.config.sentence_encoders)
         self._model = source.build_model().to(self._device).eval()
 
+    def describe(self, page: Page) -> dict[str, Any]:
+        """Gives the page's part of the result file."""
+        probabilities = self._probabilities(page)
+        regions: list[dict[str, Any]] = []
+        for region, box in zip(page.regions, page.boxes, strict=True):
+            regions.append({"text": region.text, "box": box.round(1).tolist()})
+        if self._config.task == "classify":
+            scores = dict(zip(self._config.classes, probabilities[0].tolist(), strict=True))
+            return {**self._likeliest(probabilities[0]), "scores": scores, "regions": regions}
+
+        # The first row is that of the global node.
+        for entry, region, region_probabilities in zip(regions, page.regions, probabilities[1:], strict=True):
+            entry.update(self._likeliest(region_probabilities))
+            words = [word for word in region.words if word.text]
+            for word, tag in zip(words, word_tags(entry["label"], len(words)), strict=True):
+                word_box = (page.scale * word.box).round(1).tolist()
+                entry.setdefault("words", []).append({"text": word.text, "box": word_box, "tag": tag})
+        return {"regions": regions}
+
     @torch.no_grad()
     def _probabilities(self, page: Page) -> torch.Tensor:
-        size = self._config.image_size
-        image = torch.from_numpy(np.array(images.resized(page.image, size, size))) if self._config.backbone else None
+        """Gives [nodes, classes] for the task `label`, and [1, classes] for `classify`."""
+        config = self._config
+        pixels = None
+        if config.backbone:
+            pixels = torch.from_numpy(np.array(images.resized(page.image, config.image_size, config.image_size)))
         sentences = self._encoder([region.text for region in page.regions]).float()
-        batch = pack([PageInputs(page.frame_boxes, sentences, image)], self._config.neighbours)
+        batch = pack([PageInputs(page.frame_boxes, sentences, pixels)], config.neighbours)
         return self._model(on_device(batch, self._device)).softmax(1).cpu()
 
-    def describe(self, page: Page) -> dict[str, Any]:
-        classes, probabilities = self._config.classes, self._probabilities(page)
-        choices = [{"label": classes[row.argmax()], "score": row.max().item()} for row in probabilities]
-        regions: list[dict[str, Any]] = [
-            {"text": region.text, "box": box.round(1).tolist()}
-            for region, box in zip(page.regions, page.boxes, strict=True)
-        ]
-        if self._config.task == "classify":
-            return {
-                **choices[0],
-                "scores": dict(zip(classes, probabilities[0].tolist(), strict=True)),
-                "regions": regions,
-            }
-        for entry, region, choice in zip(regions, page.regions, choices[1:], strict=True):
-            entry.update(choice)
-            for index, word in enumerate(word for word in region.words if word.text):
-                tag = "O" if choice["label"] == OTHER else f"{'I' if index else 'B'}-{str(choice['label']).upper()}"
-                box = (page.scale * word.box).round(1).tolist()
-                entry.setdefault("words", []).append({"text": word.text, "box": box, "tag": tag})
-        return {"regions": regions}
+    def _likeliest(self, probabilities: torch.Tensor) -> dict[str, Any]:
+        return {"label": self._config.classes[probabilities.argmax()], "score": probabilities.max().item()}
 
 
 def draw(page: Page, result: dict[str, Any], classes: list[str]) -> Image.Image:
-    picture, size = page.image.copy(), max(10, page.image.width // 90)
-    pen, font = ImageDraw.Draw(picture), ImageFont.load_default(size)
-    colours = {
-        name: f"hsl({round(index * 137.5) % 360}, 90%, 38%)" for index, name in enumerate(classes) if name != OTHER
-    }
-    for region in result["regions"]:
-        colour = colours.get(region.get("label", result.get("label")), "grey")
-        pen.rectangle(region["box"], outline=colour, width=max(2, size // 6))
-    shown = {result.get("label"), *(region.get("label") for region in result["regions"])}
-    for row, name in enumerate(name for name in classes if name in shown):
-        pen.text(
-            (size, size * (1 + 1.3 * row)), name, colours.get(name, "grey"), font, stroke_width=2, stroke_fill="white"
-        )
-    return picture
+    """The regions of a classified page all have the page's colour."""
+    boxes = [region["box"] for region in result["regions"]]
+    labels = [region.get("label", result.get("label")) for region in result["regions"]]
+    return draw_regions(page.image, boxes, labels, classes)
+
+
+def find_input_pages(options: Options) -> list[PageFiles]:
+    ocr_file = Path(options.ocr) if options.ocr else None
+    pages = []
+    with logging_warnings():
+        for found in find_pages(Path(options.input), ignore, ocr_file=ocr_file):
+            if isinstance(found, LeftOut):
+                warn(found.place, found.reason)
+            else:
+                pages.append(found)
+    return pages
+
+
+def choose_result_files(pages: list[PageFiles], options: Options) -> dict[str, Path]:
+    """Gives the JSON file of each page, by the page's name. Page 2 of `a.pdf` has `a_page2.json`."""
+    documents = list(dict.fromkeys(page.image for page in pages))
+    by_document = result_files(documents, Path(options.input), options.output, overwrite=True)
+    ocr_files = {file.resolve() for page in pages for file in page.ocr}
+    ocr_files |= {Path(row.file).resolve() for page in pages for row in page.listed if row.file}
+
+    name_by_file: dict[Path, str] = {}
+    for page in pages:
+        file = by_document.get(page.image)
+        if file is None:  # an earlier overlay
+            continue
+        if page.number:
+            file = file.with_stem(f"{file.stem}_page{page.number}")
+        if file in name_by_file:
+            raise UserError(f"{name_by_file[file]} and {page.name} would both be written to {file}. Rename one")
+        check_result_is_free(file, options.overwrite)
+        if file.resolve() in ocr_files:
+            raise UserError(f"{file} is read as OCR, and would be overwritten. Choose an --output elsewhere")
+        name_by_file[file] = page.name
+    return {name: file for file, name in name_by_file.items()}
 
 
 def main(options: Options) -> None:
-    source, pages = ModelFolder.open(options.model), {}
+    source = ModelFolder.open(options.model)
     if source.config.task == "pretrain":
         raise UserError("--model is only pre-trained. Fine-tune it with --task label or classify first")
-    for found in find_pages(Path(options.input), ignore):
-        if isinstance(found, LeftOut):
-            print(f"warning: {found.place}: {found.reason}", file=sys.stderr)
-        else:
-            pages[found.image] = PageFiles(found.image, found.id, ocr=[Path(options.ocr)]) if options.ocr else found
-    files = result_files([*pages], Path(options.input), options.output, options.overwrite)
-    if inputs := {file.resolve() for file in files.values()} & {
-        file.resolve() for page in pages.values() for file in page.ocr
-    }:
-        raise UserError(f"{min(inputs)} is read as OCR, and would be overwritten. Choose an --output elsewhere")
+    pages = find_input_pages(options)
+    files = choose_result_files(pages, options)
     tesseract.check_language(options.ocr_language)
     labeller = Labeller(source)
+    page_by_name = {page.name: page for page in pages}
 
-    def process(picture: Path) -> tuple[dict[str, Any], Image.Image]:
-        page = read_page(pages[picture], options.ocr_language)
-        result = {**labeller.describe(page), "notes": page.notes}
+    def label_page(name: str) -> tuple[dict[str, Any], Image.Image]:
+        found = page_by_name[name]
+        page = read_page(found, options.ocr_language, box_units=options.box_units, pdf_dpi=options.pdf_dpi)
+        result = {"image": str(found.image), **labeller.describe(page), "notes": page.notes}
+        if found.number:
+            result = {"page": found.number, **result}
         return result, draw(page, result, source.config.classes)
 
-    write_results(files, process)
+    write_results(files, label_page)
 
 
 if __name__ == "__main__":

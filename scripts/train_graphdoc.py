@@ -18,7 +18,9 @@ import torch
 
 from data_prep.graphdoc.collator import Augmentation, Collator
 from data_prep.graphdoc.prepare import DataSettings, prepare
+from data_prep.graphdoc.preview import show_page
 from data_prep.graphdoc.sample import sample_folder
+from data_prep.label_units import Units
 from data_prep.prepared import PreparedData
 from modeling.backbone_weights import locate_weights
 from modeling.graphdoc.config import TERMS, GraphDocConfig
@@ -40,6 +42,7 @@ from trainyard.errors import UserError
 
 logger = logging.getLogger(__name__)
 _new_model = partial(option, group=NEW_MODEL_GROUP)
+_reading = partial(option, group="model and data", sets_course=False)  # a resume compares the examples themselves
 _pretraining = partial(option, group="pre-training", at_least=0)
 NEW_MODEL = {
     "hidden_size": 96,
@@ -67,7 +70,7 @@ class Options(TrainingOptions):
     dropout: float | None = option(None, "Default: the model's own, or 0; published: 0.1", at_least=0, at_most=0.45)
     layout_jitter: float = option(0.0, "Stretch and shift the boxes by up to this share", at_least=0, at_most=0.5)
     sentence_dropout: float = option(0.0, "Chance of hiding a region's text in fine-tuning", at_least=0, at_most=0.9)
-    ocr_language: str = option("eng", "Tesseract's, for pages without OCR", group="model and data", sets_course=False)
+    ocr_language: str = _reading("eng", "Tesseract's, for pages without OCR")
 
     mlm_probability: float = _pretraining(0.15, "Chance that a region's text and pixels are hidden", at_most=1)
     mvm_probability: float = _pretraining(0.075, "Chance that only its pixels are, with --mvm_weight", at_most=1)
@@ -89,6 +92,9 @@ class Options(TrainingOptions):
     backbone_weights: str | None = _new_model(None, "timm's weights for it: a hub id or safetensors file", is_path=True)
     fpn_channels: int | None = _new_model(None, "Width of its feature map (default: 32)", at_least=1)
     image_size: int | None = _new_model(None, "Pages are stretched to this (default: 512)", at_least=32, at_most=4096)
+
+    box_units: Units | None = _reading(None, "Of the boxes in label files; default: pixels, checked against the page")
+    pdf_dpi: int | None = _reading(None, "Pixels per inch of a PDF's pages (default: 200)", at_least=18, at_most=1200)
 
     @classmethod
     def defaults_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -178,6 +184,8 @@ def data_settings(options: Options, config: GraphDocConfig, task: str) -> DataSe
         classes_of=classes_of,
         image_size=config.image_size if config.backbone else None,
         ocr_language=options.ocr_language,
+        box_units=options.box_units,
+        pdf_dpi=options.pdf_dpi,
     )
 
 
@@ -270,6 +278,7 @@ def main(run: Run[Options]) -> None:
         compute_loss=compute_loss,
         loss_weights=loss_weights,
         throughput_unit="samples",
+        show_example=partial(show_page, config.classes),
         blocks=GraphDoc.blocks,
         flops=TrainingFlops(config),
         skeleton=source.skeleton,

@@ -16,9 +16,11 @@ import numpy as np
 import torch
 from PIL import Image
 
+from data_prep.label_units import Units
 from data_prep.linenet import wireframe_config
 from data_prep.linenet.collator import Augmentation, PaddingCollator, opened
 from data_prep.linenet.prepare import DataSettings, prepare
+from data_prep.linenet.preview import show_image
 from data_prep.linenet.sample import sample_folder
 from data_prep.prepared import PreparedData
 from modeling.backbone_weights import locate_weights
@@ -106,6 +108,13 @@ class Options(TrainingOptions):
     use_cood: float | None = _new_model("1 shows the verifier a candidate's ends (default: 0)")
     use_slop: float | None = _new_model("1 shows it the direction (default: 0)")
 
+    segment_units: Units | None = option(
+        None,
+        "Of the segments in JSON labels; default: pixels, checked against the image",
+        group="model and data",
+        sets_course=False,  # a resume compares the examples themselves
+    )
+
     translate_config = staticmethod(wireframe_config.translate)
 
     @classmethod
@@ -163,7 +172,8 @@ def _check_fits_model(options: Options, config: LineNetConfig) -> None:
 
 
 def data_settings(options: Options, config: LineNetConfig) -> DataSettings:
-    return DataSettings.from_options(options, partial(sample_folder, options.cache_dir), image_size=config.image_size)
+    sample = partial(sample_folder, options.cache_dir)
+    return DataSettings.from_options(options, sample, image_size=config.image_size, segment_units=options.segment_units)
 
 
 def build_model(source: ModelFolder, options: Options) -> LineNet:
@@ -252,6 +262,7 @@ def main(run: Run[Options]) -> None:
         assess=assess,
         score=wireframe_scores,
         preview=partial(preview, config, data.eval.rows) if data.eval else None,
+        show_example=show_image,
         blocks=LineNet.blocks,
         flops=TrainingFlops(config),
         skeleton=source.skeleton,

@@ -12,6 +12,7 @@ from data_prep.graphdoc.sample import write_forms
 from modeling.graphdoc.config import TERMS
 from modeling.graphdoc.layers import GraphLayer
 from tests.launching import GRAPHDOC, LABEL, assert_layout, assert_same_run, run
+from tests.page_files import write_pdf
 from tests.promises import assert_survives_a_kill
 from tests.tiny_llms import save_model
 
@@ -102,6 +103,18 @@ def test_regions_are_labelled_with_a_copy_of_the_encoder(forms, tmp_path):
     red, green, blue = Image.open(tmp_path / "out/000_overlay.png").getpixel(truth["form"][0]["box"][:2])
     assert len({red, green, blue}) > 1
     assert "exists" in run(LABEL, **files, expect=2).console
+
+    write_pdf(tmp_path / "two.pdf", [[("Date:", 10, 80), ("4/5/1990", 120, 80)], [("Waybill", 30, 20)]])
+    run(LABEL, model=files["model"], input=tmp_path / "two.pdf", output=tmp_path / "pdf")
+    pages = [json.loads((tmp_path / f"pdf/two_page{number}.json").read_text()) for number in (1, 2)]
+    texts = [[region["text"] for region in page["regions"]] for page in pages]
+    assert texts == [["Date:", "4/5/1990"], ["Waybill"]] and [page["page"] for page in pages] == [1, 2]
+    # The folder of results is training data in its turn, although the PDF lies elsewhere.
+    again = run(
+        GRAPHDOC, tmp_path / "again", task="pretrain", train_data=tmp_path / "pdf", eval_ratio=0, prepare_only=True
+    )
+    preview = [json.loads(line) for line in (again.path / "preview.jsonl").read_text().splitlines()]
+    assert [row["text"].splitlines() for row in preview] == texts and (again.path / preview[1]["image"]).is_file()
 
 
 def test_pages_are_classified(forms, tmp_path):

@@ -2,17 +2,19 @@
 
 import base64
 import json
+import random
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from data_prep import images
 from data_prep.linenet.collator import Augmentation, opened
 from data_prep.linenet.formats import from_record
 from data_prep.linenet.prepare import DataSettings, prepare
+from data_prep.linenet.preview import show_image
 from data_prep.prepared import PreparedData
 from data_prep.rows import BadRow
 from modeling.image_backbone import BackboneConfig
@@ -26,7 +28,7 @@ POINTS, LINES = [[10, 5], [70, 5], [70, 30]], [[10, 5, 70, 5], [70, 5, 70, 30]]
 ON_GRID = [[[y * 128 / 40, x * 128 / 80, 0] for x, y in np.reshape(line, (2, 2)).tolist()] for line in LINES]
 RECORD = {"filename": "a b.png", "width": 80, "height": 40}
 LABELME = {"imagePath": "..\\photos\\a b.jpg", "imageWidth": 80, "imageHeight": 40}
-LAYOUTS = {
+FORMATS = {
     "wireframe": ("images/a b.jpg", "train.json", [{**RECORD, "lines": LINES}]),
     "hawp": ("images/A B.JPG", "Train.json", [{**RECORD, "junctions": POINTS, "edges_positive": [[0, 1], [1, 2]]}]),
     "no size": ("a b.png", "labels.jsonl", {"FileName": "/elsewhere/a b.png", "Lines": LINES}),
@@ -63,9 +65,9 @@ def lines_of(row):
     return (opened(row, CONFIG)[1] * (80, 40)).reshape(-1, 4).round(6).tolist()
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_layout_gives_the_same_segments(layout, tmp_path):
-    write(tmp_path, *LAYOUTS[layout])
+@pytest.mark.parametrize("kind", FORMATS)
+def test_every_format_gives_the_same_segments(kind, tmp_path):
+    write(tmp_path, *FORMATS[kind])
     data = prepared(tmp_path, eval_ratio=0)
     assert [*map(lines_of, data.train.rows)] == [LINES] and data.report["train"]["left_out"] == []
 
@@ -104,6 +106,7 @@ def test_odd_images_are_kept_with_a_note(tmp_path):
     ("changes", "message"),
     [
         ({"filename": "gone.png"}, "no image gone.png"),
+        ({"filename": "scene7/a b.png"}, r"no image scene7/a b\.png\. .* lies in another folder"),
         ({"lines": [[1, 2, 3]]}, r"must be \[x1, y1, x2, y2\]"),
         ({"lines": [[1, 2, 3, None]]}, "finite"),
         ({"lines": [[0.1, 0.2, 0.3, 0.4]]}, "not shares"),
@@ -119,6 +122,115 @@ def test_a_bad_record_is_named_by_its_line_or_skipped(changes, message, tmp_path
     with pytest.raises(DataError, match=rf"all\.json:2: .*{message}"):
         prepared(tmp_path)
     assert len(prepared(tmp_path, skip_bad_rows=True, eval_ratio=0).train.rows) == 1
+
+
+def warnings_of(data):
+    return json.dumps(data.report["warnings"])
+
+
+def test_a_path_from_another_machine_finds_its_own_folder(tmp_path):
+    records = [{"filename": f"D:\\photos\\{scene}\\a.png", "lines": LINES} for scene in ("one", "two")]
+    write(tmp_path, "images/a.png", "all.json", records)
+    with pytest.raises(DataError, match=r"2 malformed(.|\n)*both D:.*one.* and D:.*two"):
+        prepared(tmp_path)
+    for scene, colour in (("one", "red"), ("two", "blue")):
+        (tmp_path / "images" / scene).mkdir()
+        Image.new("RGB", (80, 40), colour).save(tmp_path / "images" / scene / "a.png")
+    rows = prepared(tmp_path, eval_ratio=0).train.rows
+    assert [images.decode(row["image"]).getpixel((0, 0)) for row in rows] == [(255, 0, 0), (0, 0, 255)]
+
+
+def test_the_named_suffix_wins_over_a_nearer_picture(tmp_path):
+    write(tmp_path, "images/a.jpg", "all.json", [{"filename": "a.jpg", "lines": LINES}])
+    Image.new("RGB", (80, 40), "red").save(tmp_path / "a.png")
+    data = prepared(tmp_path, eval_ratio=0)
+    assert images.decode(data.train.rows[0]["image"]).getpixel((0, 0)) == (128, 128, 128)
+
+
+@pytest.mark.parametrize(("units", "full_scale"), [("fractions", 1), ("percent", 100), ("thousandths", 1000)])
+def test_other_units_are_refused_until_the_flag_names_them(units, full_scale, tmp_path):
+    shares = np.array([[0.1, 0.2, 0.9, 0.25], [0.2, 0.9, 0.3, 0.4], [0.5, 0.5, 0.95, 0.8]])
+    write(tmp_path, "a.png", "a.json", {"lines": (shares * full_scale).tolist()})
+    image = Image.new("RGB", (1600, 1200), "white")
+    for line in (shares * [1600, 1200, 1600, 1200]).tolist():
+        ImageDraw.Draw(image).line(line, "black", 3)
+    image.save(tmp_path / "a.png")
+    with pytest.raises(DataError, match=f"--segment_units {units}"):
+        prepared(tmp_path)
+    row = prepared(tmp_path, segment_units=units).train.rows[0]
+    assert opened(row, CONFIG)[1].reshape(-1, 4) == pytest.approx(shares)
+
+
+def test_a_set_without_one_segment_is_refused(tmp_path):
+    write(tmp_path, "a b.png", "all.json", [{**RECORD, "lines": []}])
+    with pytest.raises(DataError, match="no training image has a segment"):
+        prepared(tmp_path)
+
+
+def test_what_is_passed_over_is_in_the_warnings(tmp_path):
+    for part in ("train", "valid", "test"):
+        write(tmp_path, f"images/{part}.png", f"{part}.json", [{"filename": f"{part}.png", "lines": LINES, "k": [1]}])
+    data = prepared(tmp_path)
+    places = {place.removeprefix(f"{tmp_path}/") for each in data.report["warnings"] for place in each["places"]}
+    assert places == {"test.json", "images/test.png", "train.json:2", "valid.json:2"} and "`k`" in warnings_of(data)
+    (tmp_path / "train.json").rename(tmp_path / "mine.json")
+    assert "marks it as test" in warnings_of(prepared(tmp_path))
+
+
+def test_the_preview_draws_and_lists_the_segments_in_the_originals_pixels(tmp_path):
+    write(tmp_path, "a.png", "a.json", {"lines": [[30, 50, 270, 50]]})
+    Image.new("RGB", (300, 400), "grey").save(tmp_path / "a.png")
+    shown = show_image(prepared(tmp_path).train.rows[0])
+    assert shown["segments"] == [[30, 50, 270, 50]] and shown["image"].size == (300, 400)
+    assert [shown["image"].getpixel((150, y)) for y in (50, 60)] == [(255, 165, 0), (128, 128, 128)]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_every_file_and_line_is_an_example_or_in_the_report(seed, tmp_path):
+    chance = random.Random(seed)
+    lines = []
+    expected = {}
+    bad_places = set()
+    for index in range(14):
+        fault = chance.choice([None, None, "cut", "no image", "no label", "stray", "blank"]) if index else None
+        kind = chance.choice(["listed", "listed", "labelme", "npz"]) if index else "listed"
+        image = tmp_path / f"p{index}.png"
+        segment = [index, 5, 70, 30]
+        if fault != "no image":
+            Image.new("RGB", (80, 40)).save(image)
+        if fault == "stray":
+            image.with_suffix(".xml").write_text("notes")
+            bad_places.add(str(image.with_suffix(".xml")))
+        if fault == "blank":
+            lines.append("")
+        if fault in ("cut", "no label"):
+            bad_places.add(str(image))
+        if fault == "no label":
+            continue
+
+        end = -9 if fault == "cut" else None
+        if kind == "listed":
+            lines.append(json.dumps({"filename": image.name, "lines": [segment]})[:end])
+            place = f"{tmp_path / 'all.jsonl'}:{len(lines)}"
+        elif kind == "labelme":
+            shape = {"shape_type": "line", "points": [segment[:2], segment[2:]]}
+            image.with_suffix(".json").write_text(json.dumps({"imagePath": image.name, "shapes": [shape]})[:end])
+            place = f"{image.with_suffix('.json')}:1"
+        else:
+            place = tmp_path / f"p{index}_label.npz"
+            np.savez(place, lpos=np.reshape(segment, (1, 2, 2))[..., ::-1] * 128 / (40, 80))
+            place.write_bytes(place.read_bytes()[:end])
+        if fault in ("cut", "no image"):
+            bad_places.add(str(place))
+        else:
+            expected[image.stem] = [segment]
+    (tmp_path / "all.jsonl").write_text("\n".join(lines))
+
+    data = prepared(tmp_path, skip_bad_rows=True, eval_ratio=0)
+    assert {row["id"]: lines_of(row) for row in data.train.rows} == expected
+    reported = {row["place"] for row in data.report["train"]["left_out"]}
+    reported.update(place for warning in data.report["warnings"] for place in warning["places"])
+    assert reported == bad_places
 
 
 def test_augmentation_moves_the_labels_with_the_pixels():

@@ -286,6 +286,8 @@ options:
   layout_jitter: 版面随机拉伸和平移的最大比例
   sentence_dropout: 微调时隐藏区域文本的概率
   ocr_language: Tesseract 的语言，用于没有 OCR 文件的页面
+  box_units: 标注文件中方框的单位；默认为像素，并对照页面检查
+  pdf_dpi: PDF 页面每英寸的像素数（默认 200）
   mlm_probability: 隐藏区域的文本和像素的概率
   mvm_probability: 只隐藏像素的概率，配合 --mvm_weight
   mlm_weight: 回归被隐藏的句向量
@@ -303,6 +305,7 @@ options:
   box_branch: 加上 Faster R-CNN 的检测头和损失；默认沿用 --model，否则为 false
   image_width: 默认沿用模型的，否则为 512
   image_height: 图像会被拉伸到此尺寸
+  segment_units: JSON 标注中线段的单位；默认为像素，并对照图像检查
   flips: 随机翻转图像
   zoom: 每条边最多裁去的比例
   color_jitter: 伽马、对比度和色调的变化幅度

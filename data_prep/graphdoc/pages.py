@@ -1,42 +1,59 @@
-"""Pairs each page image with the files of its name, and reads them into one page."""
+"""Reads one page: its picture, and its regions from a label file, from a PDF's own text or from Tesseract."""
 
-import itertools
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw
 
-from data_prep import images, tables
-from data_prep.cache import Watch
-from data_prep.folders import files_below
-from data_prep.graphdoc import sroie, tesseract
-from data_prep.graphdoc.json_formats import from_json, read_json_file
-from data_prep.graphdoc.regions import Ocr, Region, class_name, mended_boxes
-from data_prep.rows import BadRow, LeftOut
+from data_prep import images
+from data_prep.data_warnings import warn
+from data_prep.graphdoc import pdf, tesseract
+from data_prep.graphdoc.ocr_files import Reading, choose_reading, read_ocr_files, warn_of_second_reading
+from data_prep.graphdoc.page_lists import ListedPage
+from data_prep.graphdoc.regions import Ocr, Region, check_region_count, corners_of, mended_boxes
+from data_prep.image_names import ImageName
+from data_prep.label_units import UnitCheck, Units, labelled_extent
+from data_prep.rows import BadRow
 from modeling.graphdoc.config import FRAME
 from trainyard.errors import DataError
-from trainyard.text_files import read_lines
-
-MAX_REGIONS = 5000
-_OCR_SUFFIXES = (".json", ".tsv", ".txt", ".csv")
-_OCR_FOLDERS = ("annotations", "json", "box", "ocr")
 
 
 @dataclass
 class PageFiles:
+    """Where a page and its regions are. `pairing.find_pages` makes these."""
+
     image: Path
+    """A picture or a PDF."""
     id: str
     page_class: str | None = None
     """The folder that it is in, just below the one that was given."""
     ocr: list[Path] = field(default_factory=list)
+    """The files that are named after it."""
+    _: KW_ONLY
+    listed: list[ListedPage] = field(default_factory=list)
+    """What files about several pages say about this one."""
+    number: int | None = None
+    """Which page it is, counted from 1, if the file has several."""
+    frame: int = 0
+    """Its index in the PDF or TIFF."""
+    may_lack_labels: bool = False
+    """True where it is usual that only some pages are labelled, so that one without labels is no mistake."""
+
+    @property
+    def has_ocr(self) -> bool:
+        return bool(self.ocr or self.listed)
+
+    @property
+    def name(self) -> str:
+        return f"{self.image}, page {self.number}" if self.number else str(self.image)
 
     @property
     def place(self) -> str:
-        return str(self.ocr[0] if self.ocr else self.image)
+        if self.ocr:
+            return str(self.ocr[0])
+        return self.listed[0].place if self.listed else self.name
 
 
 @dataclass
@@ -44,9 +61,9 @@ class Page:
     image: Image.Image
     regions: list[Region]
     boxes: np.ndarray
-    """Mended, in the image's pixels."""
+    """[regions, 4]: mended, in the image's pixels."""
     scale: np.ndarray
-    """From the regions' own boxes to those pixels."""
+    """[4]: the factors from the regions' own boxes to those pixels."""
     mended: int
     notes: list[str]
 
@@ -55,109 +72,85 @@ class Page:
         return torch.from_numpy(self.boxes * FRAME / np.tile(self.image.size, 2)).long()
 
 
-class ImageIndex:
-    """Pictures by their name without its suffix, in any letter case."""
-
-    def __init__(self, images: Iterable[Path]) -> None:
-        self._below: dict[tuple[str, Path], list[Path]] = defaultdict(list)
-        for image in images:
-            for folder in image.parents:
-                self._below[image.stem.lower(), folder].append(image)
-
-    def nearest(self, stem: str, label_file: Path) -> list[Path]:
-        """Those that share the deepest folder with the label's file, and then the most folder names."""
-        for folder in label_file.parents:
-            if found := self._below.get((stem.lower(), folder)):
-                shared = [len({*image.parent.parts} & {*label_file.parent.parts}) - len(image.parts) for image in found]
-                return [image for image, count in zip(found, shared, strict=True) if count == max(shared)]
-        return []
+def _fill_box(pen: ImageDraw.ImageDraw, box: list[float]) -> None:
+    x1, y1, x2, y2 = box
+    pen.rectangle([min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2)], fill=1)
 
 
-def find_pages(source: Path, watch: Watch) -> Iterator[PageFiles | LeftOut]:
-    if source.is_dir():
-        root, files = source, list(files_below(source, watch))
-    elif images.is_image(source):
-        folders = [source.parent, *(source.absolute().parent.parent / name for name in _OCR_FOLDERS)]
-        beside = [folder / (source.stem + suffix) for folder in folders for suffix in _OCR_SUFFIXES]
-        for path in (source, *beside):
-            watch(path)
-        yield PageFiles(
-            source, source.stem, None, list(dict.fromkeys(path.resolve() for path in beside if path.is_file()))
+BOX_UNITS = UnitCheck("boxes", "--box_units", _fill_box)
+
+
+def read_page(
+    files: PageFiles, ocr_language: str, *, box_units: Units | None = None, pdf_dpi: int | None = None
+) -> Page:
+    """`box_units` applies to the formats that do not fix their unit."""
+    ocr = _written_ocr(files)
+    image = _open(files, ocr.size if ocr else None, pdf_dpi)
+    if ocr is None and pdf.is_pdf(files.image):
+        ocr = pdf.embedded_text(files.image, files.frame, image.size)
+    if ocr is None:
+        ocr = tesseract.recognise(image, ocr_language, files.image)
+    check_region_count(len(ocr.regions))
+
+    units = ocr.units or box_units
+    if files.has_ocr and pdf.is_pdf(files.image) and units in (None, "pixels") and not (ocr.size or pdf_dpi):
+        raise BadRow(
+            "its boxes are in pixels, which a PDF does not have. Give the resolution that they were made at as "
+            "--pdf_dpi: 144 for PaddleOCR, or 72 for the PDF's own points"
         )
-        return
-    else:
-        raise DataError(
-            f"{source} is not a picture. Give a page image, or the folder that holds the images and their OCR"
-        )
-    pages = {}
-    for image in filter(images.is_image, files):
-        *folders_above, _ = (relative := image.relative_to(root)).parts
-        pages[image] = PageFiles(
-            image, relative.with_suffix("").as_posix(), class_name(folders_above[0]) if folders_above else None
-        )
-    if not pages:
-        raise DataError(f"{source} holds no page images ({', '.join(images.IMAGE_SUFFIXES)})")
-    yield from _attach_ocr(files, pages, watch)
-    for page in pages.values():
-        watch(page.image)
-        yield page
+    labelled_size = ocr.size or image.size
+    for doubt in BOX_UNITS.doubts(corners_of(ocr.regions), image, labelled_size, units):
+        warn(files.place, doubt)
+    extent = labelled_extent(units, labelled_size)
+    boxes, mended = mended_boxes(ocr.regions, extent)
+    scale = np.tile(np.divide(image.size, extent), 2)
 
-
-def _attach_ocr(files: Iterable[Path], pages: dict[Path, PageFiles], watch: Watch) -> Iterator[LeftOut]:
-    index = ImageIndex(pages)
-    for file in files:
-        if file.suffix.lower() == ".pdf":
-            yield LeftOut(str(file), "PDFs are not read. Save their pages as pictures", malformed=False)
-        elif file.suffix.lower() in _OCR_SUFFIXES:
-            watch(file)
-            found = index.nearest(Path(file.stem).stem if images.is_image(Path(file.stem)) else file.stem, file)
-            if len(found) == 1:
-                pages[found[0]].ocr.append(file)
-            else:  # without a picture it is not malformed: it may be a README
-                reason = f"it fits both {found[0]} and {found[1]}" if found else "no image of this name"
-                yield LeftOut(str(file), reason, malformed=bool(found))
-
-
-def read_page(files: PageFiles, ocr_language: str) -> Page:
-    ocr = _read_ocr(files.ocr)
-    image = images.open_image(files.image, ocr.size if ocr else None)
-    ocr = ocr or tesseract.recognise(image, ocr_language, files.image)
-    if len(ocr.regions) > MAX_REGIONS:
-        raise BadRow(f"{len(ocr.regions):,} regions is over the limit of {MAX_REGIONS:,}")
-    boxes, mended = mended_boxes(ocr.regions, ocr.size or image.size)
-    scale = np.tile(np.divide(image.size, ocr.size or image.size), 2)
-    notes = [*ocr.notes, *([f"{mended} box(es) were inverted or off the page, and are mended"] if mended else [])]
-    if image.info["pages"] > 1:
-        notes.append("only the first of the image's pages is read")
+    notes = list(ocr.notes)
+    if mended:
+        notes.append(f"{mended} box(es) were inverted or off the page, and are mended")
+    if image.info["pages"] > 1 and files.number is None:  # an animation, or a picture with its thumbnail
+        notes.append(images.ONLY_FIRST_PAGE)
+        warn(files.image, images.ONLY_FIRST_PAGE)
     return Page(image, ocr.regions, boxes * scale, scale, mended, notes)
 
 
-def _read_ocr(paths: list[Path]) -> Ocr | None:
-    found, key_fields, unknown = {}, None, []
-    for path in paths:
-        opening = [line.strip() for _, line in itertools.islice(read_lines(path), 30) if line.strip()] or [""]
-        if path.suffix.lower() == ".json" or opening[0].startswith(("{", "[[", "[{")):
-            if sroie.is_key_fields(content := read_json_file(path)):
-                key_fields = content
-            else:
-                found[path] = from_json(content)
-        elif header := tables.find_header(path, tesseract.is_header):
-            found[path] = tesseract.parse(itertools.islice(read_lines(path), header[0], None), *header[1:], path)
-        elif any(map(sroie.is_row, opening)):
-            found[path] = sroie.read_lines(path)
-        else:
-            unknown.append(path)
-    if not found:
-        if unknown:
-            raise DataError(
-                f"{unknown[0]}:1: neither JSON, Tesseract's TSV, nor rows of eight corner numbers and a text"
-            )
-        if key_fields:
-            raise BadRow("it has key fields, but no file with its lines of text")
+def _open(files: PageFiles, labelled_size: tuple[float, float] | None, pdf_dpi: int | None) -> Image.Image:
+    if not pdf.is_pdf(files.image):
+        return images.open_image(files.image, labelled_size, frame=files.frame)
+    image = pdf.render(files.image, files.frame, pdf_dpi or pdf.DEFAULT_DPI)
+    images.check_shape(image, labelled_size, files.image)
+    return image
+
+
+def _written_ocr(files: PageFiles) -> Ocr | None:
+    own = read_ocr_files(files.ocr)
+    if own and own.is_labelled:
+        reading: Reading | None = own
+        for listed in files.listed:
+            warn_of_second_reading(listed.place)
+    else:
+        reading = _choose_with_listed(own, files.listed)
+    if reading is None:
         return None
-    labelled = [path for path, ocr in found.items() if any(region.label for region in ocr.regions)]
-    if len(chosen := labelled or list(found)) > 1 and found[chosen[0]] != found[chosen[1]]:
-        raise BadRow(f"both {chosen[0]} and {chosen[1]} hold its regions. Remove one")
-    if key_fields:
-        sroie.apply_key_fields(found[chosen[0]], key_fields)
-    return found[chosen[0]]
+
+    ocr = reading.pages[0]
+    if len(reading.pages) > 1:
+        warn(reading.place, "it has several pages, but its image has one. Only the first is read")
+    for warning in ocr.warnings:
+        warn(reading.place, warning)
+    if reading is own and ocr.image_name:
+        stated_stem = ImageName.parse(ocr.image_name).path.stem
+        if not stated_stem.lower().endswith(files.image.stem.lower()):
+            warn(reading.place, "it names another image inside, but is used for the image that it is named after")
+    return ocr
+
+
+def _choose_with_listed(own: Reading | None, listed_pages: list[ListedPage]) -> Reading | None:
+    readings = []
+    for listed in listed_pages:
+        if listed.ocr is None:
+            raise DataError(f"{listed.place}: {listed.problem}")
+        readings.append(Reading(listed.place, [listed.ocr]))
+    if not readings:
+        return own
+    return choose_reading([own, *readings] if own else readings)

@@ -1,24 +1,32 @@
 """Tesseract's TSV, from a file or from the program itself."""
 
-import itertools
 import os
 import shutil
 import subprocess
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from PIL import Image
 
 from data_prep import images, tables
-from data_prep.graphdoc.regions import Ocr, Region, as_box, joined
+from data_prep.graphdoc.regions import MAX_WORDS, Ocr, Region, as_box, cut_at_gaps, plain_text
 from data_prep.label_files import stated_size
 from data_prep.rows import BadRow
 from trainyard.errors import DataError, UserError
 
 _NUMBERS = ("level", "page_num", "block_num", "par_num", "line_num", "left", "top", "width", "height")
-_PAGE_LEVEL, _WORD_LEVEL = 1, 5
-_WIDEST_GAP = 1.2  # in line heights; a wider one parts two fields of a form
+_COLUMNS = (*_NUMBERS, "word_num", "conf", "text")
+_PAGE_LEVEL = 1
+_WORD_LEVEL = 5
 _SECONDS_PER_PAGE = 600
+
+
+@dataclass
+class _Page:
+    size: tuple[float, float] | None = None
+    words_by_line: dict[tuple[float, ...], list[Region]] = field(default_factory=dict)
+    rows: int = 0
 
 
 def is_header(names: list[str]) -> bool:
@@ -26,35 +34,58 @@ def is_header(names: list[str]) -> bool:
 
 
 def parse(lines: Iterable[tuple[int, str]], separator: str, names: list[str], source: Path) -> Ocr:
-    """`lines` are those below the header. Regions are lines of text, cut at wide gaps."""
-    ocr = Ocr([])
-    by_line: dict[tuple[float, ...], list[Region]] = {}
+    """Gives the first page of `parse_pages`."""
+    first, *others = parse_pages(lines, separator, names, source)
+    if others:
+        first.notes.append("only the first of its pages is read")
+    return first
+
+
+def parse_pages(lines: Iterable[tuple[int, str]], separator: str, names: list[str], source: Path) -> list[Ocr]:
+    """`lines` are those below the header. Regions are lines of text, which are cut at wide gaps."""
+    pages: dict[float, _Page] = {}
     for number, line in lines:
         if not line.strip(f"{separator} "):
             continue
-        # Tesseract quotes nothing, so a quote in its own files is text.
-        cells = line.split("\t") if separator == "\t" and line[0] != '"' else tables.split_cells(line, separator)
-        row = dict(zip(names, cells, strict=False))
+        place = f"{source}:{number}"
+        row = _row(line, separator, names, place)
         try:
-            level, page, *line_key, left, top, width, height = (float(row[name]) for name in _NUMBERS)
+            level, page_number, *line_key, left, top, width, height = (float(row[name]) for name in _NUMBERS)
             box = as_box([left, top, left + width, top + height])
         except (KeyError, ValueError, BadRow):
-            raise DataError(f"{source}:{number}: expected a number for each of {', '.join(_NUMBERS)}") from None
-        if any(cell.strip() for cell in cells[len(names) :]):
-            raise DataError(f"{source}:{number}: more cells than the header has")
-        if level == _PAGE_LEVEL and ocr.size:
-            ocr.notes.append("only the first of its pages is read")
-            break
+            raise DataError(f"{place}: expected a number for each of {', '.join(_NUMBERS)}") from None
+        if not page_number.is_integer():
+            raise DataError(f"{place}: page_num must be a whole number")
+
+        page = pages.setdefault(page_number, _Page())
+        page.rows += 1
+        if page.rows > MAX_WORDS:
+            raise DataError(f"{place}: the page is over the limit of {MAX_WORDS:,} rows")
+        text = plain_text(row.get("text"))
         if level == _PAGE_LEVEL:
-            ocr.size = stated_size(width, height)
-        elif level == _WORD_LEVEL and (text := " ".join(row.get("text", "").split())):
-            by_line.setdefault((page, *line_key), []).append(Region(text, box))
-    for words in by_line.values():
-        widest = _WIDEST_GAP * max(word.box[3] - word.box[1] for word in words)
-        gaps = (max(b.box[0] - a.box[2], a.box[0] - b.box[2]) for a, b in itertools.pairwise(words))
-        cuts = [0, *(index for index, gap in enumerate(gaps, 1) if gap > widest), len(words)]
-        ocr.regions += (joined(words[start:stop]) for start, stop in itertools.pairwise(cuts))
-    return ocr
+            if page.size:
+                raise DataError(f"{place}: page {page_number:g} begins for the second time")
+            page.size = stated_size(width, height)
+        elif level == _WORD_LEVEL and text:
+            page.words_by_line.setdefault(tuple(line_key), []).append(Region(text, box))
+        elif text:
+            raise DataError(f"{place}: it has a text, but its level is not {_WORD_LEVEL}, that of a word")
+
+    unused = [f"the column `{name[:50]}` is not used" for name in names if name and name not in _COLUMNS]
+    results = []
+    for page_number, page in (pages or {1: _Page()}).items():
+        regions = [region for words in page.words_by_line.values() for region in cut_at_gaps(words)]
+        results.append(Ocr(regions, page.size, units="pixels", page_number=int(page_number), warnings=list(unused)))
+    return results
+
+
+def _row(line: str, separator: str, names: list[str], place: str) -> dict[str, str]:
+    # Tesseract quotes nothing, so a quote in its own files is text.
+    is_tesseracts_own = separator == "\t" and not line.startswith('"')
+    cells = line.split("\t") if is_tesseracts_own else tables.split_cells(line, separator)
+    if any(cell.strip() for cell in cells[len(names) :]):
+        raise DataError(f"{place}: more cells than the header has")
+    return dict(zip(names, cells, strict=False))
 
 
 def is_installed() -> bool:

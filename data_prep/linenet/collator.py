@@ -31,10 +31,10 @@ def opened(row: dict[str, Any], config: LineNetConfig) -> tuple[np.ndarray, np.n
     """Gives the pixels at the model's size, and the segments [segments, 2, 2] in shares of the image."""
     if "pixels" in row:
         return row["pixels"], row["segments"]
-    return input_pixels(images.decode(row["image"]), config), _segments(row)
+    return input_pixels(images.decode(row["image"]), config), segments_of(row)
 
 
-def _segments(row: dict[str, Any]) -> np.ndarray:
+def segments_of(row: dict[str, Any]) -> np.ndarray:
     return np.frombuffer(row["segments"], "<f8").reshape(-1, 2, 2)
 
 
@@ -51,7 +51,7 @@ class Augmentation:
         corner = generator.uniform(0, 1 - window)
         box = (np.stack([corner, corner + window]).clip(0, 1) * image.size).flatten().tolist()
         pixels = np.asarray(image.resize(self.config.image_size, Image.Resampling.BILINEAR, tuple(box)))
-        segments = (_segments(row) - corner) / window
+        segments = (segments_of(row) - corner) / window
         # Both coins are always tossed, so that --flips does not change the draws that follow.
         if generator.random() < 0.5 and self.flips != "none":
             pixels = np.flip(pixels, 1)

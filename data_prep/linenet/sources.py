@@ -1,20 +1,24 @@
 """Finds the label files of a data set, and the image of each label."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from data_prep import images, tables
 from data_prep.cache import Watch
-from data_prep.folders import files_below
+from data_prep.data_warnings import warn
+from data_prep.folders import files_below, warn_of_test_splits, warn_of_unused_files
+from data_prep.image_names import ImageName, absolute, contested_images
 from data_prep.linenet.formats import Labels, from_npz, from_record
+from data_prep.linenet.image_finder import ImageFinder, in_any_case
 from data_prep.preparing import Sources
 from data_prep.rows import BadRow, LeftOut
 from trainyard.errors import DataError, UserError
+from trainyard.text_files import unpacked_suffix
 
-_TRAINING, _VALIDATION = ("train",), ("valid", "val", "validation", "test")
+_TRAINING = ("train",)
+_VALIDATION = ("valid", "val", "validation", "test")
 _LABEL_SUFFIXES = (*tables.JSON_SUFFIXES, ".npz")
 
 
@@ -26,112 +30,130 @@ class Labelled:
 
 
 def own_splits(sources: Sources) -> tuple[list[str], list[str]]:
-    """A data set's root stands for its training part, or its validation part, so the two never mix."""
-    training, validation = [], []
-    for path in map(Path, sources.train_data):
-        training.append(part := _part_of(path, _TRAINING) or path)
-        if part != path and (other := _part_of(path, _VALIDATION)) and sources.eval_ratio:
-            validation.append(other)
-    validation = [_part_of(path, _VALIDATION) or path for path in map(Path, sources.eval_data)] or validation
-    return [*map(str, training)], [*map(str, validation)]
+    """A data set's root stands for its training part, or for its validation part, so that the two never mix."""
+    training = []
+    own_validation = []
+    for root in map(Path, sources.train_data):
+        training_part = _part_of(root, _TRAINING)
+        validation_part = _part_of(root, _VALIDATION)
+        training.append(str(training_part or root))
+        if training_part and validation_part and sources.eval_ratio:
+            own_validation.append(str(validation_part))
+    validation = [str(_part_of(root, _VALIDATION) or root) for root in map(Path, sources.eval_data)]
+    return training, validation or own_validation
 
 
 def _part_of(root: Path, names: tuple[str, ...]) -> Path | None:
     for name in names:
         for parts in ((f"{name}.json",), (f"{name}.jsonl",), ("labels", name), (name,)):
-            if found := _in_any_case(root, *parts):
+            found = in_any_case(root, *parts)
+            if found:
                 return found
     return None
 
 
-def _in_any_case(path: Path, *parts: str) -> Path | None:
-    for part in parts:
-        spellings = (path / spelling for spelling in (part, part.title(), part.upper()))
-        if (found := next(filter(Path.exists, spellings), None)) is None:
-            return None
-        path = found
-    return path
+def warn_of_other_parts(root: Path, parts: list[Path], used_images: set[Path], watch: Watch) -> None:
+    """Reports the files of a data set's root that are neither in the `parts` that were read, nor named by them."""
+    outside = [file for file in files_below(root, watch) if not any(file.is_relative_to(part) for part in parts)]
+    warn_of_unused_files(outside, used_images, "it is not in the part of its folder that is read, nor named there")
 
 
-class ImageFinder:
-    """Where a label's image is kept. The suffix and the letter case of its name need not match."""
-
-    def __init__(self, watch: Watch) -> None:
-        self._watch = watch
-        self._listings: dict[Path, dict[str, list[Path]]] = {}
-        self.used: set[Path] = set()
-
-    def find(self, name: str, label_file: Path) -> Path | None:
-        written, here = PurePosixPath(name.replace("\\", "/")), label_file.parent
-        stem = written.stem if images.is_image(Path(written)) else written.name
-        homes = ((here,), (here, "images"), (here, "images", label_file.stem), (here, label_file.stem))
-        homes_above = (
-            (here.parent, "images"),
-            (here.parent.parent, "images", here.name),
-            (here.parent, "images", here.name),
-        )
-        for below in dict.fromkeys((written.parent, PurePosixPath())):
-            for home in filter(None, (_in_any_case(*parts) for parts in (*homes, *homes_above))):
-                found = self._listing(home / below).get(stem.lower(), [])
-                found = [image for image in found if image.name == written.name] or found
-                if len(found) > 1:
-                    raise BadRow(f"its image could be {found[0]} or {found[1]}")
-                if found:
-                    self._watch(found[0])
-                    self.used.add(found[0])
-                    return found[0]
-        return None
-
-    def _listing(self, folder: Path) -> dict[str, list[Path]]:
-        if folder not in self._listings:
-            self._watch(folder)
-            self._listings[folder] = defaultdict(list)
-            try:
-                for image in filter(images.is_image, sorted(folder.iterdir())):
-                    self._listings[folder][image.stem.lower()].append(image)
-            except (OSError, ValueError):
-                pass  # the label names a folder of another machine
-        return self._listings[folder]
-
-
-def find_labelled(source: Path, watch: Watch) -> Iterator[Labelled | LeftOut]:
-    files, finder = list(files_below(source, watch)) if source.is_dir() else [source], ImageFinder(watch)
-    if not (label_files := [file for file in files if file.suffix.lower() in _LABEL_SUFFIXES]):
+def find_labelled(source: Path, watch: Watch, *, is_trained_on: bool = False) -> Iterator[Labelled | LeftOut]:
+    files = list(files_below(source, watch)) if source.is_dir() else [source]
+    label_files = [file for file in files if _is_label_file(file)]
+    pictures = [file for file in files if images.is_image(file)]
+    if not label_files:
         raise DataError(f"{source} has no labels. Give a JSON file, or a folder with JSON or npz files")
-    present = set(label_files)
+    warn_of_unused_files(files, [*label_files, *pictures], "it is no picture, and no JSON or npz file")
+    if is_trained_on and source.is_dir():
+        warn_of_test_splits(source, label_files)
+
+    finder = ImageFinder(watch)
+    all_label_files = set(label_files)
     for file in label_files:
         watch(file)
         plain_copy = file.with_name(re.sub(r"_[123](_label\.npz)$", r"_0\1", file.name))
-        try:
-            for found in _read(file, finder):
-                if isinstance(found, Labelled) and plain_copy != file and plain_copy in present:
-                    found = LeftOut(found.place, "a flipped copy; training flips images itself", malformed=False)
-                yield found
-        except UserError as error:
-            yield LeftOut.from_error(error, str(file))
-    if all(len(label_files) > 1 or image.parent == label_files[0].parent for image in finder.used):
-        for image in filter(images.is_image, files):
-            if image not in finder.used:
-                yield LeftOut(str(image), "no label names this image", malformed=False)
+        is_flipped_copy = plain_copy != file and plain_copy in all_label_files
+        for found in _read(file, finder):
+            if isinstance(found, Labelled) and is_flipped_copy:
+                found = LeftOut(found.place, "a flipped copy; training flips images itself", malformed=False)
+            yield found
+
+    used_pictures = set(map(absolute, finder.used))
+    for picture in pictures:
+        if absolute(picture) not in used_pictures:
+            yield LeftOut(str(picture), "no label names this image", malformed=False)
 
 
-def _read(file: Path, finder: ImageFinder) -> Iterator[Labelled | LeftOut]:
-    is_npz, own_name = file.suffix.lower() == ".npz", re.sub("(?i)_label$", "", file.stem)
-    empty = True
-    for record in [tables.Record(str(file), {})] if is_npz else tables.read_json(file):
-        empty = False
-        if isinstance(record, LeftOut):
-            yield record
+def _is_label_file(file: Path) -> bool:
+    return unpacked_suffix(file) in _LABEL_SUFFIXES
+
+
+def _read(file: Path, finder: ImageFinder) -> list[Labelled | LeftOut]:
+    """The whole file is read first, since a late record can show that an early one has found the wrong image."""
+    rows: list[Labelled | LeftOut] = []
+    try:
+        if file.suffix.lower() == ".npz":
+            rows.append(_labelled(tables.Record(str(file), {}), file, finder))
+        else:
+            for record in tables.read_json(file):
+                rows.append(record if isinstance(record, LeftOut) else _labelled(record, file, finder))
+    except UserError as error:
+        rows.append(LeftOut.from_error(error, str(file)))
+    if not rows:
+        return [LeftOut(str(file), "it holds no record")]
+
+    labelled = [row for row in rows if isinstance(row, Labelled)]
+    named = [row for row in labelled if row.labels.image_name]
+    contested = contested_images((ImageName.parse(str(row.labels.image_name)), row.image) for row in named)
+    if len(labelled) - len(named) > 1:
+        reason = "it has no `filename`, which each record needs in a file that has several"
+        contested |= {row.image: reason for row in labelled if not row.labels.image_name}
+    pictures_seen = set()
+    for index, row in enumerate(rows):
+        if isinstance(row, LeftOut):
             continue
-        try:
-            labels = from_npz(file) if is_npz else from_record(record.fields)
-            image = finder.find(labels.image_name, file) if labels.image_name else None
-            if not image and (not labels.image_name or "shapes" in record.fields):  # LabelMe's files get renamed
-                image = finder.find(file.stem, file) or finder.find(own_name, file)
-            if not image and not labels.embedded_image:
-                raise BadRow(f"there is no image {labels.image_name or own_name} beside it, or in images/")
-            yield Labelled(record.place, image or file, replace(labels, embedded_image=None) if image else labels)
-        except BadRow as error:
-            yield LeftOut(record.place, str(error))
-    if empty:
-        yield LeftOut(str(file), "it holds no record")
+        if row.image in contested:
+            rows[index] = LeftOut(row.place, contested[row.image])
+        elif row.image in pictures_seen:
+            warn(row.place, "an earlier record has the same image. Each is an example of its own")
+        pictures_seen.add(row.image)
+    return rows
+
+
+def _labelled(record: tables.Record, file: Path, finder: ImageFinder) -> Labelled | LeftOut:
+    try:
+        labels = from_npz(file) if file.suffix.lower() == ".npz" else from_record(record.fields)
+        image = _image_of(labels, record.place, file, finder)
+    except BadRow as error:
+        return LeftOut(record.place, str(error))
+    for warning in labels.warnings:
+        warn(record.place, warning)
+    if image is None:
+        return Labelled(record.place, file, labels)
+    return Labelled(record.place, image, replace(labels, embedded_image=None))
+
+
+def _image_of(labels: Labels, place: str, file: Path, finder: ImageFinder) -> Path | None:
+    """Gives None where the picture inside a LabelMe file is the only one."""
+    name = ImageName.parse(labels.image_name) if labels.image_name else None
+    if name:
+        image = finder.find(name.written, file)
+        if image:
+            name.warn_if_moved(image, place)
+            return image
+
+    # LabelMe's files are often renamed together with their images, and keep the old name inside.
+    own_name = re.sub("(?i)_label$", "", file.stem)
+    if name is None or labels.is_labelme:
+        image = finder.find(file.stem, file) or finder.find(own_name, file)
+        if image:
+            if name:
+                warn(place, "its `imagePath` is not there, so the image that is named like the file is used")
+            return image
+    if labels.embedded_image:
+        return None
+    if name is None:
+        raise BadRow(f"there is no image {own_name} beside it, or in images/")
+    namesakes = finder.namesakes(name, file)
+    raise BadRow(name.missing(namesakes[0]) if namesakes else f"{name.missing(None)} beside it, or in images/")

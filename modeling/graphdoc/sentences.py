@@ -19,7 +19,10 @@ from trainyard.text_files import read_text
 NGRAMS = "ngrams"
 FILES = ("*.json", "model*.safetensors", "*.txt", "*.model", "1_Pooling/config.json")
 _NGRAM_SIZE = 512
-_MAX_CHARACTERS, _MAX_TOKENS, _TEXTS_PER_CALL = 4000, 256, 16
+_PATTERN_SIZE = 128
+MAX_CHARACTERS = 4000
+_MAX_TOKENS = 256
+_TEXTS_PER_CALL = 16
 
 
 def locate_encoder(name: str) -> str:
@@ -40,16 +43,30 @@ def ngram_vectors(texts: Sequence[str]) -> torch.Tensor:
     """Hashed character n-grams of the text, and of its pattern of capitals, small letters and digits."""
     vectors = np.zeros((len(texts), _NGRAM_SIZE), dtype=np.float32)
     for vector, text in zip(vectors, texts, strict=True):
-        kinds = "".join(
-            "A" if each.isupper() else "a" if each.isalpha() else "0" if each.isdigit() else each for each in text
-        )
-        pattern, letters = "^{}$".format(re.sub(r"(.)\1+", r"\1\1", kinds)), f"^{text.lower()}$"
-        for form, sizes, half in ((letters, (2, 3, 4), vector[128:]), (pattern, (1, 2, 3), vector[:128])):
-            for gram in {form[start : start + size] for size in sizes for start in range(len(form) - size + 1)}:
-                code = zlib.crc32(gram.encode(errors="replace"))
-                half[code % len(half)] += 1 if code >> 31 else -1
-            half /= max(np.sqrt(np.square(half).sum()), 1)
+        kinds = "".join(map(_kind_of, text))
+        pattern = re.sub(r"(.)\1+", r"\1\1", kinds)  # `Fax 12345` becomes `Aaa 00`
+        _hash_ngrams(f"^{pattern}$", (1, 2, 3), vector[:_PATTERN_SIZE])
+        _hash_ngrams(f"^{text.lower()}$", (2, 3, 4), vector[_PATTERN_SIZE:])
     return torch.from_numpy(vectors)
+
+
+def _kind_of(character: str) -> str:
+    if character.isupper():
+        return "A"
+    if character.isalpha():
+        return "a"
+    if character.isdigit():
+        return "0"
+    return character
+
+
+def _hash_ngrams(text: str, sizes: tuple[int, ...], vector: np.ndarray) -> None:
+    """Adds 1 or -1 to `vector` for each distinct n-gram, and scales it to a length of 1."""
+    ngrams = {text[start : start + size] for size in sizes for start in range(len(text) - size + 1)}
+    for ngram in ngrams:
+        code = zlib.crc32(ngram.encode(errors="replace"))
+        vector[code % len(vector)] += 1 if code >> 31 else -1
+    vector /= max(np.sqrt(np.square(vector).sum()), 1)
 
 
 class Transformer:
@@ -91,8 +108,11 @@ class Transformer:
                 ).to(self._model.device)
             if not inputs["attention_mask"].any():  # blank texts, and a tokenizer that adds nothing
                 continue
-            states, real = self._model(**inputs).last_hidden_state, inputs["attention_mask"][..., None]
-            vectors[chosen] = (states[:, 0] if self._first_token else (states * real).sum(1)).cpu()
+            states = self._model(**inputs).last_hidden_state  # [texts, tokens, width]
+            is_token = inputs["attention_mask"][..., None]
+            # A sum serves as the mean, since the vectors are normalised afterwards.
+            pooled = states[:, 0] if self._first_token else (states * is_token).sum(1)
+            vectors[chosen] = pooled.cpu()
         return vectors
 
 
@@ -105,6 +125,6 @@ class SentenceEncoder:
     def __call__(self, texts: Sequence[str]) -> torch.Tensor:
         """In half precision, as they are cached."""
         distinct = {text: index for index, text in enumerate(dict.fromkeys(texts))}
-        parts = [part([text[:_MAX_CHARACTERS] for text in distinct]) for part in self._parts]
+        parts = [part([text[:MAX_CHARACTERS] for text in distinct]) for part in self._parts]
         scaled = [torch.nn.functional.normalize(part, dim=1) * part.shape[1] ** 0.5 for part in parts]
         return torch.cat(scaled, dim=1)[[distinct[text] for text in texts]].half()

@@ -1,0 +1,1 @@
+from data_prep.linenet.formats import MAX_SEGMENTS
