@@ -43,12 +43,13 @@ class RewardFunction:
 
     def __call__(self, arguments: Mapping[str, Any]) -> list[float]:
         """None, for a completion that the function has no opinion on, counts as 0."""
-        parameters, count = inspect.signature(self.function).parameters, len(arguments["completions"])
+        count = len(arguments["completions"])
+        parameters = inspect.signature(self.function).parameters
         takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
-        absent = {name: [None] * count for name in self._needed}
-        result = self.function(
-            **absent | {name: value for name, value in arguments.items() if takes_all or name in parameters}
-        )
+        # A column that other rows have may be missing from all rows of this batch.
+        keywords: dict[str, Any] = {name: [None] * count for name in self._needed}
+        keywords.update({name: value for name, value in arguments.items() if takes_all or name in parameters})
+        result = self.function(**keywords)
         try:
             values = [0.0 if value is None else float(value) for value in result]
         except (TypeError, ValueError):

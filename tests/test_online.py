@@ -253,29 +253,6 @@ def test_batched_cached_rollouts_equal_plain_decoding_of_each_prompt(architectur
         assert sample_completions(model, prompts, 2, Sampling(12, ends, top_k=1), anyone_goes_on) == expected
 
 
-@pytest.mark.parametrize(
-    ("completion", "solution", "is_right"),
-    [
-        ("48 + 24 = 72.", "48/2 = 24\n#### 72", True),
-        ("It is $1,200.50", 1200.5, True),
-        ("From 10-5", "-5", False),
-        ("so x = -5", "-5", True),
-        ("72, or rather 172", "72", False),
-        ("<think>72</think><answer>no idea</answer>", "72", False),
-        (r"So \boxed{\frac{1}{2}} of 3", r"hence \boxed{\frac{1}{2}}.", True),
-        ("paris.", ["Lyon", "Paris"], True),
-        ("not Paris", "Paris", False),
-        ("0", 0, True),
-        (r"\boxed{.5}", "0.5", True),
-        (r"\boxed{\sqrt{2}}", "2", False),
-        ("<answer>3 or 4</answer>", "4", False),
-        ("It is 1/2", "2", False),
-    ],
-)
-def test_accuracy(completion, solution, is_right):
-    assert rewards.accuracy([completion], solution=[solution]) == [is_right]
-
-
 def test_the_other_built_in_rewards():
     good = "<think>a\nb</think>\n<answer>c</answer>"
     assert rewards.format([good, good + good, "x" + good, "<answer>c</answer>"]) == [1, 0, 0, 0]

@@ -30,6 +30,8 @@ from data_prep.llm.values import is_empty
 from data_prep.rows import BadRow, LeftOut
 from data_prep.tables import JSON_SUFFIXES, Record
 from data_prep.tables.json_files import is_json_document, json_lines
+from modeling.llm.answer_checking import can_be_matched
+from modeling.llm.rewards import SOLUTION_COLUMNS, solutions_of
 from trainyard.errors import DataError
 from trainyard.text_files import unpacked_suffix
 
@@ -212,9 +214,25 @@ class Reader:
         columns.update({self._renames[name]: value for name, value in others.items() if name in self._renames})
         example = prompt_example(parts, columns)
         self.other_columns.update(example.extra)
-        if self._needs_one_of and all(example.extra.get(name) in (None, "", []) for name in self._needs_one_of):
-            raise BadRow("the accuracy reward needs an answer or a solution. Name yours with --columns NAME=answer")
+        if self._needs_one_of:
+            _check_solution(example, self._needs_one_of)
         return example
+
+
+def _check_solution(example: Example, needs_one_of: Sequence[str]) -> None:
+    present = [name for name in needs_one_of if not is_empty(example.extra.get(name))]
+    if not present:
+        raise BadRow("the accuracy reward needs an answer or a solution. Name yours with --columns NAME=answer")
+    if not set(present) <= set(SOLUTION_COLUMNS):
+        return  # a program's own columns, for its own reward
+    solutions = solutions_of(example.extra)
+    if not solutions:
+        raise BadRow(f"`{present[0]}` holds no text, number or `ground_truth` that the accuracy reward could match")
+    if not any(map(can_be_matched, solutions)):
+        example.doubts.append(
+            "the solution marks no final answer, so no completion will match it and earn the accuracy reward. "
+            "Put the answer into \\boxed{} or after ####, or name its column with --columns NAME=answer"
+        )
 
 
 def _check_against_the_file(fields: dict[str, Any], columns: dict[str, str], file: FileColumns) -> None:

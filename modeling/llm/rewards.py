@@ -1,34 +1,38 @@
 """The built-in reward functions. They are called like a user's: with lists that have an entry for each completion."""
 
 import re
-from collections.abc import Sequence
-from decimal import Decimal
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-SOLUTION_COLUMNS = ("answer", "solution", "ground_truth", "target", "response", "output", "completion")
-_NUMBER = re.compile(r"(?<![\d.])(?:(?<!\w)-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])-?\.\d+")
+from modeling.llm.answer_checking import is_right
+
+SOLUTION_COLUMNS = (
+    "answer", "solution", "ground_truth", "target", "response", "output", "completion", "answers", "targets",
+    "reward_model",
+)  # fmt: skip
+"""The first of these that a row has is its solution. verl's `reward_model` is an object with a `ground_truth`."""
+_KEYS_OF_A_SOLUTION = ("ground_truth", "answer", "solution", "target", "text", "content", "value")
 _THOUGHT_THEN_ANSWER = re.compile(r"\s*<think>.*</think>\s*<answer>.*</answer>\s*", re.DOTALL)
 _TAGS = ("<think>", "</think>", "<answer>", "</answer>")
 
 
 def accuracy(completions: Sequence[str], **columns: Any) -> list[float]:
     """1 if the final answer is that of the row's solution."""
-    candidates = zip(*(columns[name] for name in SOLUTION_COLUMNS if name in columns), strict=True)
-    solutions = [next(value for value in values if value not in (None, "")) for values in candidates]
-    return [
-        float(
-            any(_is_right(completion, str(each)) for each in (solution if isinstance(solution, list) else [solution]))
-        )
-        for completion, solution in zip(completions, solutions, strict=True)
-    ]
+    scores = []
+    for index, completion in enumerate(completions):
+        row = {name: columns[name][index] for name in SOLUTION_COLUMNS if name in columns}
+        is_correct = any(is_right(completion, solution) for solution in solutions_of(row))
+        scores.append(1.0 if is_correct else 0.0)
+    return scores
 
 
 def format(completions: Sequence[str]) -> list[float]:
     """1 for one <think>...</think> and then one <answer>...</answer>."""
-    return [
-        float(all(text.count(tag) == 1 for tag in _TAGS) and bool(_THOUGHT_THEN_ANSWER.fullmatch(text)))
-        for text in completions
-    ]
+    scores = []
+    for text in completions:
+        has_each_tag_once = all(text.count(tag) == 1 for tag in _TAGS)
+        scores.append(1.0 if has_each_tag_once and _THOUGHT_THEN_ANSWER.fullmatch(text) else 0.0)
+    return scores
 
 
 def length(completion_ids: Sequence[Sequence[int]], max_completion_length: int) -> list[float]:
@@ -38,27 +42,29 @@ def length(completion_ids: Sequence[Sequence[int]], max_completion_length: int) 
 
 def repetition(completion_ids: Sequence[Sequence[int]]) -> list[float]:
     """Minus the share of token trigrams that came before."""
-    trigrams = (list(zip(tokens, tokens[1:], tokens[2:], strict=False)) for tokens in completion_ids)
-    return [len(set(own)) / len(own) - 1 if own else 0.0 for own in trigrams]
+    scores = []
+    for tokens in completion_ids:
+        trigrams = list(zip(tokens, tokens[1:], tokens[2:], strict=False))
+        scores.append(len(set(trigrams)) / len(trigrams) - 1 if trigrams else 0.0)
+    return scores
 
 
-def final_answer(text: str) -> str:
-    """What stands in the last <answer>, \\boxed{} or after ####; else all that follows the reasoning."""
-    text = text.rpartition("</think>")[2].rpartition("<answer>")[2].partition("</answer>")[0].rpartition("####")[2]
-    _, is_boxed, inside = text.rpartition("\\boxed{")
-    depth = 1
-    for index, character in enumerate(inside if is_boxed else ""):
-        if (depth := depth + (character == "{") - (character == "}")) == 0:
-            return inside[:index].strip()
-    return text.strip()
+def solutions_of(row: Mapping[str, Any]) -> list[str]:
+    """The right answers of a row, of which a completion must match one."""
+    for name in SOLUTION_COLUMNS:
+        value = row.get(name)
+        if name == "reward_model" and not isinstance(value, dict):
+            continue
+        solutions = _as_solutions(value)
+        if solutions:
+            return solutions
+    return []
 
 
-def _is_right(completion: str, solution: str) -> bool:
-    given, wanted = (final_answer(text).rstrip("$. ").lstrip("$ ") for text in (completion, solution))
-    if not _NUMBER.fullmatch(wanted):
-        return given.casefold().split() == wanted.casefold().split()
-    numbers = list(_NUMBER.finditer(given))
-    is_marked = any(mark in completion.rpartition("</think>")[2] for mark in ("<answer>", "\\boxed{", "####"))
-    if not numbers or (is_marked and len(numbers) > 1) or given.endswith(("/", "^", "{"), 0, numbers[-1].start()):
-        return False  # no number, or only part of an expression
-    return Decimal(numbers[-1][0].replace(",", "")) == Decimal(wanted.replace(",", ""))
+def _as_solutions(value: Any) -> list[str]:
+    if isinstance(value, dict):
+        return _as_solutions(next((value[key] for key in _KEYS_OF_A_SOLUTION if key in value), None))
+    if isinstance(value, list):
+        return [solution for item in value for solution in _as_solutions(item)]
+    is_missing = value is None or value != value or not str(value).strip()  # pandas writes NaN for nothing
+    return [] if is_missing else [str(value)]

@@ -1,0 +1,1 @@
+from modeling.llm.answer_checking import final_answer
