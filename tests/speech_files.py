@@ -2,12 +2,18 @@
 
 import json
 import shutil
+from dataclasses import dataclass
 
 import numpy as np
 import onnx
 import soundfile
 from onnx import TensorProto, helper, numpy_helper
 
+from data_prep.cache import ignore
+from data_prep.data_warnings import collecting_warnings
+from data_prep.rows import LeftOut
+from data_prep.speech.corpus import read_corpus
+from data_prep.speech.reading import Reading, parse_columns
 from tests.launching import GOLDEN
 
 TEXTS = ['Say "hello", please.', "Zwölf Boxkämpfer; 你好", "007", "the last one"]
@@ -52,3 +58,38 @@ def official_folder_with_tokenizer(folder, offset=0):
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
     onnx.save(model, folder / "speech_tokenizer_v2.onnx")
     return folder
+
+
+def write_files(folder, files):
+    """A name with None gets a clip. A list is written a line an item."""
+    for index, (name, content) in enumerate(files.items()):
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if content is None:
+            soundfile.write(path, tone(300 + 20 * index), 16000)
+        else:
+            path.write_text(content if isinstance(content, str) else "\n".join(content) + "\n", encoding="utf-8")
+    return folder
+
+
+@dataclass
+class Read:
+    rows: list
+    left_out: list
+    warnings: list
+
+    @classmethod
+    def of(cls, path, *columns, **reading):
+        with collecting_warnings() as warnings:
+            found = list(read_corpus([str(path)], ignore, reading=Reading(parse_columns(columns), **reading)))
+        left_out = [row for row in found if isinstance(row, LeftOut)]
+        return cls([row for row in found if not isinstance(row, LeftOut)], left_out, warnings.as_list())
+
+    @property
+    def texts(self):
+        return [row.text for row in self.rows]
+
+    def warned_of(self, words):
+        """The names of the files, with their lines, about which a warning has these words."""
+        places = [place for warning in self.warnings if words in warning["message"] for place in warning["places"]]
+        return [place.rpartition("/")[2] for place in places]

@@ -1,4 +1,4 @@
-"""Alignments in every layout give the same frames and phones, or a message that names the cause."""
+"""Alignments in every format give the same frames and phones, or a message that names the cause."""
 
 import json
 import shutil
@@ -18,8 +18,9 @@ from data_prep.ernie_sat.textgrid import read_textgrid
 from data_prep.prepared import PreparedData
 from modeling.ernie_sat.config import Features
 from modeling.ernie_sat.statistics import Statistics
+from scripts.train_ernie_sat import show_example
 from tests.aligned_files import PHONES, textgrid, write_aligned
-from tests.speech_files import write_jsonl
+from tests.speech_files import write_clips, write_jsonl
 from trainyard.errors import DataError, UserError
 
 EXPECTED = (["B", "IY1", "sp", "ʃ", "spl", "AA1"], [8, 16, 8, 8, 16, 16])
@@ -191,3 +192,77 @@ def test_a_changed_textgrid_is_read_again(tmp_path):
     (tmp_path / "one.TextGrid").write_text(textgrid().replace("IY1", "IH1"))
     second = prepared(tmp_path)
     assert "IH1" in json.dumps(aligned(second)) and first.train.fingerprint != second.train.fingerprint
+
+
+def warned(data):
+    return {each["message"]: [place.rpartition("/")[2] for place in each["places"]] for each in data.report["warnings"]}
+
+
+def test_a_textgrid_may_leave_out_its_last_pause(tmp_path):
+    without_it = textgrid(PHONES[:-1]).replace("xmax = 1.1\ntiers", "xmax = 1.6\ntiers")
+    (write_aligned(tmp_path, seconds=1.6) / "one.TextGrid").write_text(without_it, encoding="utf-8")
+    assert aligned(prepared(tmp_path)) == EXPECTED
+    write_clips(tmp_path, ["one.wav"])
+    with pytest.raises(DataError, match=r"covers 1\.10 s, but the audio has 0\.41 s"):
+        prepared(tmp_path)
+
+
+def test_a_textgrid_with_more_than_it_declares_is_refused(tmp_path):
+    (tmp_path / "a.TextGrid").write_text(textgrid().replace("size = 8", "size = 7"), encoding="utf-8")
+    with pytest.raises(DataError, match="more tiers or intervals"):
+        read_textgrid(tmp_path / "a.TextGrid")
+
+
+def test_the_first_microphone_is_used_where_there_is_no_second(tmp_path):
+    for name in ("a_mic1", "a_mic2", "b_mic1", "c_mic1"):
+        write_aligned(tmp_path, name)
+    (tmp_path / "c_mic1.TextGrid").rename(tmp_path / "c.TextGrid")
+    data = prepared(tmp_path)
+    assert list(data.train.rows["id"]) == ["a_mic2", "b_mic1", "c_mic1"]
+    reasons = [row["reason"] for row in data.report["train"]["left_out"]]
+    assert reasons == ["the same utterance is taken from a_mic2.wav", "its recording is left out"]
+
+
+def test_speakers_whose_folders_have_one_name_keep_their_own_alignments(tmp_path):
+    for speaker in ("a", "b", "c"):
+        write_aligned(tmp_path / speaker / "wavs", phones=[(speaker, 1.2)])
+    (tmp_path / "a/wavs/one.TextGrid").unlink()
+    rows = prepared(tmp_path, skip=True).train.rows
+    assert [(row["id"], row["phones"]) for row in rows] == [("b/wavs/one", ["b"]), ("c/wavs/one", ["c"])]
+
+
+def test_what_is_passed_over_is_in_the_warnings(tmp_path):
+    write_aligned(tmp_path / "audio/train")
+    write_aligned(tmp_path / "audio/test", "two", hertz=500)
+    write_aligned(tmp_path / "spare", "three")
+    (tmp_path / "audio/train/one.lab").write_text("bee sh ah")
+    (tmp_path / "audio/test/two.TextGrid").write_text(textgrid().replace('"words"', '"tones"'), encoding="utf-8")
+    found = warned(prepared(tmp_path / "audio", alignments=[str(tmp_path)]))
+    assert sorted(found.values()) == [["one.lab"], ["test"], ["three.TextGrid:1"], ["two.TextGrid"]], found
+
+
+def test_a_list_with_paths_finds_its_alignments(tmp_path):
+    write_aligned(tmp_path / "wavs")
+    (tmp_path / "voice.list").write_text("wavs/one.wav|anna|EN|Bee, sh, ah.\n")
+    assert aligned(prepared(tmp_path / "voice.list", alignments=[str(tmp_path / "wavs")])) == EXPECTED
+
+
+@pytest.mark.parametrize(("value", "cause"), [(-10, "silent"), (1e20, "not the logarithm")])
+def test_a_dump_of_useless_mels_is_refused(value, cause, tmp_path):
+    (tmp_path / "train/raw").mkdir(parents=True)
+    np.save(tmp_path / "train/raw/a.npy", np.full((9, 80), value, np.float32))
+    write_jsonl(tmp_path / "train/raw/metadata.jsonl", [{"speech": "a.npy", "phones": ["B"], "durations": [9]}])
+    with pytest.raises(DataError, match=cause):
+        prepared(tmp_path / "train")
+    with pytest.raises(DataError, match="holds a dump's splits"):
+        prepared(tmp_path)
+
+
+def test_an_example_is_shown_with_its_words_and_its_phones_drawn(tmp_path):
+    (row,) = prepared(write_aligned(tmp_path)).train.rows
+    shown = show_example(row, Features())
+    assert (shown["text"], shown["labels"], shown["seconds"]) == ('bee "sh" ah', EXPECTED[0], 0.9)
+    is_line = (np.asarray(shown["image"])[10] == (0, 191, 255)).all(axis=1)
+    assert (np.flatnonzero(is_line) / 3).tolist() == [0, 8, 24, 32, 40, 56]
+    del row["text"]  # The first release prepared none.
+    assert show_example(row, Features())["text"] == " ".join(EXPECTED[0])

@@ -19,6 +19,7 @@ from modeling.ernie_sat.conformer import legacy_shift, shift_sources
 from modeling.ernie_sat.folder import ModelFolder
 from modeling.ernie_sat.model import ErnieSat, MaskedUtterance, pack
 from modeling.ernie_sat.sequences import Convolution, Sequences
+from scripts.train_ernie_sat import compute_loss
 from tests.launching import ROOT
 from trainyard.errors import UserError
 
@@ -51,7 +52,7 @@ def utterance(phones, seed, hidden=()):
 
 def losses(model, *utterances):
     batch = pack(utterances)
-    return model.losses({**batch, "scored_phones": batch["masked_phones"].nonzero()[:, 0]})
+    return compute_loss(model, {**batch, "scored_phones": batch["masked_phones"].nonzero()[:, 0]})
 
 
 @pytest.fixture
@@ -70,8 +71,13 @@ def test_outputs_and_loss_are_upstreams(variant):
         ours["text_outs"] = model.text_sfc(phone_states)
     for name, values in ours.items():
         torch.testing.assert_close(values, stored[name].flatten(0, 1), atol=2e-4, rtol=0)
-    loss = model.losses(batch)["mlm_loss"] / batch["masked_frames"].sum()
+    loss = compute_loss(model, batch)["mlm_loss"] / batch["masked_frames"].sum()
     assert loss.item() == pytest.approx(stored["mlm_loss"].item(), rel=1e-5)
+
+
+def test_the_models_own_loss_is_the_scripts(dual):
+    batch = {**pack([utterance(6, seed=0, hidden=[2])]), "scored_phones": torch.tensor([2])}
+    torch.testing.assert_close(dual.losses(batch), compute_loss(dual, batch), rtol=0, atol=0)
 
 
 def test_the_log_mel_is_upstreams():

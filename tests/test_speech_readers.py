@@ -1,4 +1,4 @@
-"""Every layout of a corpus, saved every way, gives the same utterances, or names what is wrong."""
+"""Every format of a corpus, saved every way, gives the same utterances, or names what is wrong."""
 
 import csv
 import io
@@ -44,7 +44,7 @@ NAMES = [f"clip{index}" for index in range(len(TEXTS))]
 PAIRS = list(zip(NAMES, TEXTS, strict=True))
 TABLE = [(f"wavs/{name}.wav", text) for name, text in PAIRS]
 OBJECTS = [{"audio": audio, "text": text} for audio, text in TABLE]
-LAYOUTS = {  # the files of a layout; the first is what the user names
+FORMATS = {  # the files of a format; the first is what the user names
     "jsonl": {"rows.jsonl": lines(*(json.dumps(row, ensure_ascii=False) for row in OBJECTS))},
     "json": {"rows.JSON": json.dumps(OBJECTS, indent=2)},
     "csv": {"rows.csv": delimited([("audio", "text"), *TABLE])},
@@ -73,15 +73,15 @@ LAYOUTS = {  # the files of a layout; the first is what the user names
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n\r\n"), ("utf-16", "\r")])
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_layouts_agree(layout, encoding, newline, tmp_path):
+@pytest.mark.parametrize("form", FORMATS)
+def test_formats_agree(form, encoding, newline, tmp_path):
     folder = tmp_path / "my corpus"
     clips = write_clips(folder / "wavs")
     (folder / "wavs/._clip0.wav").write_text("macOS leaves these")
-    for name, text in LAYOUTS[layout].items():
+    for name, text in FORMATS[form].items():
         if name != ".":
             (folder / name).write_bytes(text.replace("\n", newline).encode(encoding))
-    rows = read(folder / next(iter(LAYOUTS[layout])))
+    rows = read(folder / next(iter(FORMATS[form])))
     assert [(row.audio.source, row.text) for row in rows] == list(zip(clips, TEXTS, strict=True))
 
 
@@ -189,8 +189,8 @@ def test_any_rows_survive_csv_and_jsonl(tmp_path_factory, rows, separator):
 
 @settings(derandomize=True, max_examples=300, deadline=None, database=None)
 @given(st.sampled_from(["jsonl", "json", "csv", "ljspeech with a title"]), st.integers(0, 200), st.binary(max_size=6))
-def test_damage_never_crashes_a_reader(tmp_path_factory, layout, position, junk):
-    ((name, text),) = LAYOUTS[layout].items()
+def test_damage_never_crashes_a_reader(tmp_path_factory, form, position, junk):
+    ((name, text),) = FORMATS[form].items()
     path = tmp_path_factory.getbasetemp() / name
     path.write_bytes(text.encode()[:position] + junk + text.encode()[position + 2 :])
     try:

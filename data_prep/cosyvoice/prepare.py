@@ -54,7 +54,7 @@ _DROPPED = -1
 _CODEC_VECTORS = 2**15  # the most that the codec is fitted on: 22 minutes of audio
 _CLIPS_PER_THREAD = 16
 _DECODED_ROWS_PER_SHARD = 64
-_QUICK_ROWS_PER_SHARD = 1024  # for rows whose audio is not decoded
+_QUICK_ROWS_PER_SHARD = 1024  # for rows whose audio is not tokenized
 
 
 @dataclass

@@ -1,10 +1,11 @@
-"""The checks and filters of one utterance, which need no more than its audio's header."""
+"""The checks and filters of one utterance, which come before any speech token is made."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from tokenizers import Tokenizer
 
+from data_prep.data_warnings import collecting_warnings
 from data_prep.rows import BadRow, LeftOut
 from data_prep.speech.doubts import warn_of_too_much_text
 from data_prep.speech.utterance import Utterance
@@ -48,18 +49,23 @@ class Screen:
         if not row.text:
             return LeftOut(row.place, "the text is empty", id=row.id)
         try:
-            seconds, sample_rate, speech = self._measure(row)
+            return self._screen(row)
         except BadRow as error:
             audio_place = row.audio_place if self.takes_audio(row) else None
             return LeftOut(audio_place or row.place, str(error), id=row.id)
 
+    def _screen(self, row: Utterance) -> Screened | LeftOut:
+        seconds, sample_rate, speech = self._measure(row)
         if len(row.text) > _MAX_CHARACTERS_PER_TOKEN * self.filters.max_text_tokens:  # It is not worth tokenizing.
             reason: str | None = f"{len(row.text)} characters is over --max_text_tokens"
         else:
             reason = self._filter(len(encode_text(self.text_tokenizer, row.text)), seconds, sample_rate)
         if reason:
             return LeftOut(row.place, reason, malformed=False, id=row.id)
-        if self.takes_audio(row):
+        if row.audio and sample_rate:
+            # Decoding is quick beside tokenizing. Done now, it puts silent and damaged audio on the list of faults.
+            with collecting_warnings():  # They come again when the audio is tokenized.
+                row.audio.read(sample_rate)
             warn_of_too_much_text(row.place, row.text, seconds)
         return Screened(seconds, (row.text, speech))
 

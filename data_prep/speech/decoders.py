@@ -79,8 +79,8 @@ class _Libsndfile:
             present = int(sizes[2])
             if _LEAST_MISSING_BYTES <= declared - present < _UNKNOWN_LENGTH:
                 raise Undecodable(f"is cut short: {present} of {declared} bytes")
-        if file.format == "OGG" and not _ends_its_ogg_stream(_last_bytes(raw, _LONGEST_OGG_PAGE)):
-            raise Undecodable("is cut short: its Ogg stream has no end")
+        if file.format == "OGG" and not _ends_with_a_whole_ogg_page(_last_bytes(raw, _LONGEST_OGG_PAGE)):
+            raise Undecodable("is cut short: its last Ogg page is incomplete")
 
     def read(self, first: int, count: int, dtype: str) -> np.ndarray:
         if first:
@@ -101,16 +101,15 @@ def _last_bytes(raw: BinaryIO, count: int) -> bytes:
     return os.pread(raw.fileno(), count, max(size - count, 0))
 
 
-def _ends_its_ogg_stream(tail: bytes) -> bool:
-    """Whether the last page is whole and has the end-of-stream flag. RFC 3533 gives the page's fields."""
+def _ends_with_a_whole_ogg_page(tail: bytes) -> bool:
+    """RFC 3533 gives a page's fields. The end-of-stream flag is not asked for, since live recorders leave it out."""
     page = tail[tail.rfind(b"OggS\0") :]
     header_size = 27
     if len(page) < header_size:
         return False
-    is_last = bool(page[5] & 4)
     body_start = header_size + page[26]
     body_size = sum(page[header_size:body_start])
-    return is_last and len(page) >= body_start + body_size
+    return len(page) >= body_start + body_size
 
 
 class _FFmpeg:
