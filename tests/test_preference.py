@@ -254,10 +254,10 @@ def test_layouts_and_stops_do_not_change_the_result(method, train_type, stage, s
 
 
 def stop_in_the_reference_pass(path, _rank):
-    from training import reference
+    from training import setup
 
-    original = reference.load_passes
-    reference.load_passes = lambda *arguments: (path.touch(), original(*arguments))[1]
+    original = setup.load_passes
+    setup.load_passes = lambda *arguments: (path.touch(), original(*arguments))[1]
 
 
 def test_a_stop_in_the_reference_pass_keeps_what_was_computed(settings, files, tmp_path):
