@@ -60,7 +60,7 @@ def make_examples(
     for block, shard in map_shards(workers, make_shard, blocks, step, depends_on, in_threads):
         rows = iter(shard.rows.to_pylist())
         for item, facts in zip(block.content, shard.facts, strict=True):
-            own_place = getattr(item, "place", None)
+            own_place: Any = getattr(item, "place", None)
             workers.warnings.extend(_with_place_replaced(facts["warnings"], None, own_place))
             place = facts["place"] or own_place
             if "left_out" in facts:

@@ -271,6 +271,16 @@ def test_a_stop_in_the_reference_pass_keeps_what_was_computed(settings, files, t
     assert_same_run(resumed, run(PREFERENCE, tmp_path / "unbroken", **options))
 
 
+def test_a_resumed_run_scores_the_reference_with_the_untrained_weights(settings, tmp_path):
+    options = {**settings, "train_type": "full"}
+    run(PREFERENCE, tmp_path / "run", stop_at_step=2, **options)
+    stored_scores = list((tmp_path / "run").glob("*/*.npy"))
+    assert stored_scores
+    for path in stored_scores:
+        path.unlink()
+    assert_same_run(run(PREFERENCE, tmp_path / "run", **options), run(PREFERENCE, tmp_path / "unbroken", **options))
+
+
 def test_an_sft_adapter_is_its_own_reference(settings, files, tmp_path):
     sft = run(LLM, tmp_path / "sft", lora_dropout=0.3, **settings).path / "final"
     options = {**settings, "model": sft}

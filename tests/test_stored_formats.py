@@ -26,6 +26,16 @@ def test_a_stopped_run_resumes_from_its_config(tmp_path):
         assert resumed.series(name)[4] == pytest.approx(EXPECTED[name], rel=1e-4)
 
 
+@pytest.mark.parametrize("layout", [{}, {"ranks": 2, "deepspeed": "zero3"}], ids=["alone", "zero3"])
+def test_a_run_in_format_2_resumes_with_its_slices_and_its_average(layout, tmp_path):
+    stored = ROOT / "tests/stored/format-2"
+    folder = shutil.copytree(stored / "run", tmp_path / "run")
+    resumed = run(COSYVOICE, folder, config=folder / "config.yaml", train_data=STORED / "rows.jsonl", **layout)
+    assert "checkpoint-2" in resumed.console
+    for name, expected in json.loads((stored / "expected.json").read_text()).items():
+        assert resumed.series(name)[4] == pytest.approx(expected, rel=1e-4)
+
+
 def test_a_final_speaks_and_listens_as_it_did():
     source = ModelFolder.open(STORED / "final")
     assert source.codec.encode(torch.tensor(tone(300)).float()) == EXPECTED["codes_of_the_tone"]

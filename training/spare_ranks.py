@@ -157,6 +157,7 @@ def _failing_worker(error: Exception) -> Worker:
 
 def _answer_requests(mailbox: _Mailbox, address: str, worker: Worker) -> None:
     """Rank 0 does a failed item again by itself, so it alone decides whether the data or this node is at fault."""
+    reply: tuple[Any, str | None]  # The result, and the error message if there is none.
     while True:
         try:
             reply = (worker(mailbox.receive(f"{address}/request")), None)

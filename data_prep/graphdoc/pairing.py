@@ -309,10 +309,10 @@ def _hand_out_labels(document: _Document, pages: list[PageFiles]) -> None:
     for number, files in document.files_by_page.items():
         page_at(number, files[0]).ocr.extend(files)
     for row in document.listed:
-        number = row.ocr.page_number if row.ocr else None
-        if number is None and len(pages) > 1:
+        listed_number = row.ocr.page_number if row.ocr else None
+        if listed_number is None and len(pages) > 1:
             raise BadRow(f"{row.place}: {row.problem or 'it does not say which `page` of the file it is for'}")
-        page_at(number or 1, row.place).listed.append(row)
+        page_at(listed_number or 1, row.place).listed.append(row)
     if len(pages) == 1:
         pages[0].ocr.extend(document.own_files)
         return

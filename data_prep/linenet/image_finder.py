@@ -64,7 +64,7 @@ class ImageFinder:
         if label_file not in self._homes_by_label:
             here = label_file.parent
             above = absolute(here).parent
-            places = [
+            places: list[tuple[Path, *tuple[str, ...]]] = [
                 (here,),
                 (here, "images"),
                 (here, "images", label_file.stem),  # train.json with images/train/

@@ -92,7 +92,9 @@ class _ByteCounts(dict[int, int]):
         self._tokenizer = tokenizer
 
     def __missing__(self, token_id: int) -> int:
-        self[token_id] = len(self._tokenizer.id_to_token(token_id))  # Each of its characters stands for a byte.
+        token = self._tokenizer.id_to_token(token_id)
+        assert token is not None
+        self[token_id] = len(token)  # Each of its characters stands for a byte.
         return self[token_id]
 
 

@@ -29,7 +29,7 @@ def _read_call(call: Any) -> dict[str, Any]:
     unknown_keys = sorted(function.keys() - _OTHER_CALL_KEYS)
     if unknown_keys and function.keys().isdisjoint(_ARGUMENT_KEYS):
         raise BadRow(f"the call of {name} has `{unknown_keys[0]}` instead of `arguments`")
-    written = next((function[key] for key in _ARGUMENT_KEYS if function.get(key)), {})
+    written: Any = next((function[key] for key in _ARGUMENT_KEYS if function.get(key)), {})
     arguments = parse_cell(written, "`arguments`")
     if isinstance(arguments, str):  # some exports encode the JSON text once more
         arguments = parse_cell(arguments, "the string in `arguments`")

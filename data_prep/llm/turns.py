@@ -78,7 +78,7 @@ class TurnReader:
 
     def _answer(self, content: Any, keys: dict[str, Any]) -> Message:
         reasoning = ""
-        calls = []
+        calls: list[Any] = []
         if isinstance(content, list):
             content, reasoning, calls = _sort_parts(content)
         message: Message = {"role": "assistant", "content": as_text(content, "the assistant's turn")}

@@ -97,7 +97,7 @@ class Survey:
             if part:
                 candidates[part].append(name)
 
-        contested = set()
+        contested: set[str] = set()
         for keys in self.key_sets:
             columns_per_part = Counter(reading.part_of(name) for name in keys if name in self.filled)
             contested.update(part for part in candidates if columns_per_part[part] > 1)
