@@ -14,6 +14,9 @@ import torch
 
 pytest.register_assert_rewrite("tests.launching")
 
+# A test file that imports one of these starts processes, a browser or a compiler.
+SLOW_IMPORTS = {"run", "Launch", "subprocess", "expect", "compiling"}
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_caches(tmp_path_factory):
@@ -41,8 +44,19 @@ def prepared(tmp_path):
     return lambda *rows, **options: Prepared(write_rows(tmp_path / "rows.jsonl", rows), **options)
 
 
-def pytest_collection_modifyitems(items):
-    """Files of a few long tests go first, or one worker would be left alone with them at the end."""
+def pytest_addoption(parser):
+    parser.addoption("--fast", action="store_true", help="Run only the tests for daily work")
+
+
+def is_fast(item):
+    is_slow = SLOW_IMPORTS & vars(item.module).keys()
+    return not is_slow or item.get_closest_marker("fast")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--fast"):
+        items[:] = filter(is_fast, items)
+    # Files of a few long tests go first, or one worker would be left alone with them at the end.
     first = ("test_webui_browser", "test_slurm", "test_packaging", "test_launchers")
     items.sort(key=lambda item: item.path.stem not in first)
 

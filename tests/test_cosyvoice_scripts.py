@@ -134,6 +134,7 @@ def tones(tmp_path_factory):
     return run(COSYVOICE, folder / "run", train_data=data, eval_data=data, **settings)
 
 
+@pytest.mark.fast
 def test_a_new_model_learns_to_say_its_recordings(tones, tmp_path):
     for index, text in enumerate(TEXTS):
         spoken = run(SYNTHESIZE, model=tones.path / "final", text=text, output=tmp_path / f"{index}.wav", top_k=1)

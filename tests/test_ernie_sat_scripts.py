@@ -149,6 +149,7 @@ def test_tensorboard_has_the_three_mels(tones):
     assert [(image.step, image.height) for image in images] == [(0, 3 * 164), (120, 3 * 164)]
 
 
+@pytest.mark.fast
 def test_the_sample_trains_and_is_edited_from_a_transcript(tmp_path):
     trained = run(ERNIE_SAT, tmp_path, config="ernie_sat/small", max_steps=2, global_batch_tokens=400)
     assert trained.report["train"]["rows_kept"] + trained.report["eval"]["rows_kept"] == 144

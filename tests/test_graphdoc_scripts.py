@@ -117,6 +117,7 @@ def test_regions_are_labelled_with_a_copy_of_the_encoder(forms, tmp_path):
     assert [row["text"].splitlines() for row in preview] == texts and (again.path / preview[1]["image"]).is_file()
 
 
+@pytest.mark.fast
 def test_pages_are_classified(forms, tmp_path):
     trained = run(GRAPHDOC, tmp_path / "run", task="classify", max_steps=80, learning_rate=3e-3, **SHAPE)
     assert trained.series("eval_accuracy")[80] > 0.9

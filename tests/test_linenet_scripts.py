@@ -37,6 +37,7 @@ def test_zero3_equals_one_process_and_survives_a_kill(settings, zero3_without_re
     assert result.series("eval_junction_map")[6] > 0
 
 
+@pytest.mark.fast
 def test_the_box_branch_in_bf16_under_zero3(settings, zero3_without_reuse, tmp_path):
     layout = {"ranks": 2, "deepspeed": zero3_without_reuse, "precision": "bf16", "box_branch": True}
     result = run(LINENET, tmp_path / "run", **layout, **{**settings, "max_steps": 3})

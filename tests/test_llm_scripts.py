@@ -137,6 +137,7 @@ def test_a_new_model_learns_to_answer_and_stop_and_carries_its_template(tmp_path
     assert text == f"System:\n{system}\n\nUser:\nRed?\n\nAssistant:\nOne.<|end|>"
 
 
+@pytest.mark.fast
 def test_the_built_in_sample_and_the_stored_config(tmp_path):
     first = run(
         LLM,

@@ -106,7 +106,7 @@ def test_full_training_is_refused_when_a_model_that_it_reads_again_has_changed(
 
 
 def change_base_before_the_export(base, _rank):
-    from modeling.llm import export
+    from llm_training import export
 
     save_adapter = export.save_adapter
     export.save_adapter = lambda *arguments: (save_model(base, seed=1), save_adapter(*arguments))

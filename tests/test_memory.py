@@ -14,7 +14,7 @@ from modeling.cosyvoice.layout import lay_out, pack
 from scripts.train_cosyvoice import count_flops
 from tests import faults
 from tests.launching import COSYVOICE, GOLDEN, ROWS, TOY, assert_layout, assert_same_run, run
-from training import loader, mfu, step, token_limit
+from training import loader, mfu, token_limit, update
 from training.deepspeed_config import load_deepspeed_config
 from training.memory_estimate import ModelSize, estimate
 from training.options import TrainingOptions
@@ -40,7 +40,7 @@ def test_the_search_never_tries_too_much_and_ends_near_the_most(fixed, per_token
 def small_devices(note, rank):
     """A token takes a byte, and rank 1 has the least room. Each micro-batch's tokens are noted."""
     tokens = []
-    faults._wrap(step.Update, "_accumulate", lambda update, index, *_: note_tokens(update._micro_batches[index]))
+    faults._wrap(update.Update, "_accumulate", lambda self, index, *_: note_tokens(self._micro_batches[index]))
     token_limit._DeviceMemory.room = lambda _: 70 if rank else 1000
     token_limit._DeviceMemory.peak_growth = lambda _: tokens[-1]
 

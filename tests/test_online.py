@@ -56,6 +56,7 @@ def test_the_reward_rises_from_chance(method, train_type, stage, settings, tmp_p
         "max_steps": 50,
         "learning_rate": 2e-3,
         "num_generations": 32,
+        "seed": 1,  # With about one seed in eight, LoRA settles on a wrong answer to one of the four questions.
         **({"num_ppo_epochs": 2} if method == "ppo" else {}),
     }
     result = run(SCRIPTS[method], tmp_path, train_type=train_type, **layout, **course, **settings)
@@ -166,6 +167,7 @@ def test_faulty_reward_functions_are_explained(source, message, settings, tmp_pa
 
 
 @pytest.mark.parametrize("method", SCRIPTS)
+@pytest.mark.fast
 def test_the_built_in_sample(method, tmp_path):
     assert run(SCRIPTS[method], tmp_path, max_steps=2, report_to="none").series("eval_completion_length") == {
         0: 1,

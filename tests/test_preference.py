@@ -305,6 +305,7 @@ def test_a_reward_model_gives_the_same_rewards_in_plain_transformers(options, se
     assert model(**batch).logits.mean().item() == pytest.approx(result.series("eval_chosen_reward")[STEPS], rel=1e-4)
 
 
+@pytest.mark.fast
 def test_the_built_in_sample(tmp_path):
     result = run(PREFERENCE, tmp_path, max_steps=8, report_to="none")
     assert result.series("eval_accuracy") == {0: 0, 8: 1} and reload(tmp_path / "final")

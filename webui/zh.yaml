@@ -237,6 +237,8 @@ options:
   temperature: 策略的温度，用于采样和损失
   top_p: 采样时保留的累计概率
   top_k: 采样时最多考虑的 token 数；0 表示全部
+  rollout_cuda_graph: 把生成一个 token 的步骤作为 CUDA graph 重放
+  rollout_weight_copy: 用一份完整且已合并的权重副本采样（默认：放得下时使用）
   num_generations: 每个提示词生成的回答数；批大小按提示词计
   epsilon: 与采样策略的概率比最多可下降多少
   epsilon_high: 最多可上升多少（默认同 --epsilon）

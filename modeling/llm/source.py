@@ -252,9 +252,11 @@ class ModelSource:
             posing_as_loaded(base, device),
             accepting_stored_values(base),
         ):
-            if base.device.type == "meta":  # a skeleton takes no values, and needs none
-                warnings.simplefilter("ignore")
             config = PeftConfig.from_pretrained(self.adapter)
+            if base.device.type == "meta":  # A skeleton takes no values, and has none for a start like OLoRA to split.
+                warnings.simplefilter("ignore")
+                if isinstance(getattr(config, "init_lora_weights", None), str):
+                    config.init_lora_weights = True
             if self.gives_rewards and not self.holds_reward_head:  # a language model's adapter, without its head
                 config.task_type = None
             return PeftModel.from_pretrained(
