@@ -15,7 +15,7 @@ import torch
 pytest.register_assert_rewrite("tests.launching")
 
 # A test file that imports one of these starts processes, a browser or a compiler.
-SLOW_IMPORTS = {"run", "Launch", "subprocess", "expect", "compiling"}
+SLOW_IMPORTS = {"run", "Launch", "subprocess", "expect", "compile_blocks"}
 
 
 @pytest.fixture(scope="session", autouse=True)
