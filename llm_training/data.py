@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from data_prep.llm.columns import Purpose, parse_renames
+from data_prep.llm.columns import IGNORED, Purpose, parse_renames
 from data_prep.llm.encoding import Encoding
 from data_prep.llm.prepare import PROMPT_SAMPLE, SAMPLE, DataSettings, prepare
 from data_prep.llm.summary import log_report, show_example
@@ -53,10 +53,13 @@ def load_data(
     template_of = partial(ChatTemplate, source.tokenizer, options.template, read_system(options.system))
     template = template_of(VERSION)
     sample = PROMPT_SAMPLE if purpose == "prompts" else SAMPLE
+    renames = parse_renames(options.columns, purpose)
+    if purpose == "text" and not (options.train_data or options.eval_data):
+        renames.setdefault("rejected_response", IGNORED)  # The sample has it for the preference methods.
     settings = DataSettings.from_options(
         options,
         None if script_settings.get("model_name") else lambda: sample,
-        renames=parse_renames(options.columns, purpose),
+        renames=renames,
         text_rows=options.txt_rows,
         encoding=Encoding(
             purpose,

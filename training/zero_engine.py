@@ -30,6 +30,8 @@ def start_deepspeed(config: dict[str, Any], source: str, world: World) -> None:
     import deepspeed  # takes seconds
 
     deepspeed.utils.logger.setLevel(logging.WARNING)
+    # A rehearsal spoils its gradients on purpose, and the loop itself reports the real steps that it skips.
+    deepspeed.utils.logger.addFilter(lambda record: "OVERFLOW! Skipping step" not in record.getMessage())
     if on_cpu:
         # It would probe for its C++ ops for seconds, and then compile one for minutes.
         deepspeed.ops.__compatible_ops__ = {}
