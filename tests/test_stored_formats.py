@@ -30,7 +30,8 @@ def test_a_stopped_run_resumes_from_its_config(tmp_path):
 def test_a_run_in_format_2_resumes_with_its_slices_and_its_average(layout, tmp_path):
     stored = ROOT / "tests/stored/format-2"
     folder = shutil.copytree(stored / "run", tmp_path / "run")
-    resumed = run(COSYVOICE, folder, config=folder / "config.yaml", train_data=STORED / "rows.jsonl", **layout)
+    paths = {"config": folder / "config.yaml", "train_data": STORED / "rows.jsonl", "cache_dir": tmp_path / "cache"}
+    resumed = run(COSYVOICE, folder, **paths, **layout)
     assert "checkpoint-2" in resumed.console
     for name, expected in json.loads((stored / "expected.json").read_text()).items():
         assert resumed.series(name)[4] == pytest.approx(expected, rel=1e-4)
