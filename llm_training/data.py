@@ -54,11 +54,12 @@ def load_data(
     template = template_of(VERSION)
     sample = PROMPT_SAMPLE if purpose == "prompts" else SAMPLE
     renames = parse_renames(options.columns, purpose)
-    if purpose == "text" and not (options.train_data or options.eval_data):
+    may_use_sample = not script_settings.get("model_name")  # Self-cognition rows need no other data.
+    if purpose == "text" and may_use_sample and not (options.train_data or options.eval_data):
         renames.setdefault("rejected_response", IGNORED)  # The sample has it for the preference methods.
     settings = DataSettings.from_options(
         options,
-        None if script_settings.get("model_name") else lambda: sample,
+        (lambda: sample) if may_use_sample else None,
         renames=renames,
         text_rows=options.txt_rows,
         encoding=Encoding(

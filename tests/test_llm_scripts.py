@@ -137,6 +137,11 @@ def test_a_new_model_learns_to_answer_and_stop_and_carries_its_template(tmp_path
     assert text == f"System:\n{system}\n\nUser:\nRed?\n\nAssistant:\nOne.<|end|>"
 
 
+@pytest.mark.parametrize("identity", [{}, {"model_name": "Pip", "model_author": "Railway Labs"}])
+def test_built_in_data_is_prepared_without_a_warning(identity, tmp_path):
+    assert run(LLM, tmp_path, prepare_only=True, **identity).report["warnings"] == []
+
+
 @pytest.mark.fast
 def test_the_built_in_sample_and_the_stored_config(tmp_path):
     first = run(
