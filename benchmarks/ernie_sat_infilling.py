@@ -1,11 +1,9 @@
 """Trains recipes/ernie_sat/small.yaml on the Asterisk prompts, and compares its filled-in frames with two baselines.
 
-apt-get install asterisk-core-sounds-en asterisk-core-sounds-en-g722 ffmpeg
+apt-get install asterisk-core-sounds-en asterisk-core-sounds-en-g722
 python benchmarks/ernie_sat_infilling.py
 """
 
-import gzip
-import subprocess
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from benchmarks.asterisk import PromptOptions, read_prompts
 from benchmarks.measuring import train_for_benchmark
 from data_prep.ernie_sat.masking import Collator, Masking, log_mel_of
 from data_prep.prepared import open_splits
@@ -22,31 +21,16 @@ from training.command_line import option, run_command
 from trainyard.errors import UserError
 
 MASKS_PER_UTTERANCE = 5
-_FILES_PER_CALL = 50
 
 
 @dataclass
-class Options:
-    sounds: str = option("/usr/share/asterisk/sounds/en", "The folder of .g722 prompts", is_path=True)
-    transcripts: str = option("/usr/share/doc/asterisk-core-sounds-en/core-sounds-en.txt.gz", "Their texts")
+class Options(PromptOptions):
     output_dir: str = option("outputs/ernie_sat_infilling", "Must be new, for the time to mean anything")
 
 
 def convert(options: Options, corpus: Path) -> None:
-    """To wavs with a .txt beside each. Tones and noises are described in brackets, and are left out."""
-    with gzip.open(options.transcripts, "rt", errors="replace") as lines:
-        texts = dict(line.strip().split(": ", 1) for line in lines if ": " in line and line[0] != ";")
-    names = [
-        name for name, text in texts.items() if text[0] not in "[(<" and Path(options.sounds, f"{name}.g722").exists()
-    ]
-    for start in range(0, len(names), _FILES_PER_CALL):
-        inputs, outputs = [], []
-        for index, name in enumerate(names[start : start + _FILES_PER_CALL]):
-            (corpus / name).parent.mkdir(parents=True, exist_ok=True)
-            (corpus / f"{name}.txt").write_text(texts[name])
-            inputs += ["-i", str(Path(options.sounds, f"{name}.g722"))]
-            outputs += ["-map", str(index), str(corpus / f"{name}.wav")]
-        subprocess.run(["ffmpeg", "-nostdin", "-loglevel", "error", *inputs, *outputs], check=True)
+    for prompt in read_prompts(options.sounds, options.transcripts):
+        prompt.write(corpus)
 
 
 def interpolated(speech: torch.Tensor, masked: torch.Tensor) -> torch.Tensor:

@@ -1,10 +1,11 @@
 """What the `final/` folders of our own architectures share: a versioned `config.json`, and `model.safetensors`."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import safetensors.torch
 import torch
@@ -15,6 +16,8 @@ from trainyard.text_files import read_text
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
+Module = TypeVar("Module", bound=torch.nn.Module)
+Settings = TypeVar("Settings")
 
 
 def holds(folder: Path, model_type: str) -> bool:
@@ -68,6 +71,36 @@ def load_weights(model: torch.nn.Module, weights: Mapping[str, torch.Tensor], op
         if stored != wanted and not (name.startswith(optional) and None in (stored, wanted)):
             raise UserError(f"--model: its weights do not fit its config: {name} is {stored}, and should be {wanted}")
     model.load_state_dict(weights, strict=False)
+
+
+def with_weights(build: Callable[[], Module], weights: Mapping[str, torch.Tensor], source: Path | str) -> Module:
+    """Builds a model around fp32 copies of `weights`, which must be exactly its own. It draws no random numbers."""
+    with torch.device("meta"):
+        model = build()
+    try:
+        model.load_state_dict({name: tensor.float().clone() for name, tensor in weights.items()}, assign=True)
+    except RuntimeError as error:
+        cause = " ".join(str(error).split())[:600]
+        raise UserError(f"--model: {source} does not fit its settings. {cause}") from None
+    return model
+
+
+def read_settings(path: Path, kind: Callable[..., Settings], format_version: int) -> Settings:
+    """A frozen dataclass from the file that `write_settings` wrote."""
+    with explained_damage(path.parent):
+        stored = json.loads(read_text(path))
+        if stored.pop("format_version") > format_version:
+            raise UserError(f"--model: {path} was made by a newer Trainyard: upgrade")
+        return kind(**{name: as_tuples(value) for name, value in stored.items()})
+
+
+def write_settings(path: Path, settings: Any, format_version: int) -> None:
+    stored = {"format_version": format_version, **asdict(settings)}
+    path.write_text(json.dumps(stored, indent=1) + "\n", encoding="utf-8")
+
+
+def as_tuples(value: Any) -> Any:
+    return tuple(map(as_tuples, value)) if isinstance(value, list) else value
 
 
 def write(

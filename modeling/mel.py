@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import torch
 
@@ -65,3 +65,48 @@ class MelScale:
         for _ in range(50):
             magnitude *= wanted / (self.filters.T @ (self.filters @ magnitude)).clamp_min(1e-20)
         return magnitude
+
+
+@dataclass(frozen=True)
+class HifiGanMel(MelScale):
+    """The log-mel of HiFi-GAN and its heirs. Frame m describes the hop that starts at sample m * hop."""
+
+    def log_mel(self, samples: torch.Tensor) -> torch.Tensor:
+        """From [..., samples] to [..., samples // hop, bins], in fp32 and on the samples' device."""
+        margin = (self.fft_size - self.hop) // 2
+        with torch.autocast(samples.device.type, enabled=False):
+            padded = reflect_pad(samples.float(), margin, margin)
+            spectrum = short_time_spectrum(padded, self.fft_size, self.hop, self.window_size)
+            magnitude = (spectrum.real.square() + spectrum.imag.square() + 1e-9).sqrt()
+            return (magnitude @ _filters_on(self, samples.device).T).clamp_min(1e-5).log()
+
+    def griffin_lim(self, log_mel: torch.Tensor) -> torch.Tensor:
+        """From [frames, bins] to [frames * hop]."""
+        # `to_audio` centres frame m on sample m * hop, which is half a hop early.
+        samples = self.to_audio(torch.cat([log_mel[:1], log_mel, log_mel[-1:]]).T.exp())
+        first = self.hop // 2
+        return samples[first : first + len(log_mel) * self.hop]
+
+
+@cache
+def _filters_on(scale: MelScale, device: torch.device) -> torch.Tensor:
+    with torch.inference_mode(False):  # A tensor that is made in that mode would break a later backward pass.
+        return scale.filters.to(device, copy=True)
+
+
+def reflect_pad(samples: torch.Tensor, before: int, after: int) -> torch.Tensor:
+    """Along the last axis. torch's own reflection has no deterministic gradient on a GPU."""
+    length = samples.shape[-1]
+    if length <= max(before, after):
+        return torch.nn.functional.pad(samples, (before, after))
+    start = samples[..., 1 : before + 1].flip(-1)
+    end = samples[..., length - after - 1 : length - 1].flip(-1)
+    return torch.cat([start, samples, end], dim=-1)
+
+
+def short_time_spectrum(samples: torch.Tensor, fft_size: int, hop: int, window_size: int | None = None) -> torch.Tensor:
+    """From [..., samples] to complex [..., frames, fft_size / 2 + 1], with a periodic Hann window and no padding."""
+    window = torch.hann_window(window_size or fft_size, device=samples.device)
+    spare = fft_size - len(window)
+    window = torch.nn.functional.pad(window, (spare // 2, spare - spare // 2))
+    return torch.fft.rfft(samples.float().unfold(-1, fft_size, hop) * window)

@@ -24,6 +24,14 @@ def find_model(
         raise UserError(f"{flag}: {name} {_why_not_downloaded(error, revision)}") from None
 
 
+def may_hold(name: str | None, file: str) -> bool:
+    """Whether `--model` has this file, as far as can be told without the hub. A hub model is taken to have it."""
+    if not name:
+        return False
+    path = Path(name).expanduser()
+    return not path.is_dir() or (path / file).is_file()
+
+
 def hub_revision(name: str | Path, folder: Path) -> str | None:
     """The commit that `find_model` took `folder` from, or None if `name` is a path."""
     return None if Path(name).expanduser().exists() else folder.name

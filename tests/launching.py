@@ -8,6 +8,7 @@ import socket
 import sys
 import tempfile
 import time
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,8 +20,13 @@ import training.run
 
 ROOT = Path(__file__).parents[1]
 GOLDEN = ROOT / "tests/golden/cosyvoice2"
+AUDIO_GOLDEN = ROOT / "tests/golden/cosyvoice_audio"
 ROWS = GOLDEN / "data/utterances.jsonl"
 COSYVOICE = ROOT / "scripts/train_cosyvoice.py"
+FLOW = ROOT / "scripts/train_cosyvoice_flow.py"
+VOCODER = ROOT / "scripts/train_vocoder.py"
+RECORDINGS = ROOT / "scripts/prepare_recordings.py"
+REJECTED = ROOT / "scripts/make_rejected_tokens.py"
 SYNTHESIZE = ROOT / "scripts/synthesize_cosyvoice.py"
 LLM = ROOT / "scripts/train_llm.py"
 PREFERENCE = ROOT / "scripts/train_preference.py"
@@ -124,8 +130,16 @@ class RunFolder:
 
     @property
     def weights(self):
-        (path,) = self.path.glob("final/*model.safetensors")
-        return load_file(path)
+        stored = {
+            f"{path.name}:{name}": tensor
+            for path in (self.path / "final/flow.pt", self.path / "final/hift.pt")
+            if zipfile.is_zipfile(path)
+            for name, tensor in torch.load(path).items()
+        }
+        for path in self.path.glob("final/*model.safetensors"):
+            stored.update(load_file(path))
+        assert stored
+        return stored
 
     @property
     def checkpoints(self):

@@ -1,1 +1,1 @@
-"""Text and speech tokens for the CosyVoice2 language model."""
+"""The data of CosyVoice's language model and of its flow."""

@@ -4,9 +4,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from modeling.cosyvoice.config import CosyVoiceConfig
-from modeling.cosyvoice.layout import allows_bistream, lay_out, pack
+from modeling.cosyvoice.layout import IGNORED, Laid, allows_bistream, lay_out, pack
+
+Row = dict[str, Any]
+PER_PAIR = ("dpo_loss", "reward_accuracy", "chosen_reward", "rejected_reward")
+
+
+def _lay_out(row: Row, speech_column: str, bistream: bool, config: CosyVoiceConfig) -> Laid:
+    return lay_out(row["text_tokens"], row[speech_column], bistream, config, row.get("instruction_tokens") or ())
+
+
+def _allows_bistream(row: Row, speech_column: str, config: CosyVoiceConfig) -> bool:
+    return allows_bistream(len(row["text_tokens"]), len(row[speech_column]), config)
 
 
 @dataclass
@@ -14,11 +26,43 @@ class Collator:
     config: CosyVoiceConfig
     bistream_prob: float
 
-    def __call__(self, rows: list[dict[str, Any]], generators: list[np.random.Generator]) -> dict[str, Any]:
+    def __call__(self, rows: list[Row], generators: list[np.random.Generator]) -> dict[str, Any]:
         sequences = []
         for row, generator in zip(rows, generators, strict=True):
-            text, speech = row["text_tokens"], row["speech_tokens"]
-            bistream = generator.random() < self.bistream_prob and allows_bistream(len(text), len(speech), self.config)
-            sequences.append(lay_out(text, speech, bistream, self.config))
+            bistream = generator.random() < self.bistream_prob and _allows_bistream(row, "speech_tokens", self.config)
+            sequences.append(_lay_out(row, "speech_tokens", bistream, self.config))
         batch = pack(sequences)
         return {**batch, "counts": {"loss": len(batch["targets"]), "accuracy": len(batch["targets"])}}
+
+
+@dataclass
+class PairCollator:
+    """For DPO: all the chosen readings, and then the rejected ones. Both of a pair get the same layout."""
+
+    config: CosyVoiceConfig
+    bistream_prob: float
+
+    def __call__(self, rows: list[Row], generators: list[np.random.Generator]) -> dict[str, Any]:
+        if "reference" not in rows[0]:  # The reference model is asked about both layouts, since each epoch draws anew.
+            return {"layouts": [self._pack(rows, [bistream] * len(rows)) for bistream in (False, True)], "counts": {}}
+        layouts = [bool(generator.random() < self.bistream_prob) for generator in generators]
+        references = [row["reference"].reshape(2, 2)[int(layout)] for row, layout in zip(rows, layouts, strict=True)]
+        batch = self._pack(rows, layouts)
+        counts = dict.fromkeys(PER_PAIR, len(rows))
+        counts.update(sft_loss=batch["chosen_targets"], accuracy=batch["chosen_targets"])
+        return {**batch, "reference_logps": torch.from_numpy(np.stack(references)), "counts": counts}
+
+    def _pack(self, rows: list[Row], wants_bistream: list[bool]) -> dict[str, Any]:
+        columns = ("speech_tokens", "rejected_tokens")
+        sequences = []
+        for column in columns:
+            for row, wanted in zip(rows, wants_bistream, strict=True):
+                bistream = wanted and all(_allows_bistream(row, each, self.config) for each in columns)
+                sequences.append(_lay_out(row, column, bistream, self.config))
+        targets = torch.tensor([len(each.targets) - each.targets.count(IGNORED) for each in sequences])
+        return {
+            **pack(sequences),
+            "sequence_of_target": torch.arange(len(sequences)).repeat_interleave(targets),
+            "targets_per_sequence": targets,
+            "chosen_targets": int(targets[: len(rows)].sum()),
+        }

@@ -1,277 +1,108 @@
-"""Users' corpora in; text and speech tokens out, in streaming passes: screen, fit the codec if need be, encode."""
+"""Users' corpora in; the language model's text and speech tokens out."""
 
-import hashlib
-import itertools
 import logging
-from array import array
-from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import torch
 from tokenizers import Tokenizer
 
 from data_prep import cache
 from data_prep.cache import Watch
-from data_prep.cosyvoice.screening import Filters, Screen
-from data_prep.cosyvoice.token_source import Choice, TokenSource, takes_audio
-from data_prep.data_warnings import collecting_warnings
-from data_prep.examples import Example, make_examples
-from data_prep.holdout import content_key, hold_out
+from data_prep.cosyvoice.passes import DataSettings as DataSettings
+from data_prep.cosyvoice.passes import Preparation, model_identity
+from data_prep.cosyvoice.speaker_vectors import SpeakerVectors
 from data_prep.parallel import Workers
-from data_prep.prepared import SPLITS
 from data_prep.preparing import Report, prepare_once
-from data_prep.rows import BadRow, LeftOut
-from data_prep.speech.audio import Clip
-from data_prep.speech.corpus import read_corpus
-from data_prep.speech.reading import ADDED_SETTINGS, SpeechSources
+from data_prep.speech.reading import ADDED_SETTINGS
 from data_prep.speech.utterance import Utterance
-from data_prep.splits import Splits, storable
-from modeling.cosyvoice.codec import MelCodec, stacked_frames
-from modeling.cosyvoice.config import BUILT_IN_CODEC, CODES_PER_SECOND
 from modeling.cosyvoice.folder import ModelFolder
-from modeling.cosyvoice.official_tokenizer import OfficialSpeechTokenizer
-from modeling.cosyvoice.text_tokenizer import byte_tokenizer, encode_text
-from trainyard.errors import DataError
+from modeling.cosyvoice.parts import Parts
+from modeling.cosyvoice.text_tokenizer import (
+    COSYVOICE3_PREAMBLE,
+    END_OF_PROMPT,
+    byte_tokenizer,
+    encode_text,
+    split_instruction,
+)
+from modeling.onnx_graph import has_onnxruntime
+from trainyard.fingerprints import fingerprint_files
 
 logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 SAMPLE = Path(__file__).parents[1] / "samples" / "speech" / "metadata.csv"
+_TOKENS = pa.list_(pa.int32())
 _SCHEMA = pa.schema(
     {
         "id": pa.string(),
-        "text_tokens": pa.list_(pa.int32()),
-        "speech_tokens": pa.list_(pa.int32()),
+        "text_tokens": _TOKENS,
+        "speech_tokens": _TOKENS,
         "audio": pa.string(),  # where a person can listen to it
+        "instruction_tokens": _TOKENS,  # CosyVoice3 only; CosyVoice2 has the instruction inside its text
+        "rejected_tokens": _TOKENS,
+        "speaker": pa.string(),
     }
 )
-_SCREENED_SCHEMA = pa.schema({"id": pa.string(), "key": pa.uint64(), "seconds": pa.float64(), "has_audio": pa.bool_()})
-_ENCODED_SCHEMA = _SCHEMA.append(pa.field("tokens_from", pa.string()))
-_DROPPED = -1
-_CODEC_VECTORS = 2**15  # the most that the codec is fitted on: 22 minutes of audio
-_CLIPS_PER_THREAD = 16
-_DECODED_ROWS_PER_SHARD = 64
-_QUICK_ROWS_PER_SHARD = 1024  # for rows whose audio is not tokenized
-
-
-@dataclass
-class DataSettings(SpeechSources):
-    filters: Filters = Filters()
-    speech_token_source: Choice = "auto"
-    codec_size: int = 1024
-    speech_token_size: int = 6561
-    """For a new model whose data brings tokens."""
 
 
 def prepare(settings: DataSettings, model: ModelFolder | None, cache_dir: str | None, workers: int | None) -> Path:
-    """For a new model on audio, the folder also holds the codec that was fitted."""
-    identity = {"format": FORMAT_VERSION, **asdict(settings)}
+    """The folder also holds the codec that was fitted for a new model, and the speakers for a model with a flow."""
+    parts = Parts.in_folder(model.path if model else None)
+    encoder_file = _usable_speaker_encoder(parts)
+    speakers = [parts.has_flow, encoder_file and fingerprint_files([encoder_file])]
+    identity = {"format": FORMAT_VERSION, **asdict(settings), "speakers": speakers}
     if model:
-        text_tokenizer = hashlib.sha256(model.text_tokenizer.to_str().encode()).hexdigest()
-        codes = [model.config.speech_tokenizer, model.config.speech_token_size, model.onnx_file is not None]
-        identity["model"] = [text_tokenizer, *codes]
+        identity["model"] = model_identity(model)
+    added_settings = {**ADDED_SETTINGS, "speaker_from_folder": 0, "needs_rejected": False, "speakers": speakers}
 
     def write(folder: Path, watch: Watch, pool: Workers) -> Report:
-        return _Preparation(settings, model, pool, cache.cache_root(cache_dir), folder).write(watch)
+        maker = _TokenRows(model.text_tokenizer if model else byte_tokenizer(), model.config.version if model else 2)
+        if parts.has_flow:
+            maker.speakers = SpeakerVectors(encoder_file, settings.speaker_from_folder, makes_up_vectors=False)
+        return Preparation(settings, model, maker, pool, cache.cache_root(cache_dir), folder).write(watch)
 
-    return prepare_once("cosyvoice", identity, write, cache_dir, workers, added_settings=ADDED_SETTINGS)
+    return prepare_once("cosyvoice", identity, write, cache_dir, workers, added_settings=added_settings)
+
+
+def _usable_speaker_encoder(parts: Parts) -> Path | None:
+    if not (parts.has_flow and parts.speaker_encoder_file):
+        return None
+    if not has_onnxruntime():
+        logger.warning("without onnxruntime, only speakers whose vectors are in the data are stored in the model")
+        return None
+    return parts.speaker_encoder_file
 
 
 @dataclass
-class _Scan:
-    """A few bytes for each row of one option's files, so that the later passes know what to do with it."""
+class _TokenRows:
+    text_tokenizer: Tokenizer
+    version: int
+    speakers: SpeakerVectors | None = None
+    schema = _SCHEMA
+    learns_from_audio = False
 
-    sources: list[str]
-    destination: np.ndarray  # an index into SPLITS, or _DROPPED
-    keys: np.ndarray
-    seconds: np.ndarray
-    has_audio: bool
-    """Whether the speech tokens of any row are made from its audio."""
+    def make(self, row: Utterance, speech_tokens: list[int]) -> tuple[dict[str, Any], int]:
+        instruction = ""
+        text = row.text
+        if self.version == 3:
+            instruction, text = split_instruction(text)
+            instruction = instruction or COSYVOICE3_PREAMBLE + END_OF_PROMPT
+        instruction_tokens = encode_text(self.text_tokenizer, instruction)
+        text_tokens = encode_text(self.text_tokenizer, text)
+        values = {
+            "text_tokens": text_tokens,
+            "speech_tokens": speech_tokens,
+            "instruction_tokens": instruction_tokens or None,
+            "rejected_tokens": row.rejected_tokens,
+            "speaker": self.speakers.name(row) if self.speakers else None,
+        }
+        # The model adds a token before the text, and one before the speech.
+        prefix = len(instruction_tokens) + len(text_tokens) + 2
+        readings = [speech_tokens, row.rejected_tokens] if row.rejected_tokens else [speech_tokens]
+        return values, sum(prefix + len(tokens) for tokens in readings)
 
-
-class _Preparation:
-    def __init__(
-        self, settings: DataSettings, model: ModelFolder | None, workers: Workers, cache_root: Path, folder: Path
-    ) -> None:
-        self._settings = settings
-        self._model = model
-        self._workers = workers
-        self._folder = folder
-        self._source = TokenSource(model, settings.speech_token_source, cache_root)
-        self._always_audio = settings.speech_token_source == "audio"
-        self._text_tokenizer = model.text_tokenizer if model else byte_tokenizer()
-        self._splits = Splits(folder, _SCHEMA, settings.skip_bad_rows)
-
-    def write(self, watch: Watch) -> Report:
-        settings = self._settings
-        source = self._source
-        scans = {split: self._screen(split, paths, watch) for split, paths in settings.by_split.items() if paths}
-        self._splits.check_so_far({split: int(np.sum(scan.destination != _DROPPED)) for split, scan in scans.items()})
-        if "eval" not in scans:
-            train = scans["train"]
-            kept = np.flatnonzero(train.destination != _DROPPED)
-            held_out = kept[hold_out(train.keys[kept], settings.eval_ratio)]
-            train.destination[held_out] = SPLITS.index("eval")
-
-        if source.kind == BUILT_IN_CODEC and source.codec is None:
-            source.codec = self._fit_codec(scans["train"])
-            source.codec.save(self._folder)
-            source.identity = source.codec.identity
-        tokens_from = self._encode(scans.values())
-        return {**self._splits.close(scans), "speech_tokenizer": source.identity, "rows_by_token_source": tokens_from}
-
-    def _screen(self, split: str, paths: list[str], watch: Watch) -> _Scan:
-        settings = self._settings
-        screen = Screen(
-            self._text_tokenizer,
-            settings.filters,
-            partial(takes_audio, settings.speech_token_source),
-            self._model.config.speech_token_size if self._model else settings.speech_token_size,
-            OfficialSpeechTokenizer.max_seconds if self._source.onnx_file else float("inf"),
-        )
-        screened = make_examples(
-            self._workers,
-            _SCREENED_SCHEMA,
-            partial(_screen_row, screen, settings.seed),
-            self._checked_rows(paths, watch),
-            step="Checking utterances",
-            items_per_shard=_QUICK_ROWS_PER_SHARD,
-        )
-        destination = array("b")
-        keys = array("Q")
-        seconds = array("f")
-        has_audio = False
-        for result in screened:
-            if isinstance(result, LeftOut):
-                self._splits.leave_out(split, result)
-                destination.append(_DROPPED)
-                keys.append(0)
-                seconds.append(0)
-            else:
-                destination.append(SPLITS.index(split))
-                keys.append(result.row["key"])
-                seconds.append(result.row["seconds"])
-                has_audio = has_audio or result.row["has_audio"]
-        return _Scan(paths, np.array(destination), np.array(keys), np.array(seconds), has_audio)
-
-    def _read(self, path: str, watch: Watch) -> Iterator[Utterance | LeftOut]:
-        return read_corpus([path], watch, self._always_audio, reading=self._settings.reading(path))
-
-    def _checked_rows(self, paths: list[str], watch: Watch) -> Iterator[Utterance | LeftOut]:
-        for path in paths:
-            for row in self._source.checked(self._read(path, watch)):
-                audio = row.audio if isinstance(row, Utterance) and self._source.takes_audio(row) else None
-                if audio and isinstance(audio.source, Path):
-                    watch(audio.source)
-                yield row
-
-    def _rows_again(self, scan: _Scan, wanted: np.ndarray) -> Iterator[Utterance]:
-        rows = (row for path in scan.sources for row in self._read(path, cache.ignore))
-        for is_wanted, row in itertools.zip_longest(wanted, rows):
-            if is_wanted is None or row is None or (is_wanted and isinstance(row, LeftOut)):
-                raise DataError(f"{', '.join(scan.sources)} changed while it was being prepared. Run again")
-            if is_wanted and isinstance(row, Utterance):
-                yield row
-
-    def _fit_codec(self, scan: _Scan) -> MelCodec:
-        """Fits on a seeded sample of the training clips, whose size does not grow with the data."""
-        settings = self._settings
-        training = np.flatnonzero(scan.destination == SPLITS.index("train"))
-        shuffled = training[np.argsort(scan.keys[training], kind="stable")]
-        seconds_before = np.cumsum(scan.seconds[shuffled], dtype=float) - scan.seconds[shuffled]
-        wanted = np.zeros(len(scan.keys), dtype=bool)
-        wanted[shuffled[seconds_before * CODES_PER_SECOND < _CODEC_VECTORS]] = True
-
-        with collecting_warnings():  # The readers gave theirs in the first pass.
-            decoded = self._workers.map(_codec_vectors, self._rows_again(scan, wanted), _CLIPS_PER_THREAD)
-            clips = [clip for clip in decoded if clip is not None]
-        if not clips:
-            raise DataError(f"none of the audio in {', '.join(scan.sources)} can be decoded")
-        logger.info("Fitting the built-in codec on %d clips", len(clips))
-        return MelCodec.fit(torch.cat(clips), settings.codec_size, settings.seed, self._workers.map)
-
-    def _encode(self, scans: Iterable[_Scan]) -> dict[str, int]:
-        """Writes both splits, and returns how many rows got their speech tokens from where."""
-        tokens_from = {"data": 0, "audio": 0}
-        for scan in scans:
-            is_kept = scan.destination != _DROPPED
-            encoded = make_examples(
-                self._workers,
-                _ENCODED_SCHEMA,
-                partial(_encode_row, self._text_tokenizer, self._source),
-                self._rows_again(scan, is_kept),
-                step="Encoding utterances",
-                depends_on=self._source.identity,
-                items_per_shard=_DECODED_ROWS_PER_SHARD if scan.has_audio else _QUICK_ROWS_PER_SHARD,
-                # An onnxruntime session does not survive a fork, and it lets other threads run meanwhile.
-                in_threads=scan.has_audio and self._source.onnx_file is not None,
-            )
-            with collecting_warnings():  # The readers gave theirs in the first pass.
-                for destination, result in zip(scan.destination[is_kept], encoded, strict=True):
-                    split = SPLITS[destination]
-                    if isinstance(result, LeftOut):
-                        self._splits.leave_out(split, result)
-                        continue
-                    row = result.row
-                    tokens_from[row.pop("tokens_from")] += 1
-                    self._splits.add(split, row, result.length, content=(row["text_tokens"], row["speech_tokens"]))
-        return tokens_from
-
-
-def _screen_row(screen: Screen, seed: int, row: Utterance | LeftOut) -> Example | LeftOut:
-    screened = screen(row)
-    if isinstance(screened, LeftOut):
-        return screened
-    assert isinstance(row, Utterance)
-    facts = {
-        "id": row.id,
-        "key": content_key(seed, screened.content),
-        "seconds": screened.seconds,
-        "has_audio": screen.takes_audio(row),
-    }
-    return Example(row.place, facts, length=0, content=b"")
-
-
-def _codec_vectors(row: Utterance) -> torch.Tensor | None:
-    """Whatever is wrong with the audio is reported by the pass that encodes it."""
-    if row.audio is None:
-        return None
-    try:
-        with collecting_warnings():
-            return stacked_frames(row.audio.read(MelCodec.sample_rate))
-    except BadRow:
-        return None
-
-
-def _encode_row(text_tokenizer: Tokenizer, source: TokenSource, row: Utterance) -> Example | LeftOut:
-    speech_tokens = row.speech_tokens or []
-    if source.takes_audio(row) and row.audio:
-        try:
-            speech_tokens = source.encode(row.audio)
-        except BadRow as error:
-            return LeftOut(row.audio_place or row.place, str(error), id=row.id)
-    text_tokens = encode_text(text_tokenizer, row.text)
-    record = {
-        "id": row.id,
-        "text_tokens": text_tokens,
-        "speech_tokens": speech_tokens,
-        "audio": _audio_name(row.audio),
-        "tokens_from": "audio" if source.takes_audio(row) else "data",
-    }
-    # The model adds a token before the text, and one before the speech.
-    return Example(row.place, record, length=len(text_tokens) + len(speech_tokens) + 2, content=b"")
-
-
-def _audio_name(clip: Clip | None) -> str | None:
-    """A part of a file is named as a browser would play it: `talk.wav#t=1.5,4`. Embedded audio has no name."""
-    if clip is None or not isinstance(clip.source, Path):
-        return None
-    name = storable(str(clip.source))
-    if clip.end is not None:
-        return f"{name}#t={clip.start:.10g},{clip.end:.10g}"
-    if clip.start:
-        return f"{name}#t={clip.start:.10g}"
-    return name
+    def content(self, row: dict[str, Any]) -> object:
+        """A row without the optional columns must keep the fingerprint that stored runs know it by."""
+        optional = [(name, row[name]) for name in ("instruction_tokens", "rejected_tokens") if row[name]]
+        return (row["text_tokens"], row["speech_tokens"], *optional)

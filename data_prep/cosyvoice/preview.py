@@ -13,6 +13,10 @@ def show_example(row: dict[str, Any], text_tokenizer: Tokenizer) -> dict[str, An
         "text": text_tokenizer.decode(row["text_tokens"], skip_special_tokens=False),
         "seconds": len(row["speech_tokens"]) / CODES_PER_SECOND,
     }
-    if row.get("audio"):  # Data that the first release prepared lacks the column.
-        shown["audio"] = row["audio"]
+    # Data that the first release prepared lacks these columns.
+    if row.get("instruction_tokens"):
+        shown["instruction"] = text_tokenizer.decode(row["instruction_tokens"], skip_special_tokens=False)
+    if row.get("rejected_tokens"):
+        shown["rejected_seconds"] = len(row["rejected_tokens"]) / CODES_PER_SECOND
+    shown.update({name: row[name] for name in ("speaker", "audio") if row.get(name)})
     return shown

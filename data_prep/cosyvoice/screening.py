@@ -7,12 +7,15 @@ from tokenizers import Tokenizer
 
 from data_prep.data_warnings import collecting_warnings
 from data_prep.rows import BadRow, LeftOut
+from data_prep.speech.column_names import REJECTED
 from data_prep.speech.doubts import warn_of_too_much_text
 from data_prep.speech.utterance import Utterance
 from modeling.cosyvoice.config import CODES_PER_SECOND
+from modeling.cosyvoice.flow.config import SPEAKER_WIDTH
 from modeling.cosyvoice.text_tokenizer import encode_text
 
 _MAX_CHARACTERS_PER_TOKEN = 200
+_MOST_TOKENS_OFF = 2
 
 
 @dataclass(frozen=True)
@@ -42,11 +45,14 @@ class Screen:
     """Whether speech tokens are to be made from the audio, not taken from the row."""
     speech_token_size: int
     tokenizer_max_seconds: float = float("inf")
+    learns_from_audio: bool = False
+    """True for the flow, which needs every row's audio, and no text."""
+    needs_rejected: bool = False
 
     def __call__(self, row: Utterance | LeftOut) -> Screened | LeftOut:
         if isinstance(row, LeftOut):
             return row
-        if not row.text:
+        if not row.text and not self.learns_from_audio:
             return LeftOut(row.place, "the text is empty", id=row.id)
         try:
             return self._screen(row)
@@ -56,8 +62,13 @@ class Screen:
 
     def _screen(self, row: Utterance) -> Screened | LeftOut:
         seconds, sample_rate, speech = self._measure(row)
-        if len(row.text) > _MAX_CHARACTERS_PER_TOKEN * self.filters.max_text_tokens:  # It is not worth tokenizing.
-            reason: str | None = f"{len(row.text)} characters is over --max_text_tokens"
+        self._check_optional_parts(row)
+        if self.takes_audio(row) and seconds > self.tokenizer_max_seconds:
+            reason: str | None = (
+                f"{seconds:.4g} s is over the speech tokenizer's limit of {self.tokenizer_max_seconds:g} s"
+            )
+        elif len(row.text) > _MAX_CHARACTERS_PER_TOKEN * self.filters.max_text_tokens:  # It is not worth tokenizing.
+            reason = f"{len(row.text)} characters is over --max_text_tokens"
         else:
             reason = self._filter(len(encode_text(self.text_tokenizer, row.text)), seconds, sample_rate)
         if reason:
@@ -78,17 +89,35 @@ class Screen:
         tokens = row.speech_tokens
         if tokens is None:
             raise BadRow("there are no speech tokens, which --speech_token_source data asks for")
+        self._check_range(tokens)
+        if not (self.learns_from_audio and tokens):
+            return len(tokens) / CODES_PER_SECOND, None, tokens
+        if row.audio is None:
+            raise BadRow("the flow learns from audio, and this row has only speech tokens")
+        header = row.audio.probe()
+        if abs(header.seconds * CODES_PER_SECOND - len(tokens)) > _MOST_TOKENS_OFF:
+            raise BadRow(f"the audio lasts {header.seconds:.2f} s, but its tokens {len(tokens) / CODES_PER_SECOND:g} s")
+        return header
+
+    def _check_range(self, tokens: list[int]) -> None:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self.speech_token_size:
             outlier = min(tokens) if min(tokens) < 0 else max(tokens)
             raise BadRow(f"the speech token {outlier} is outside 0 to {self.speech_token_size - 1}")
-        return len(tokens) / CODES_PER_SECOND, None, tokens
+
+    def _check_optional_parts(self, row: Utterance) -> None:
+        for vector in (row.utt_embedding, row.spk_embedding):
+            if vector and len(vector) != SPEAKER_WIDTH:
+                raise BadRow(f"a speaker vector has {len(vector)} values, and must have {SPEAKER_WIDTH}")
+        if not self.needs_rejected:
+            return
+        if not row.rejected_tokens:
+            raise BadRow(f"DPO needs `{REJECTED}`, a worse reading of the text. make_rejected_tokens.py makes them")
+        self._check_range(row.rejected_tokens)
 
     def _filter(self, text_length: int, seconds: float, sample_rate: int | None) -> str | None:
         """Why a filter takes the row out, or None."""
         if seconds == 0:
             return "no speech tokens (upstream stores none for clips over 30 s)"
-        if sample_rate and seconds > self.tokenizer_max_seconds:
-            return f"{seconds:.4g} s is over the speech tokenizer's limit of {self.tokenizer_max_seconds:g} s"
         measures = {
             "seconds": seconds,
             "text_tokens": text_length,

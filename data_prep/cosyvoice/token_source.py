@@ -16,9 +16,8 @@ from data_prep.speech.audio import Clip
 from data_prep.speech.corpus import ROWS_ALWAYS_WITH_AUDIO
 from data_prep.speech.utterance import Utterance, Utterances
 from data_prep.token_memo import TokenMemo
-from modeling.cosyvoice.config import BUILT_IN_CODEC, FROM_DATA
+from modeling.cosyvoice.config import BUILT_IN_CODEC, COSYVOICE3_TOKENIZER, FROM_DATA
 from modeling.cosyvoice.folder import ModelFolder
-from modeling.cosyvoice.official import SPEECH_TOKENIZER
 from modeling.cosyvoice.official_tokenizer import OfficialSpeechTokenizer
 from modeling.onnx_graph import has_onnxruntime
 from trainyard.errors import DataError
@@ -98,7 +97,7 @@ class TokenSource:
         elif self.kind == FROM_DATA:
             return "The model learned tokens that came with its data, and cannot make them from this row's audio"
         elif self.kind != BUILT_IN_CODEC:
-            return f"This row has only audio, and --model has no {SPEECH_TOKENIZER} to make them"
+            return f"This row has only audio, and --model has no {self.kind}.onnx to make them"
         return None
 
     def _token_problem(self, row: Utterance) -> str | None:
@@ -132,8 +131,9 @@ class TokenSource:
             except BadRow:
                 continue  # the row does not need its audio
         if same and np.mean(same) < _LEAST_AGREEMENT:
+            other_version = 2 if self.kind == COSYVOICE3_TOKENIZER else 3
             raise DataError(
                 f"{rows[0].place}: mismatch of speech tokens. Only {np.mean(same):.0%} of the tokens in the first rows "
-                f"are what the model's {SPEECH_TOKENIZER} makes of their audio (are they CosyVoice3's?). Make them "
-                "anew with --speech_token_source audio, or insist with --speech_token_source data"
+                f"are what the model's {self.kind}.onnx makes of their audio (are they CosyVoice{other_version}'s?). "
+                "Make them anew with --speech_token_source audio, or insist with --speech_token_source data"
             )

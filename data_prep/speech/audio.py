@@ -16,6 +16,7 @@ import torch
 from data_prep.data_warnings import warn
 from data_prep.rows import BadRow
 from data_prep.speech.decoders import Decoder, Undecodable, open_decoder
+from data_prep.splits import storable
 
 AUDIO_SUFFIXES = (
     ".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".aif", ".m4a", ".aac", ".wma", ".webm", ".mp4", ".amr",
@@ -64,6 +65,17 @@ class Clip:
         if own_rate != sample_rate:
             samples = soxr.resample(samples, own_rate, sample_rate)
         return torch.from_numpy(samples)
+
+    def link(self) -> str | None:
+        """Where a person can listen to it, as a browser would name it: `talk.wav#t=1.5,4`. Embedded audio has none."""
+        if not isinstance(self.source, Path):
+            return None
+        name = storable(str(self.source))
+        if self.end is not None:
+            return f"{name}#t={self.start:.10g},{self.end:.10g}"
+        if self.start:
+            return f"{name}#t={self.start:.10g}"
+        return name
 
     def read_as_stored(self) -> tuple[np.ndarray, int, str]:
         """[samples, channels] without loss, their rate, and libsndfile's name for their format."""
@@ -122,6 +134,11 @@ class Clip:
             raise BadRow(f"{name} is silent")
         if mono.std() < _CANCELLED_SHARE * channels.std(axis=0).mean():
             raise BadRow(f"the channels of {name} cancel each other out. Keep one of them")
+
+
+def within_full_scale(samples: torch.Tensor) -> torch.Tensor:
+    """Leaves the loudness as it is, unless the peak is over 1."""
+    return samples / samples.abs().max().clamp_min(1.0)
 
 
 def write_wav(path: Path, samples: torch.Tensor, sample_rate: int) -> None:

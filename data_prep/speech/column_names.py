@@ -22,5 +22,16 @@ NAMES: dict[str, list[tuple[str, ...]]] = {
     "end": [("end",), ("end_time", "stop", "stop_time", "end_seconds", "end_sec")],
     "offset": [("offset",)],
     "duration": [("duration",)],
+    "speaker": [("speaker",), ("spk",), ("speaker_name",), ("speaker_id",), ("spk_id",), ("client_id",)],
+    "utt_embedding": [("utt_embedding",)],
+    "spk_embedding": [("spk_embedding",)],
+    "reject_speech_token": [("reject_speech_token",), ("rejected_speech_tokens",)],
+    # prepare_recordings.py writes these two for the person who checks its table.
+    "doubt": [("doubt",)],
+    "cut_from": [("cut_from",)],
 }
+SPEAKER_PARTS = frozenset({"speaker", "utt_embedding", "spk_embedding"})
+REJECTED = "reject_speech_token"
+OPTIONAL_PARTS = SPEAKER_PARTS | {REJECTED}
+"""Only some runs have a use for these. The others report them as unused."""
 PART_OF_NAME = {name: part for part, ranks in NAMES.items() for rank in ranks for name in rank}

@@ -96,7 +96,7 @@ class _Reader:
             described = {index.parent for index in indexes}
             if described:
                 files = [file for file in files if described.isdisjoint(file.parents)]
-            yield from pair_with_transcripts(root, files, transcripts, self.watch)
+            yield from pair_with_transcripts(root, files, transcripts, self.watch, self.reading.needs_text)
 
     def file(self, path: Path) -> Utterances:
         self.watch(path)

@@ -42,7 +42,7 @@ class Doubts:
                 self._text_by_clip.popitem(last=False)
 
     def finish(self) -> None:
-        if self._count >= _ROWS_THAT_SHOULD_DIFFER and len(self._first_texts) == 1:
+        if self._count >= _ROWS_THAT_SHOULD_DIFFER and len(self._first_texts) == 1 and any(self._first_texts):
             warn(
                 self._source, "every row has the same text. If that is not what is said, choose another with --columns"
             )

@@ -1,4 +1,4 @@
-"""Kaldi folders: `text` and `wav.scp`, and optionally `segments`, `instruct` and `utt2speech_token.pt`."""
+"""Kaldi folders: `text` and `wav.scp`, and optionally `segments`, `instruct`, `utt2spk` and CosyVoice's `.pt` files."""
 
 import itertools
 import pickle
@@ -14,13 +14,18 @@ from data_prep.data_warnings import warn
 from data_prep.rows import BadRow, LeftOut
 from data_prep.speech.audio import Clip
 from data_prep.speech.audio_finder import AudioFinder
+from data_prep.speech.column_names import REJECTED
 from data_prep.speech.reading import IGNORED, PLAIN, Reading
 from data_prep.speech.survey import SAMPLED_PATHS
-from data_prep.speech.utterance import Utterance, Utterances, as_speech_tokens, instructed, segment
+from data_prep.speech.utterance import Utterance, Utterances, as_speech_tokens, as_vector, instructed, segment
 from trainyard.errors import DataError
 
 FILES = TEXT, RECORDINGS, SEGMENTS, TOKENS = ("text", "wav.scp", "segments", "utt2speech_token.pt")
 INSTRUCTIONS = "instruct"
+SPEAKERS = "utt2spk"
+UTTERANCE_VECTORS = "utt2embedding.pt"
+SPEAKER_VECTORS = "spk2embedding.pt"
+REJECTED_TOKENS = "utt2reject_speech_token.pt"
 Table = dict[str, tuple[int, str]]
 """By a line's first word, its number and the rest of it."""
 
@@ -32,10 +37,14 @@ def is_kaldi_folder(folder: Path) -> bool:
 def read_kaldi(folder: Path, watch: Watch, *, reading: Reading = PLAIN) -> Utterances:
     for name in (*FILES, INSTRUCTIONS):
         watch(folder / name)
-    if not (folder / TEXT).is_file():
+    has_text = (folder / TEXT).is_file()
+    if reading.needs_text and not has_text:
         raise DataError(f"{folder} looks like a Kaldi folder, but has no `{TEXT}` file")
     side_files = _SideFiles(folder, reading, watch)
     yield from side_files.unreadable
+    if not has_text:
+        yield from side_files.untranscribed()
+        return
 
     first_lines: dict[str, int] = {}
     for entry in _entries(folder / TEXT):
@@ -59,12 +68,25 @@ class _SideFiles:
         self.unreadable: list[LeftOut] = []
         self._recordings = self._read_table(RECORDINGS)
         self._segments = self._read_table(SEGMENTS)
-        self._tokens = _read_tokens(folder / TOKENS)
+        self._tokens = _read_dict(folder / TOKENS)
         self._instructions: Table = {}
         if reading.part_of(INSTRUCTIONS):
             self._instructions = self._read_table(INSTRUCTIONS)
         elif (folder / INSTRUCTIONS).is_file() and reading.columns.get(INSTRUCTIONS) != IGNORED:
             warn(folder / INSTRUCTIONS, "this file is not used, since the model takes no instructions")
+
+        def wanted(part: str, name: str) -> bool:
+            if reading.part_of(part):
+                watch(folder / name)
+            return reading.part_of(part) is not None
+
+        def read_if_wanted(part: str, name: str) -> dict[str, Any]:
+            return (_read_dict(folder / name) or {}) if wanted(part, name) else {}
+
+        self._speakers = self._read_table(SPEAKERS) if wanted("speaker", SPEAKERS) else {}
+        self._utterance_vectors = read_if_wanted("utt_embedding", UTTERANCE_VECTORS)
+        self._speaker_vectors = read_if_wanted("spk_embedding", SPEAKER_VECTORS)
+        self._rejected_tokens = read_if_wanted(REJECTED, REJECTED_TOKENS)
 
         # With `segments`, that file says where each utterance's audio is, and `wav.scp` names whole recordings.
         has_segments = any(True for _ in _entries(folder / SEGMENTS))
@@ -92,6 +114,7 @@ class _SideFiles:
     def utterance(self, place: str, key: str, text: str) -> Utterance | LeftOut:
         try:
             speech_tokens = self._speech_tokens(key)
+            optional = self._optional_parts(key)
             if key not in self._clips and speech_tokens is None:
                 raise BadRow(f"{key} is not in {self._clips_file}")
             if key in self._instructions:
@@ -101,14 +124,29 @@ class _SideFiles:
         except BadRow as error:
             return LeftOut(place, str(error), id=key)
         if key not in self._clips:
-            return Utterance(place, key, text, None, speech_tokens, audio_place=place)
+            return Utterance(place, key, text, None, speech_tokens, audio_place=place, **optional)
 
         audio_place = self._place(self._clips_file, self._clips[key][0])
         try:
             clip = self._clip(key, is_needed=speech_tokens is None)
         except BadRow as error:
             return LeftOut(audio_place, str(error), id=key)
-        return Utterance(place, key, text, clip, speech_tokens, audio_place=audio_place)
+        return Utterance(place, key, text, clip, speech_tokens, audio_place=audio_place, **optional)
+
+    def untranscribed(self) -> Utterances:
+        for key, (number, _) in self._clips.items():
+            yield self.utterance(self._place(self._clips_file, number), key, "")
+
+    def _optional_parts(self, key: str) -> dict[str, Any]:
+        _, speaker = self._speakers.get(key, (0, ""))
+        parts: dict[str, Any] = {"speaker": speaker or None}
+        if key in self._utterance_vectors:
+            parts["utt_embedding"] = as_vector(self._utterance_vectors[key])
+        if speaker in self._speaker_vectors:
+            parts["spk_embedding"] = as_vector(self._speaker_vectors[speaker])
+        if key in self._rejected_tokens:
+            parts["rejected_tokens"] = as_speech_tokens(self._rejected_tokens[key])
+        return parts
 
     def _speech_tokens(self, key: str) -> list[int] | None:
         if self._tokens is None:
@@ -178,13 +216,13 @@ def _unquoted(written: str) -> str:
     return written[1:-1] if is_quoted else written
 
 
-def _read_tokens(path: Path) -> dict[str, Any] | None:
+def _read_dict(path: Path) -> dict[str, Any] | None:
     if not path.is_file():
         return None
     try:
-        tokens = torch.load(path, map_location="cpu", weights_only=True)
+        stored = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, KeyError, IndexError):
-        tokens = None
-    if not isinstance(tokens, dict):
+        stored = None
+    if not isinstance(stored, dict):
         raise DataError(f"{path} is not a torch-saved dict of lists or tensors")
-    return tokens
+    return stored

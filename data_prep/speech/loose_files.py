@@ -24,7 +24,9 @@ def read_loose_files(root: Path, watch: Watch) -> Utterances:
     yield from pair_with_transcripts(root, files, Transcripts(root, files, watch), watch)
 
 
-def pair_with_transcripts(root: Path, files: Sequence[Path], transcripts: Transcripts, watch: Watch) -> Utterances:
+def pair_with_transcripts(
+    root: Path, files: Sequence[Path], transcripts: Transcripts, watch: Watch, needs_text: bool = True
+) -> Utterances:
     """`files` may be only some of those that the `transcripts` were found among."""
     found = transcripts.by_recording
     recordings = set(transcripts.recordings)
@@ -39,7 +41,9 @@ def pair_with_transcripts(root: Path, files: Sequence[Path], transcripts: Transc
         name = file.relative_to(root).with_suffix("").as_posix()
         transcript = found.get(file)
         twin = preferred_twin(file)
-        if transcript is None:
+        if transcript is None and not needs_text:
+            yield Utterance(str(file), name, "", Clip(file))
+        elif transcript is None:
             yield LeftOut(str(file), no_transcript, id=name)
         elif file in transcripts.disputed:
             yield LeftOut(str(file), transcripts.disputed[file], id=name)

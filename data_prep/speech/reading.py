@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 
 from data_prep.preparing import Sources
-from data_prep.speech.column_names import NAMES, PART_OF_NAME
+from data_prep.speech.column_names import NAMES, OPTIONAL_PARTS, PART_OF_NAME
 from data_prep.tables import plain_name
 from trainyard.errors import UserError
 
@@ -24,6 +24,10 @@ class Reading:
     takes_instructions: bool = True
     """Whether the model learns from an instruction on how to speak. If not, one is reported as unused."""
     is_for_training: bool = True
+    optional_parts: frozenset[str] = frozenset()
+    """Those of `OPTIONAL_PARTS` that the run uses."""
+    needs_text: bool = True
+    """The flow and the vocoder learn from recordings that have no transcript too."""
 
     def part_of(self, name: str) -> str | None:
         """The part of an utterance that a column holds. None if it is unknown, ignored, or of no use to the model."""
@@ -31,6 +35,8 @@ class Reading:
         if part == IGNORED:
             return None
         if part == "instruct" and not self.takes_instructions:
+            return None
+        if part in OPTIONAL_PARTS and part not in self.optional_parts:
             return None
         return part
 
@@ -42,7 +48,8 @@ class Reading:
 
     def is_header(self, names: Collection[str]) -> bool:
         parts = self.parts_in_header(names)
-        return "text" in parts and not parts.isdisjoint({"audio", "speech_tokens"})
+        has_speech = not parts.isdisjoint({"audio", "speech_tokens"})
+        return has_speech and ("text" in parts or not self.needs_text)
 
     def with_columns(self, columns: Mapping[str, str]) -> "Reading":
         """Adds what a format itself says about its columns. The user's word wins."""

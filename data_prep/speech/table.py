@@ -16,9 +16,10 @@ from data_prep.rows import BadRow, LeftOut
 from data_prep.speech.audio import Clip
 from data_prep.speech.audio_finder import AudioFinder
 from data_prep.speech.clip_times import Times, as_seconds
+from data_prep.speech.column_names import REJECTED
 from data_prep.speech.reading import IGNORED, Reading, flag_for
 from data_prep.speech.survey import Survey, is_empty
-from data_prep.speech.utterance import Utterance, Utterances, as_speech_tokens, excerpt, instructed
+from data_prep.speech.utterance import Utterance, Utterances, as_speech_tokens, as_vector, excerpt, instructed
 from data_prep.tables import Record, Records
 from trainyard.errors import DataError
 
@@ -87,7 +88,7 @@ class Table:
     def _check_columns(self) -> None:
         filled = self._survey.filled
         unused = [name for name in filled if name not in self.used_columns]
-        if "text" not in self.columns:
+        if "text" not in self.columns and self._reading.needs_text:
             raise self._missing("text", unused)
         if self.columns.keys().isdisjoint({"audio", "audio_data", "speech_tokens"}):
             raise self._missing("audio", unused)
@@ -140,7 +141,8 @@ class Table:
         given_id = self.value(record, "id")
         name = None if given_id is None else str(given_id)
         try:
-            if not any(column in record.fields for column in self.columns.get("text", ())):
+            has_text = any(column in record.fields for column in self.columns.get("text", ()))
+            if self._reading.needs_text and not has_text:
                 raise BadRow(f"no `text` among: {', '.join(record.fields)}")
             text = instructed(self._string(record, "text"), self._string(record, "instruct"))
             audio = self._clip(record)
@@ -148,14 +150,29 @@ class Table:
             if audio is None and tokens is None:
                 raise BadRow("neither `audio` nor `speech_tokens` is given")
             speech_tokens = None if tokens is None else as_speech_tokens(tokens)
+            optional = self._optional_parts(record)
         except BadRow as error:
             return LeftOut(record.place, str(error), id=name)
 
         if name is None:
             name = audio.source.stem if audio and isinstance(audio.source, Path) else Path(record.place).name
         self._warn_of_a_test_row(record)
-        tokenizer = str(self.value(record, "speech_tokenizer") or "")
-        return Utterance(record.place, name, text, audio, speech_tokens, speech_tokenizer=tokenizer or None)
+        if self.value(record, "doubt") is not None:
+            warn(record.place, "the row has a `doubt`, and is used all the same. Check it, and empty that cell")
+        tokenizer = str(self.value(record, "speech_tokenizer") or "") or None
+        return Utterance(record.place, name, text, audio, speech_tokens, speech_tokenizer=tokenizer, **optional)
+
+    def _optional_parts(self, record: Record) -> dict[str, Any]:
+        def converted(part: str, convert: Callable[[Any], Any]) -> Any:
+            value = self.value(record, part)
+            return None if value is None else convert(value)
+
+        return {
+            "speaker": self._string(record, "speaker").strip() or None,
+            "utt_embedding": converted("utt_embedding", as_vector),
+            "spk_embedding": converted("spk_embedding", as_vector),
+            "rejected_tokens": converted(REJECTED, as_speech_tokens),
+        }
 
     def _warn_of_a_test_row(self, record: Record) -> None:
         for column in _SPLIT_COLUMNS:

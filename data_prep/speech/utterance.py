@@ -1,10 +1,11 @@
 """One utterance, and the checks of the values that every format of corpus gives for it."""
 
 import json
+import math
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,14 @@ class Utterance:
     """Where the audio is named, if not at `place`."""
     speech_tokenizer: str | None = None
     """What made the speech tokens, if the row says."""
+    _: KW_ONLY
+    speaker: str | None = None
+    utt_embedding: list[float] | None = None
+    """The speaker vector of this clip."""
+    spk_embedding: list[float] | None = None
+    """The mean vector of its speaker."""
+    rejected_tokens: list[int] | None = None
+    """A worse reading of the same text, for DPO."""
 
 
 Utterances = Iterator[Utterance | LeftOut]
@@ -74,6 +83,16 @@ def as_speech_tokens(value: Any) -> list[int]:
         if kinds <= {int, float} and all(item % 1 == 0 for item in items):
             return [int(item) for item in items]
     raise BadRow(f"speech tokens must be a list of whole numbers, not {excerpt(value)}")
+
+
+def as_vector(value: Any) -> list[float]:
+    try:
+        vector = [float(item) for item in _as_list(value)]
+    except (TypeError, ValueError, OverflowError):
+        vector = []
+    if not vector or not all(map(math.isfinite, vector)):
+        raise BadRow(f"a speaker vector must be a list of numbers, not {excerpt(value)}")
+    return vector
 
 
 def _as_list(value: Any) -> Any:

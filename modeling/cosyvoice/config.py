@@ -1,4 +1,4 @@
-"""The settings that define a CosyVoice2 language model."""
+"""The settings that define a CosyVoice language model."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,6 +7,8 @@ CODES_PER_SECOND = 25
 OFFICIAL_CODES = 3**8
 FROM_DATA = "data"
 OFFICIAL_TOKENIZER = "speech_tokenizer_v2"
+COSYVOICE3_TOKENIZER = "speech_tokenizer_v3"
+OFFICIAL_TOKENIZERS = {2: OFFICIAL_TOKENIZER, 3: COSYVOICE3_TOKENIZER}
 BUILT_IN_CODEC = "built_in"
 
 
@@ -26,7 +28,7 @@ class CosyVoiceConfig:
     """A Qwen2 `config.json`."""
     speech_token_size: int = OFFICIAL_CODES
     speech_tokenizer: str = OFFICIAL_TOKENIZER
-    """What gives the codes their meaning: one of the three names above, then `:checksum` if that is known."""
+    """What gives the codes their meaning: one of the four names above, then `:checksum` if that is known."""
     mix_ratio: tuple[int, int] = (5, 15)
     """Text and speech tokens in one bistream block."""
     speech_per_text_token: tuple[float, float] = (2, 20)
@@ -38,14 +40,19 @@ class CosyVoiceConfig:
         return self.speech_tokenizer.partition(":")[0]
 
     @property
+    def version(self) -> int:
+        """Models that start from nothing are built like CosyVoice2."""
+        return 3 if self.speech_tokenizer_kind == COSYVOICE3_TOKENIZER else 2
+
+    @property
     def end_token(self) -> int:
-        return self.speech_token_size
+        return self.speech_token_size + (1 if self.version == 3 else 0)
 
     @property
     def fill_token(self) -> int:
         """Asks for more text, in the bistream layout."""
-        return self.speech_token_size + 2
+        return self.end_token + 2
 
     @property
     def speech_vocabulary(self) -> int:
-        return self.speech_token_size + 3
+        return self.speech_token_size + (200 if self.version == 3 else 3)

@@ -1,4 +1,4 @@
-"""A model with its tokenizers, as it is opened from a folder, made anew, and exported."""
+"""The language model with its tokenizers, as it is opened from a folder, made anew, and exported."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
@@ -11,7 +11,7 @@ from modeling import exported
 from modeling.cosyvoice import official
 from modeling.cosyvoice.codec import FILE_NAME as CODEC_FILE
 from modeling.cosyvoice.codec import MelCodec
-from modeling.cosyvoice.config import BUILT_IN_CODEC, FROM_DATA, OFFICIAL_TOKENIZER, CosyVoiceConfig, Sampling
+from modeling.cosyvoice.config import BUILT_IN_CODEC, FROM_DATA, OFFICIAL_TOKENIZERS, CosyVoiceConfig, Sampling
 from modeling.cosyvoice.model import CosyVoiceLM
 from modeling.cosyvoice.official_tokenizer import OfficialSpeechTokenizer
 from modeling.cosyvoice.text_tokenizer import byte_tokenizer, official_tokenizer
@@ -22,7 +22,8 @@ from trainyard.errors import UserError
 FORMAT_VERSION = 1
 MODEL_TYPE = "trainyard_cosyvoice2"
 TOKENIZER = "tokenizer.json"
-_FILES = (CONFIG, WEIGHTS, TOKENIZER, CODEC_FILE, official.WEIGHTS, *official.RUNTIME_FILES)
+MODEL_FILES = (CONFIG, WEIGHTS, TOKENIZER, CODEC_FILE, official.WEIGHTS, *official.RUNTIME_FILES)
+"""All that belongs to any part of a model."""
 
 
 @dataclass
@@ -38,7 +39,7 @@ class ModelFolder:
     @classmethod
     def open(cls, name: str | Path) -> "ModelFolder":
         """An earlier `final/`, the official folder, or a `.pt` file inside the official folder."""
-        path = find_model(name, _FILES)
+        path = find_model(name, MODEL_FILES)
         with exported.explained_damage(path):
             return cls._open(path)
 
@@ -47,19 +48,20 @@ class ModelFolder:
         if exported.holds(path, MODEL_TYPE):
             return cls._open_exported(path)
         folder, weights_file = (path, path / official.WEIGHTS) if path.is_dir() else (path.parent, path)
-        for other in ("cosyvoice.yaml", "cosyvoice3.yaml"):
-            if (folder / other).exists() and not (folder / official.SETTINGS).exists():
-                raise UserError(
-                    f"--model: {folder} has {other} instead of {official.SETTINGS}. Only CosyVoice2 is supported; "
-                    "if this is an early download of it, download it again"
-                )
+        official.version_of(folder)  # This refuses CosyVoice 1 by name.
+        has_other_parts = any((folder / name).is_file() for name in ("flow.pt", "hift.pt"))
+        if has_other_parts and not weights_file.is_file():
+            raise UserError(
+                f"--model: {path} has no language model. Train that first, with train_cosyvoice.py, and then give "
+                "its final/ to the scripts that train the flow and the vocoder"
+            )
         if not (weights_file.is_file() and (folder / official.BACKBONE).is_dir()):
             raise UserError(
-                f"--model: {path} is neither an official CosyVoice2 folder (with {official.WEIGHTS} and "
+                f"--model: {path} is neither an official CosyVoice folder (with {official.WEIGHTS} and "
                 f"{official.BACKBONE}/) nor the final/ of a run.{exported.hint_at_final(path)}"
             )
         config = official.read_config(folder)
-        tokenizer = official_tokenizer(folder / official.BACKBONE, config.backbone["vocab_size"])
+        tokenizer = official_tokenizer(folder / official.BACKBONE, config.backbone["vocab_size"], config.version)
         return cls(config, tokenizer, weights_file=weights_file, official_folder=folder)
 
     @classmethod
@@ -74,7 +76,7 @@ class ModelFolder:
                 raise UserError(f"--model: {folder} lacks {name}")
 
         codec = MelCodec.load(folder) if has_codec else None
-        is_official = config.speech_tokenizer_kind == OFFICIAL_TOKENIZER
+        is_official = config.speech_tokenizer_kind in OFFICIAL_TOKENIZERS.values()
         present = ""
         if codec:
             present = codec.identity
@@ -116,8 +118,15 @@ class ModelFolder:
 
     @property
     def onnx_file(self) -> Path | None:
-        path = self.official_folder / official.SPEECH_TOKENIZER if self.official_folder else None
-        return path if path and path.is_file() else None
+        if self.official_folder is None:
+            return None
+        path = self.official_folder / f"{self.config.speech_tokenizer_kind}.onnx"
+        return path if path.is_file() else None
+
+    @property
+    def path(self) -> Path | None:
+        """The folder that the model was opened from, in which its flow and its vocoder lie."""
+        return self.weights_file.parent if self.weights_file else None
 
     def speech_tokenizer(self) -> MelCodec | OfficialSpeechTokenizer | None:
         """What turns audio into this model's speech tokens, if it has that."""
@@ -138,4 +147,6 @@ class ModelFolder:
             self.codec.save(folder)
         if self.official_folder:
             official.write_weights(weights, folder / official.WEIGHTS)
-            official.copy_runtime_files(self.official_folder, folder)
+        other_parts = self.official_folder or self.path
+        if other_parts:
+            official.copy_runtime_files(other_parts, folder)

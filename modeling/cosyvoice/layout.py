@@ -28,11 +28,22 @@ def allows_bistream(text_length: int, speech_length: int, config: CosyVoiceConfi
     return speech_length * text_block > text_length * speech_block
 
 
-def lay_out(text: Sequence[int], speech: Sequence[int], bistream: bool, config: CosyVoiceConfig) -> Laid:
-    """START; in bistream, full blocks of text and speech; then the rest of the text, TASK and the rest of speech."""
+def _marker(marker: int, config: CosyVoiceConfig) -> tuple[int, int]:
+    """Its table and its row there. CosyVoice3 keeps the markers in the speech table, on both sides of the end token."""
+    if config.version == 3:
+        return SPEECH, config.end_token + (-1 if marker == START else 1)
+    return MARKER, marker
+
+
+def lay_out(
+    text: Sequence[int], speech: Sequence[int], bistream: bool, config: CosyVoiceConfig, instruction: Sequence[int] = ()
+) -> Laid:
+    """START, the instruction, in bistream full blocks of text and speech, the other text, TASK, the other speech."""
     text_block, speech_block = config.mix_ratio
     blocks = len(text) // text_block if bistream else 0
-    laid = Laid([MARKER], [START], [IGNORED])
+    start_table, start = _marker(START, config)
+    task_table, task = _marker(TASK, config)
+    laid = Laid([start_table] + [TEXT] * len(instruction), [start, *instruction], [IGNORED] * (1 + len(instruction)))
 
     def add(lead_tables: list[int], lead: list[int], spoken: Sequence[int], closing: int) -> None:
         laid.tables += lead_tables + [SPEECH] * len(spoken)
@@ -43,7 +54,7 @@ def lay_out(text: Sequence[int], speech: Sequence[int], bistream: bool, config: 
         lead = list(text[block * text_block : (block + 1) * text_block])
         add([TEXT] * text_block, lead, speech[block * speech_block : (block + 1) * speech_block], config.fill_token)
     rest = text[blocks * text_block :]
-    add([TEXT] * len(rest) + [MARKER], [*rest, TASK], speech[blocks * speech_block :], config.end_token)
+    add([TEXT] * len(rest) + [task_table], [*rest, task], speech[blocks * speech_block :], config.end_token)
     return laid
 
 

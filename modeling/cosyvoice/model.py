@@ -1,4 +1,4 @@
-"""The network: a Qwen2 decoder between three embedding tables and a speech-token head."""
+"""The network: a Qwen2 decoder between its embedding tables and a speech-token head."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -27,12 +27,15 @@ class CosyVoiceLM(nn.Module):
             layer.__class__ = FusedLayer
         self.compiles_softmax = False
         self.guess = PlainSumGuess()
-        self.llm_embedding = nn.Embedding(2, width)
+        is_version_2 = config.version == 2
+        self.llm_embedding = nn.Embedding(2, width) if is_version_2 else None
         self.speech_embedding = nn.Embedding(config.speech_vocabulary, width)
-        self.llm_decoder = nn.Linear(width, config.speech_vocabulary)
+        self.llm_decoder = nn.Linear(width, config.speech_vocabulary, bias=is_version_2)
         for module in (self.llm_embedding, self.speech_embedding, self.llm_decoder):
-            nn.init.normal_(module.weight, std=backbone_config.initializer_range)
-        nn.init.zeros_(self.llm_decoder.bias)
+            if module is not None:
+                nn.init.normal_(module.weight, std=backbone_config.initializer_range)
+        if is_version_2:
+            nn.init.zeros_(self.llm_decoder.bias)
 
     @classmethod
     def from_weights(cls, config: CosyVoiceConfig, weights: Mapping[str, torch.Tensor]) -> "CosyVoiceLM":
@@ -49,11 +52,8 @@ class CosyVoiceLM(nn.Module):
 
     def embed(self, batch: Mapping[str, Any]) -> torch.Tensor:
         """[1, positions, width] for a batch from `layout.pack`."""
-        by_table = [
-            self.llm_embedding(batch["marker_ids"]),
-            self.backbone.embed_tokens(batch["text_ids"]),
-            self.speech_embedding(batch["speech_ids"]),
-        ]
+        by_table = [] if self.llm_embedding is None else [self.llm_embedding(batch["marker_ids"])]
+        by_table += [self.backbone.embed_tokens(batch["text_ids"]), self.speech_embedding(batch["speech_ids"])]
         return torch.cat(by_table).index_select(0, batch["order"])[None]
 
     def score(self, batch: Mapping[str, Any], with_means: bool = False) -> TokenScores:

@@ -2,10 +2,10 @@
 
 import hashlib
 import json
-import pickle
+import math
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -13,18 +13,21 @@ from typing import Any
 import torch
 import yaml
 
-from modeling.cosyvoice.config import OFFICIAL_CODES, OFFICIAL_TOKENIZER, CosyVoiceConfig, Sampling
+from modeling import torch_files
+from modeling.cosyvoice.config import OFFICIAL_CODES, OFFICIAL_TOKENIZERS, CosyVoiceConfig, Sampling
 from trainyard.errors import UserError
 from trainyard.text_files import read_text
 
 WEIGHTS = "llm.pt"
 SETTINGS = "cosyvoice2.yaml"
+SETTINGS_OF_VERSION = {2: SETTINGS, 3: "cosyvoice3.yaml"}
 BACKBONE = "CosyVoice-BlankEN"
 SPEECH_TOKENIZER = "speech_tokenizer_v2.onnx"
 RUNTIME_FILES = (
-    SETTINGS, f"{BACKBONE}/*", "speech_tokenizer_v2*.onnx", "flow.*", "hift.pt", "campplus.onnx", "spk2info.pt",
-    "configuration.json",
+    *SETTINGS_OF_VERSION.values(), f"{BACKBONE}/*", "speech_tokenizer_v[23]*.onnx", "flow.*", "hift.*", "campplus.onnx",
+    "spk2info.pt", "configuration.json",
 )  # fmt: skip
+_REFERENCE = re.compile(r"<(\w+)>")
 _THEIR_BACKBONE = "llm.model.model."
 _OUR_BACKBONE = "backbone."
 _TEXT_HEAD = "llm.model.lm_head.weight"
@@ -42,38 +45,77 @@ class _TagsAsText(yaml.SafeLoader):
 _TagsAsText.add_multi_constructor("!", _TagsAsText.construct_untagged)
 
 
+def version_of(folder: Path) -> int:
+    """The name of the YAML tells it."""
+    found = [version for version, name in SETTINGS_OF_VERSION.items() if (folder / name).exists()]
+    if len(found) > 1:
+        names = " and ".join(SETTINGS_OF_VERSION.values())
+        raise UserError(f"--model: {folder} has both {names}. Remove the one that does not belong to its weights")
+    if not found and (folder / "cosyvoice.yaml").exists():
+        raise UserError(
+            f"--model: {folder} has cosyvoice.yaml instead of {SETTINGS}. Only CosyVoice2 and CosyVoice3 are "
+            "supported; if this is an early download of CosyVoice2, download it again"
+        )
+    return found[0] if found else 2
+
+
+def read_settings(folder: Path) -> dict[str, Any] | None:
+    """The YAML with its references resolved, or None if the folder has none."""
+    path = folder / SETTINGS_OF_VERSION[version_of(folder)]
+    if not path.exists():
+        return None
+    try:
+        settings = dict(yaml.load(read_text(path), _TagsAsText))
+        return _resolved(settings, settings)
+    except (ValueError, TypeError, RecursionError, yaml.YAMLError) as error:
+        raise UserError(f"--model: cannot read {path}: {error}") from None
+
+
+def _resolved(value: Any, settings: Mapping[str, Any]) -> Any:
+    """A reference is `<name>`, or a product of several. One to a whole section is of no use here, and stays text."""
+    if isinstance(value, dict):
+        return {name: _resolved(item, settings) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_resolved(item, settings) for item in value]
+    if not isinstance(value, str):
+        return value
+    references = [_REFERENCE.fullmatch(factor.strip()) for factor in value.split("*")]
+    names = [reference[1] for reference in references if reference]
+    if len(names) < len(references) or any(isinstance(settings.get(name, {}), dict) for name in names):
+        return value
+    factors = [_resolved(settings[name], settings) for name in names]
+    return factors[0] if len(factors) == 1 else math.prod(factors)
+
+
 def read_config(folder: Path) -> CosyVoiceConfig:
+    settings = read_settings(folder) or {"llm": {}}
     try:
         backbone = json.loads(read_text(folder / BACKBONE / "config.json"))
-        settings = yaml.load(read_text(folder / SETTINGS), _TagsAsText) if (folder / SETTINGS).exists() else {"llm": {}}
         model = dict(settings["llm"])
-    except (ValueError, KeyError, TypeError, yaml.YAMLError) as error:
-        raise UserError(f"--model: cannot read {SETTINGS} or {BACKBONE}/config.json in {folder}: {error}") from None
+    except (ValueError, KeyError, TypeError) as error:
+        name = SETTINGS_OF_VERSION[version_of(folder)]
+        raise UserError(f"--model: cannot read {name} or {BACKBONE}/config.json in {folder}: {error}") from None
     if backbone.get("use_sliding_window"):
-        raise UserError(f"--model: {folder / BACKBONE} uses a sliding window, which CosyVoice2 does not have")
-
-    def resolved(value: Any) -> Any:
-        reference = re.fullmatch(r"<(\w+)>", value) if isinstance(value, str) else None
-        return settings[reference[1]] if reference else value
+        raise UserError(f"--model: {folder / BACKBONE} uses a sliding window, which CosyVoice does not have")
 
     sampling = model.get("sampling") or {}
-    text_block, speech_block = resolved(model.get("mix_ratio", (5, 15)))
+    text_block, speech_block = model.get("mix_ratio", (5, 15))
     return CosyVoiceConfig(
         backbone=backbone,
-        speech_token_size=resolved(model.get("speech_token_size", OFFICIAL_CODES)),
+        speech_token_size=model.get("speech_token_size", OFFICIAL_CODES),
         speech_tokenizer=speech_tokenizer_identity(folder),
         mix_ratio=(text_block, speech_block),
-        sampling=Sampling(
-            **{key.name: resolved(sampling[key.name]) for key in fields(Sampling) if key.name in sampling}
-        ),
+        sampling=Sampling(**{key.name: sampling[key.name] for key in fields(Sampling) if key.name in sampling}),
     )
 
 
 def speech_tokenizer_identity(folder: Path) -> str:
-    if not (folder / SPEECH_TOKENIZER).is_file():
-        return OFFICIAL_TOKENIZER
-    with (folder / SPEECH_TOKENIZER).open("rb") as file:
-        return f"{OFFICIAL_TOKENIZER}:{hashlib.file_digest(file, 'sha256').hexdigest()[:16]}"
+    kind = OFFICIAL_TOKENIZERS[version_of(folder)]
+    path = folder / f"{kind}.onnx"
+    if not path.is_file():
+        return kind
+    with path.open("rb") as file:
+        return f"{kind}:{hashlib.file_digest(file, 'sha256').hexdigest()[:16]}"
 
 
 def to_their_names(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -91,24 +133,17 @@ def _swap_prefix(name: str, old: str, new: str) -> str:
 
 def read_weights(path: Path) -> dict[str, torch.Tensor]:
     """A released `llm.pt`, or a checkpoint of upstream's DDP or DeepSpeed training."""
-    try:
-        stored = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, KeyError, IndexError):
-        raise UserError(f"--model: {path} is damaged, or holds more than tensors") from None
-    if not isinstance(stored, dict):
-        raise UserError(f"--model: {path} is not a state dict")
-    return to_our_names(stored.get("module", stored))
+    return to_our_names(torch_files.read_state_dict(path))
 
 
 def write_weights(weights: Mapping[str, torch.Tensor], path: Path) -> None:
     """Exactly the keys that the official loader demands, with the unused text head tied to the embedding."""
     theirs = to_their_names(weights)
-    with path.open("wb") as file:
-        torch.save({**theirs, _TEXT_HEAD: theirs[f"{_THEIR_BACKBONE}embed_tokens.weight"]}, file)
+    torch_files.write_dict({**theirs, _TEXT_HEAD: theirs[f"{_THEIR_BACKBONE}embed_tokens.weight"]}, path)
 
 
-def copy_runtime_files(source: Path, target: Path) -> None:
-    for pattern in RUNTIME_FILES:
+def copy_runtime_files(source: Path, target: Path, patterns: Sequence[str] = RUNTIME_FILES) -> None:
+    for pattern in patterns:
         for path in source.glob(pattern):
             if path.is_file():
                 copy = target / path.relative_to(source)

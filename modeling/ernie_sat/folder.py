@@ -1,6 +1,7 @@
 """A model with its phones and statistics, as it is opened from `final/` or from upstream's files, and exported."""
 
-from collections.abc import Mapping
+import shutil
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -11,12 +12,18 @@ from modeling.ernie_sat import paddle, phones, statistics
 from modeling.ernie_sat.config import ErnieSatConfig, Features, Stack
 from modeling.ernie_sat.model import PHONE_TABLES, TEXT_HEAD, ErnieSat
 from modeling.ernie_sat.statistics import Statistics
+from modeling.hift import files as hift_files
+from modeling.hift.config import HiftConfig
+from modeling.hift.generator import Hift
 from modeling.model_source import find_model
+from modeling.torch_files import write_state_dict
 from trainyard.errors import UserError
 
 FORMAT_VERSION = 1
 MODEL_TYPE = "trainyard_ernie_sat"
 _OWN_FILES = (exported.CONFIG, exported.WEIGHTS, phones.FILE_NAME, statistics.MEL_FILE, statistics.DURATIONS_FILE)
+_VOCODER_FILES = (hift_files.WEIGHTS, hift_files.SETTINGS)
+MODEL_FILES = (*_OWN_FILES, *_VOCODER_FILES, "*.yaml", *(f"*{suffix}" for suffix in paddle.SUFFIXES))
 
 
 @dataclass
@@ -33,7 +40,7 @@ class ModelFolder:
     @classmethod
     def open(cls, name: str | Path) -> "ModelFolder":
         """An earlier `final/`, upstream's snapshot, or the folder that holds one."""
-        path = find_model(name, [*_OWN_FILES, "*.yaml", *(f"*{suffix}" for suffix in paddle.SUFFIXES)])
+        path = find_model(name, MODEL_FILES)
         folder = path if path.is_dir() else path.parent
         if path.is_dir() and exported.holds(path, MODEL_TYPE):
             config, weights_file = _read_config(folder), folder / exported.WEIGHTS
@@ -74,6 +81,41 @@ class ModelFolder:
         exported.write(folder, MODEL_TYPE, FORMAT_VERSION, asdict(self.config), weights)
         phones.write_phone_list(folder / phones.FILE_NAME, self.phones)
         self.statistics.save(folder)
+        if self.vocoder_folder:
+            _copy(self.vocoder_folder, folder, _VOCODER_FILES)
+
+    @property
+    def vocoder_folder(self) -> Path | None:
+        """The folder that the model was opened from, if train_vocoder.py has put a vocoder into it."""
+        if self.weights_file and all(self.weights_file.with_name(name).is_file() for name in _VOCODER_FILES):
+            return self.weights_file.parent
+        return None
+
+    def load_vocoder(self) -> Hift | None:
+        folder = self.vocoder_folder
+        config = folder and hift_files.read_settings(folder)
+        return hift_files.load_vocoder(config, folder) if folder and config else None
+
+    def export_with_vocoder(self, config: HiftConfig, weights: Mapping[str, torch.Tensor], folder: Path) -> None:
+        """`weights` are the vocoder's. The model's own files are copied as they are, also if they are upstream's."""
+        assert self.weights_file is not None
+        source = self.weights_file.parent
+        is_upstreams = self.weights_file.name != exported.WEIGHTS
+        upstreams = (self.weights_file.name, _upstream_config(source).name) if is_upstreams else ()
+        _copy(source, folder, (*_OWN_FILES, *upstreams))
+        write_state_dict(hift_files.generator_weights(weights), folder / hift_files.WEIGHTS)
+        hift_files.write_settings(config, folder)
+
+
+def is_ernie_sat(path: Path) -> bool:
+    files = list(path.iterdir()) if path.is_dir() else [path]
+    return exported.holds(path, MODEL_TYPE) or any(file.suffix in paddle.SUFFIXES for file in files)
+
+
+def _copy(source: Path, target: Path, names: Iterable[str]) -> None:
+    for name in names:
+        if (source / name).is_file():
+            shutil.copyfile(source / name, target / name)
 
 
 def _read_config(folder: Path) -> ErnieSatConfig:

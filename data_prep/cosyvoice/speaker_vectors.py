@@ -1,0 +1,75 @@
+"""Who speaks each utterance of a corpus, and the vector that stands for that voice."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from data_prep.data_warnings import collecting_warnings
+from data_prep.parallel import PerRank, Workers
+from data_prep.rows import BadRow
+from data_prep.speech.utterance import Utterance
+from data_prep.splits import storable
+from modeling.cosyvoice.speakers import ENCODER_SAMPLE_RATE, SpeakerEncoder, vector_of_name
+
+UNNAMED = "default"
+MOST_SPEAKERS = 1000
+_CLIPS_PER_SPEAKER = 100
+
+
+class SpeakerVectors:
+    def __init__(self, encoder_file: Path | None, folder_level: int, makes_up_vectors: bool) -> None:
+        """`folder_level` is `--speaker_from_folder`. A flow that trains can learn a voice from a made-up vector."""
+        self._encoder = PerRank(partial(SpeakerEncoder, encoder_file)) if encoder_file else None
+        self._folder_level = folder_level
+        self._makes_up_vectors = makes_up_vectors
+
+    @property
+    def has_encoder(self) -> bool:
+        return self._encoder is not None
+
+    def name(self, row: Utterance) -> str:
+        if self._folder_level and row.audio and isinstance(row.audio.source, Path):
+            folders = row.audio.source.absolute().parts[1:-1]
+            if len(folders) >= self._folder_level:
+                return storable(folders[-self._folder_level])
+        return storable(row.speaker or UNNAMED)
+
+    def is_made_up(self, row: Utterance) -> bool:
+        return not (row.utt_embedding or row.spk_embedding or (self._encoder and row.audio))
+
+    def of_clip(self, row: Utterance) -> torch.Tensor:
+        """[192]"""
+        if row.utt_embedding:
+            return torch.tensor(row.utt_embedding)
+        if self._encoder and row.audio:
+            with collecting_warnings():  # They came when the audio was checked.
+                return self._encoder.value.encode(row.audio.read(ENCODER_SAMPLE_RATE))
+        if row.spk_embedding:
+            return torch.tensor(row.spk_embedding)
+        return vector_of_name(self.name(row))
+
+    def means(self, rows: Iterable[Utterance], workers: Workers) -> dict[str, torch.Tensor]:
+        """The mean vector of each speaker's first clips, which is as good as that of all, and much quicker."""
+        vectors = defaultdict(list)
+        for name, vector in workers.map(self._named_vector, self._first_clips(rows)):
+            if vector is not None:
+                vectors[name].append(vector)
+        return {name: torch.stack(of_speaker).mean(0) for name, of_speaker in vectors.items()}
+
+    def _first_clips(self, rows: Iterable[Utterance]) -> Iterator[Utterance]:
+        clips: Counter[str] = Counter()
+        for row in rows:
+            name = self.name(row)
+            has_room = clips[name] < _CLIPS_PER_SPEAKER and (name in clips or len(clips) < MOST_SPEAKERS)
+            if has_room and (self._makes_up_vectors or not self.is_made_up(row)):
+                clips[name] += 1
+                yield row
+
+    def _named_vector(self, row: Utterance) -> tuple[str, torch.Tensor | None]:
+        try:
+            return self.name(row), torch.tensor(row.spk_embedding) if row.spk_embedding else self.of_clip(row)
+        except BadRow:
+            return self.name(row), None  # A row that brings its tokens trains without its audio.

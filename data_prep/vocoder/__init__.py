@@ -1,0 +1,1 @@
+"""Recordings and their pitch, for the vocoder."""

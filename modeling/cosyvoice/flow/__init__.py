@@ -1,0 +1,1 @@
+"""The flow model, which turns speech tokens and a speaker vector into a mel spectrogram."""

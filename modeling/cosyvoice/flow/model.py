@@ -1,0 +1,80 @@
+"""The whole flow model, with the parameter names of the official `flow.pt`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from modeling.cosyvoice.flow.config import FRAMES_PER_TOKEN, MEL_BINS, SPEAKER_WIDTH, FlowConfig
+from modeling.cosyvoice.flow.dit import DiT
+from modeling.cosyvoice.flow.encoder import Encoder
+from modeling.cosyvoice.flow.layers import Lookahead
+from modeling.cosyvoice.flow.rows import Past, Rows
+from modeling.cosyvoice.flow.unet import UNet
+
+
+class Flow(nn.Module):
+    """It has three conditions: the tokens' `content` (upstream's mu), the `speaker`, and the `known` first frames."""
+
+    def __init__(self, config: FlowConfig, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.config = config
+        self.input_embedding = nn.Embedding(config.speech_token_size, config.token_width)
+        self.spk_embed_affine_layer = nn.Linear(SPEAKER_WIDTH, MEL_BINS)
+        if config.estimator == "unet":
+            self.encoder = Encoder(config, dropout)
+            self.encoder_proj = nn.Linear(config.token_width, MEL_BINS)
+            self.decoder = nn.ModuleDict({"estimator": UNet(config)})
+        else:
+            self.pre_lookahead_layer = Lookahead(config.token_width, config.lookahead_width)
+            self.decoder = nn.ModuleDict({"estimator": DiT(config, dropout)})
+
+    @property
+    def device(self) -> torch.device:
+        return self.input_embedding.weight.device
+
+    def standardise(self, log_mel: torch.Tensor) -> torch.Tensor:
+        return (log_mel - self.config.mel_mean) / self.config.mel_std
+
+    def to_log_mel(self, standardised: torch.Tensor) -> torch.Tensor:
+        return standardised * self.config.mel_std + self.config.mel_mean
+
+    def token_rows(self, lengths: Sequence[int], streaming: Sequence[bool], past: Past | None = None) -> Rows:
+        return Rows.of(lengths, streaming, self.config.chunk_tokens, self.device, past)
+
+    def frame_rows(self, lengths: Sequence[int], streaming: Sequence[bool], past: Past | None = None) -> Rows:
+        """`lengths` counts tokens here too."""
+        frames = [FRAMES_PER_TOKEN * length for length in lengths]
+        return Rows.of(frames, streaming, FRAMES_PER_TOKEN * self.config.chunk_tokens, self.device, past)
+
+    def content(
+        self, token_ids: torch.Tensor, tokens: Rows, frames: Rows, following_ids: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """From [tokens] to [frames, 80]. `following_ids` are the next three tokens of a stream that goes on."""
+        embedded = self.input_embedding(token_ids)
+        following = None if following_ids is None else self.input_embedding(following_ids)
+        if self.config.estimator == "unet":
+            return self.encoder_proj(self.encoder(embedded, tokens, frames, following))
+        return self.pre_lookahead_layer(embedded, tokens, following).repeat_interleave(FRAMES_PER_TOKEN, dim=0)
+
+    def speaker(self, vectors: torch.Tensor, frames: Rows) -> torch.Tensor:
+        """From [rows, 192] to [frames, 80]."""
+        projected = self.spk_embed_affine_layer(nn.functional.normalize(vectors, dim=-1))
+        return frames.spread(projected).to(projected.dtype)
+
+    def velocity(self, noisy: torch.Tensor, conditions: torch.Tensor, time: torch.Tensor, frames: Rows) -> torch.Tensor:
+        """`conditions` is [frames, 3 * 80]: the content, the speaker and the known frames. `time` is [rows]."""
+        content, speaker, known = conditions.chunk(3, dim=-1)
+        return self.decoder["estimator"](noisy.to(conditions.dtype), content, speaker, known, time, frames)
+
+    def forward(self, noisy: torch.Tensor, batch: Mapping[str, Any]) -> torch.Tensor:
+        """The velocity at `noisy`, as [frames, 80], for a batch of `FlowCollator`."""
+        tokens = self.token_rows(batch["lengths"], batch["streaming"])
+        frames = self.frame_rows(batch["lengths"], batch["streaming"])
+        content = self.content(batch["tokens"], tokens, frames)
+        speaker = self.speaker(batch["speaker"], frames)
+        known = self.standardise(batch["mel"]) * batch["is_known"][:, None]
+        conditions = torch.cat([content, speaker, known.to(content.dtype)], dim=-1)
+        conditions = conditions * batch["is_conditioned"].index_select(0, frames.row_of_position)[:, None]
+        return self.velocity(noisy, conditions, batch["time"], frames)

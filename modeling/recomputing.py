@@ -1,0 +1,27 @@
+"""Gradient checkpointing for the repeated layers of our own networks."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+
+class Block(nn.Module):
+    """A layer that is repeated. These are what a run compiles, and what gradient checkpointing computes again."""
+
+    recomputes = False
+
+    def run(self, *inputs: Any) -> torch.Tensor:
+        if self.recomputes and torch.is_grad_enabled():
+            return checkpoint(self, *inputs, use_reentrant=False)
+        return self(*inputs)
+
+
+def blocks_of(model: nn.Module) -> list[Block]:
+    return [module for module in model.modules() if isinstance(module, Block)]
+
+
+def set_recomputing(model: nn.Module, recomputes: bool) -> None:
+    for block in blocks_of(model):
+        block.recomputes = recomputes

@@ -1,0 +1,120 @@
+"""Whisper, which writes down what a recording says, and the error rate of what it heard."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from modeling.hub_kernels import forbid_unasked_kernels
+from modeling.model_source import find_model
+from trainyard.errors import UserError
+
+SAMPLE_RATE = 16000
+MAX_SECONDS = 30
+_FILES = ("*.json", "*.txt", "model*.safetensors")
+_BATCH_SIZE = 8
+_MOST_TOKENS = 440
+_MOST_TOKENS_PER_SECOND = 15  # This ends a loop early. The fastest speech needs about half of it.
+_WRITTEN_WITHOUT_SPACES = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")
+
+
+@dataclass
+class Heard:
+    text: str
+    log_prob: float
+    """The mean over its tokens. Right transcripts are mostly above -0.5."""
+
+
+def find_whisper(name: str) -> Path:
+    """The folder of `--asr_model`, which is downloaded if need be."""
+    return find_model(name, _FILES, flag="--asr_model")
+
+
+class Whisper:
+    def __init__(self, folder: Path, device: torch.device, language: str | None = None) -> None:
+        """Without a `language`, Whisper guesses it for each clip."""
+        from transformers import AutoConfig, WhisperForConditionalGeneration, WhisperProcessor
+
+        forbid_unasked_kernels()
+        try:
+            if AutoConfig.from_pretrained(folder).model_type != "whisper":
+                raise ValueError("it is another kind of model")
+            self._processor = WhisperProcessor.from_pretrained(folder)
+            dtype = torch.float16 if device.type == "cuda" else torch.float32
+            self._model = WhisperForConditionalGeneration.from_pretrained(folder, dtype=dtype).to(device).eval()
+        except (OSError, ValueError) as error:
+            raise UserError(f"--asr_model: {folder} is not a Whisper model in transformers' format: {error}") from None
+        self._settings = {}
+        if getattr(self._model.generation_config, "is_multilingual", False):
+            self._settings = {"task": "transcribe", "language": language and _checked_language(language)}
+
+    def transcribe(self, clips: Sequence[torch.Tensor]) -> list[Heard]:
+        """Each clip is 16 kHz audio. Only its first 30 seconds are heard."""
+        starts = range(0, len(clips), _BATCH_SIZE)
+        return [heard for start in starts for heard in self._transcribe(clips[start : start + _BATCH_SIZE])]
+
+    @torch.no_grad()
+    def _transcribe(self, clips: Sequence[torch.Tensor]) -> list[Heard]:
+        model = self._model
+        inputs = self._processor(
+            [clip.numpy() for clip in clips], sampling_rate=SAMPLE_RATE, return_tensors="pt", return_attention_mask=True
+        )
+        seconds = max(map(len, clips)) / SAMPLE_RATE
+        most_tokens = min(_MOST_TOKENS, round(_MOST_TOKENS_PER_SECOND * (seconds + 1)))
+        with _without_advice():
+            made = model.generate(
+                inputs["input_features"].to(model.device, model.dtype),
+                attention_mask=inputs["attention_mask"].to(model.device),
+                max_new_tokens=most_tokens,
+                return_dict_in_generate=True,
+                output_scores=True,
+                force_unique_generate_call=True,
+                **self._settings,
+            )
+        tokens = made.sequences[:, -len(made.scores) :]  # [clips, steps]
+        log_probs = torch.stack(made.scores, dim=1).float().log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
+        is_text = tokens != self._processor.tokenizer.eos_token_id
+        means = torch.where(is_text, log_probs, 0.0).sum(1) / is_text.sum(1).clamp_min(1)
+        texts = self._processor.batch_decode(tokens, skip_special_tokens=True)
+        return [Heard(" ".join(text.split()), mean) for text, mean in zip(texts, means.tolist(), strict=True)]
+
+
+@contextmanager
+def _without_advice() -> Iterator[None]:
+    """transformers would warn in every call about settings that come from the model's own files."""
+    from transformers.utils import logging
+
+    before = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(before)
+
+
+def _checked_language(language: str) -> str:
+    from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
+
+    if language.lower() not in (*LANGUAGES, *TO_LANGUAGE_CODE):
+        raise UserError(f"Whisper does not know the language {language!r}. Give a code such as en or zh")
+    return language.lower()
+
+
+def comparable_words(text: str, is_english: bool) -> list[str]:
+    """Without case, marks and tags. In scripts that have no spaces, each character counts as a word."""
+    from transformers.models.whisper.english_normalizer import BasicTextNormalizer, EnglishTextNormalizer
+
+    normalize = EnglishTextNormalizer({}) if is_english else BasicTextNormalizer()
+    return _WRITTEN_WITHOUT_SPACES.sub(r" \g<0> ", normalize(text)).split()
+
+
+def word_error_rate(references: Sequence[str], heard: Sequence[str]) -> float:
+    """The words that were changed, added or lost, as a share of all the references' words."""
+    import jiwer
+
+    wanted = [" ".join(comparable_words(text, text.isascii())) for text in references]
+    found = [" ".join(comparable_words(text, own.isascii())) for text, own in zip(heard, references, strict=True)]
+    return float(jiwer.wer(wanted, found))
