@@ -29,7 +29,10 @@ def compare_with_griffin_lim(final: Path, clips: list[Path]) -> None:
     parts = Parts.open(final)
     vocoder = parts.load_vocoder().eval()
     scale = vocoder.config.loss_mel
-    for name, to_audio in {"the vocoder": lambda mel: vocode(vocoder, mel), "Griffin-Lim": parts.mel.griffin_lim}.items():
+    for name, to_audio in {
+        "the vocoder": lambda mel: vocode(vocoder, mel),
+        "Griffin-Lim": parts.mel.griffin_lim,
+    }.items():
         errors = []
         for path in clips:
             recorded = Clip(path).read(scale.sample_rate)
@@ -47,7 +50,9 @@ def main(options: Options) -> None:
     train_for_benchmark("train_vocoder", "cosyvoice/vocoder_small", folder / "run", flags)
     for record in map(json.loads, (folder / "run" / METRICS).read_text().splitlines()):
         if "eval_mel_error" in record:
-            print(f"step {record['step']}: mel error {record['eval_mel_error']:.3f}, F0 {record['eval_f0_loss']:.1f} Hz")
+            print(
+                f"step {record['step']}: mel error {record['eval_mel_error']:.3f}, F0 {record['eval_f0_loss']:.1f} Hz"
+            )
     compare_with_griffin_lim(folder / "run/final", sorted(held_out.rglob("*.wav")))
 
 

@@ -4,13 +4,14 @@ import logging
 import re
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from trainyard.errors import DataError
+from trainyard.errors import DataError, UserError
 
 logger = logging.getLogger(__name__)
 MAX_MALFORMED_ROWS = 100_000
@@ -35,6 +36,15 @@ class LeftOut:
 
 class BadRow(Exception):
     """Raised where the reason is known, and caught where the place is."""
+
+
+@contextmanager
+def blaming(place: str) -> Iterator[None]:
+    """For a script with one input, which has no rows to leave out. `place` names the option or the file."""
+    try:
+        yield
+    except BadRow as error:
+        raise UserError(f"{place}: {error}") from None
 
 
 @dataclass

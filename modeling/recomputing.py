@@ -12,10 +12,10 @@ class Block(nn.Module):
 
     recomputes = False
 
-    def run(self, *inputs: Any) -> torch.Tensor:
+    def __call__(self, *inputs: Any) -> torch.Tensor:
         if self.recomputes and torch.is_grad_enabled():
-            return checkpoint(self, *inputs, use_reentrant=False)
-        return self(*inputs)
+            return checkpoint(super().__call__, *inputs, use_reentrant=False)
+        return super().__call__(*inputs)
 
 
 def blocks_of(model: nn.Module) -> list[Block]:

@@ -18,7 +18,7 @@ _FILES = ("*.json", "*.txt", "model*.safetensors")
 _BATCH_SIZE = 8
 _MOST_TOKENS = 440
 _MOST_TOKENS_PER_SECOND = 15  # This ends a loop early. The fastest speech needs about half of it.
-_WRITTEN_WITHOUT_SPACES = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")
+WRITTEN_WITHOUT_SPACES = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")
 
 
 @dataclass
@@ -108,7 +108,7 @@ def comparable_words(text: str, is_english: bool) -> list[str]:
     from transformers.models.whisper.english_normalizer import BasicTextNormalizer, EnglishTextNormalizer
 
     normalize = EnglishTextNormalizer({}) if is_english else BasicTextNormalizer()
-    return _WRITTEN_WITHOUT_SPACES.sub(r" \g<0> ", normalize(text)).split()
+    return WRITTEN_WITHOUT_SPACES.sub(r" \g<0> ", normalize(text)).split()
 
 
 def word_error_rate(references: Sequence[str], heard: Sequence[str]) -> float:

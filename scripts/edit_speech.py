@@ -6,6 +6,7 @@ python scripts/edit_speech.py --model outputs/train_ernie_sat/final --input in.w
 
 import sys
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -18,20 +19,23 @@ from data_prep.ernie_sat import textgrid
 from data_prep.ernie_sat.aligner import Aligner
 from data_prep.ernie_sat.alignment import DOUBTFUL
 from data_prep.ernie_sat.edit_plan import Planner, Spoken
+from data_prep.ernie_sat.english import EnglishLexicon
 from data_prep.ernie_sat.lexicon import Lexicon
-from data_prep.rows import BadRow
+from data_prep.rows import BadRow, blaming
 from data_prep.speech.audio import Clip
 from modeling.devices import best_device
 from modeling.ernie_sat.editing import Segment, Splicer, Stretch, Vocoder, fill, stretches
 from modeling.ernie_sat.folder import ModelFolder
 from modeling.ernie_sat.pictures import draw_mels
 from modeling.ernie_sat.vocoder import UserVocoder
+from modeling.hift.vocoding import vocode
 from training.command_line import option, run_command
 from trainyard.errors import UserError
 from trainyard.outputs import check_free, writing
 from trainyard.text_files import is_unicode
 
 MAX_SECONDS = 600
+GRIFFIN_LIM = "griffin_lim"
 MAX_TEXT_CHARACTERS = 20_000
 
 
@@ -41,11 +45,15 @@ class Options:
     input: str = option("", "The recording", is_path=True)
     text: str = option("", "Its words, in English")
     textgrid: str | None = option(None, "Its alignment, in any language, instead of --text", is_path=True)
-    new_text: str = option("", "All the words of the result; with --task continue, only those that follow")
+    new_text: str = option(
+        "", "All the words of the result, with *stars* around any to say again; to continue, only the new words"
+    )
     task: Literal["edit", "continue"] = option("edit", "continue writes only the new speech, in the recording's voice")
     lexicon: list[str] = option([], "Files of `word phone phone ...`, which win over the English one", is_path=True)
     duration_scale: float = option(1.0, "Above 1, new words are slower", at_least=0.1, at_most=10)
-    vocoder: str | None = option(None, "An .onnx file or file.py:function (default: Griffin-Lim)")
+    vocoder: str | None = option(
+        None, "An .onnx file, file.py:function or griffin_lim (default: the model's own, else Griffin-Lim)"
+    )
     vocoder_stats: str | None = option(None, "The vocoder's feats_stats.npy (default: the one beside it)", is_path=True)
     output: str = option("edited.wav", "The .wav or .flac to write")
     mel_output: str | None = option(None, "Also write the log-mel as .npy, or draw it below the recording's as .png")
@@ -76,16 +84,19 @@ class Options:
 def plan(options: Options, source: ModelFolder, clip: Clip, frames: int) -> list[Segment]:
     """The phones of the result. Each is either kept from the recording, or new with a predicted duration."""
     if options.textgrid:
-        lexicon = Lexicon.with_english(options.lexicon)
+        lexicon: Lexicon = EnglishLexicon.with_english(options.lexicon)
         alignment = textgrid.read_textgrid(Path(options.textgrid))
     else:
-        aligner = Aligner(options.lexicon)
+        aligner = Aligner(options.lexicon, EnglishLexicon)
         lexicon = aligner.lexicon
-        alignment = aligner.align(clip, options.text)
+        with blaming("--text"):
+            alignment = aligner.align(clip, options.text)
     if alignment.is_doubtful:
         print(f"warning: {DOUBTFUL}", file=sys.stderr)
 
-    spoken = Spoken.of(alignment, frames, source)
+    with blaming(options.textgrid or "--text"):
+        spoken = Spoken.of(alignment, frames, source)
+        planner = Planner(spoken, source, lexicon, options.duration_scale)
     inner_phones = {segment.phone for segment in spoken.segments[1:-1]}  # The outer ones are mostly silence.
     unknown = sorted(inner_phones.difference(source.phones))
     if unknown:
@@ -94,10 +105,20 @@ def plan(options: Options, source: ModelFolder, clip: Clip, frames: int) -> list
     # The speaker's own pronunciations win over the dictionary, and the user's lexicon wins over both.
     lexicon.entries.update(spoken.pronunciations())
     lexicon.entries.update(Lexicon(options.lexicon).entries)
-    planner = Planner(spoken, source, lexicon, options.duration_scale)
-    if options.task == "continue":
-        return planner.continuation(options.new_text)
-    return planner.edit(options.new_text)
+    with blaming("--new_text"):
+        if options.task == "continue":
+            return planner.continuation(options.new_text)
+        return planner.edit(options.new_text)
+
+
+def choose_vocoder(options: Options, source: ModelFolder) -> Vocoder:
+    features = source.config.features
+    if options.vocoder == GRIFFIN_LIM:
+        return features.griffin_lim
+    if options.vocoder:
+        return UserVocoder(options.vocoder, options.vocoder_stats, features)
+    own = source.load_vocoder()
+    return partial(vocode, own.to(best_device()).eval()) if own else features.griffin_lim
 
 
 def write_audio(path: Path, samples: np.ndarray, sample_rate: int, subtype: str) -> None:
@@ -133,19 +154,15 @@ def main(options: Options) -> None:
     if source.statistics.mel is None:
         raise UserError("--model needs the speech_stats.npy of its training data beside it")
     features = source.config.features
-    vocoder: Vocoder = features.griffin_lim
-    if options.vocoder:
-        vocoder = UserVocoder(options.vocoder, options.vocoder_stats, features)
+    vocoder = choose_vocoder(options, source)
 
     clip = Clip(Path(options.input))
-    try:
+    with blaming("--input"):
         if clip.probe().seconds > MAX_SECONDS:
             raise BadRow(f"it is longer than {MAX_SECONDS} seconds. Cut out the part to edit")
         recorded_mel = features.log_mel(clip.read(features.sample_rate))  # [frames, bins]
-        segments = plan(options, source, clip, len(recorded_mel))
         samples, sample_rate, subtype = clip.read_as_stored()
-    except BadRow as error:
-        raise UserError(f"{options.input}: {error}") from None
+    segments = plan(options, source, clip, len(recorded_mel))
 
     model = source.build_model().to(best_device()).eval()
     edited_mel = fill(model, source, segments, recorded_mel)

@@ -1,75 +1,244 @@
-"""Speaks a text with a trained model: a wav for the built-in codec, else the speech tokens as JSON.
+"""Speaks a text with a CosyVoice model, in a stored voice or in that of a recording.
 
 python scripts/synthesize_cosyvoice.py --model outputs/train_cosyvoice/final --text "Hello." --output hello.wav
+python scripts/synthesize_cosyvoice.py --model FunAudioLLM/CosyVoice2-0.5B --input texts.txt --output spoken \
+    --prompt_audio me.wav --prompt_text "The words of that recording."
 """
 
+import itertools
+import json
 import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
+import numpy as np
+import torch
+
+from data_prep.cosyvoice.voices import MAX_PROMPT_SECONDS as MAX_PROMPT_SECONDS
+from data_prep.cosyvoice.voices import recorded_voice, stored_voice, tokens_of_recording
 from data_prep.rows import BadRow
 from data_prep.speech.audio import AUDIO_SUFFIXES, Clip, write_wav
-from modeling.cosyvoice.config import CODES_PER_SECOND
-from modeling.cosyvoice.folder import ModelFolder
-from modeling.cosyvoice.synthesis import speak
+from data_prep.speech.utterance import as_speech_tokens
+from modeling.cosyvoice.config import CODES_PER_SECOND, FROM_DATA
+from modeling.cosyvoice.flow.config import SAMPLE_RATE
+from modeling.cosyvoice.folder import MODEL_FILES, ModelFolder
+from modeling.cosyvoice.parts import Parts
+from modeling.cosyvoice.renderer import Pieces, Rendered, Renderer
+from modeling.cosyvoice.speakers import Voice
+from modeling.cosyvoice.synthesis import TokenWriter, with_instruction
+from modeling.cosyvoice.text_tokenizer import END_OF_PROMPT, split_instruction
 from modeling.devices import best_device
+from modeling.model_source import find_model
 from training.command_line import option, run_command
 from trainyard import durable
 from trainyard.errors import UserError
 from trainyard.outputs import check_free, writing
-from trainyard.text_files import is_unicode
+from trainyard.text_files import is_unicode, read_lines, read_text
 
 MAX_TEXT_CHARACTERS = 20_000
-MAX_PROMPT_SECONDS = 30
+MAX_SPEECH_TOKENS = 3600 * CODES_PER_SECOND
+STANDARD_OUTPUT = "-"
 
 
 @dataclass
 class Options:
     model: str = option("", "A final/ folder, the official folder, or a hub id", is_path=True)
     text: str = option("", "What to say")
-    output: str = option("", "The file to write (default: speech.wav, or speech.json for speech tokens)")
+    output: str = option(
+        "", "A .wav (default: speech.wav), a .json for the tokens alone, - for raw audio, or the folder for --input"
+    )
     overwrite: bool = option(False, "Replace the output if it exists")
-    prompt_audio: str | None = option(None, "A recording whose voice to continue", is_path=True)
-    prompt_text: str = option("", "The words of --prompt_audio")
+    prompt_audio: str | None = option(None, "A recording whose voice to speak in", is_path=True)
+    prompt_text: str = option("", "The words of --prompt_audio; leave them out for a text in another language")
     seed: int = option(0, "Another seed gives another reading", at_least=0, at_most=2**32 - 1)
     top_p: float | None = option(
         None, "Share of the probability to draw from (default: the model's)", at_least=1e-6, at_most=1
     )
     top_k: int | None = option(None, "Most tokens to draw from (default: the model's)", at_least=1)
+    speaker: str | None = option(None, "A voice that the model has stored (default: the first)")
+    instruct: str = option("", "How to say it, such as: Speak slowly.")
+    cross_lingual: bool = option(False, "Take only the voice from a saved prompt, and not its language")
+    speed: float = option(1.0, "Above 1, the speech is faster", at_least=0.25, at_most=4)
+    stream: bool = option(False, "Make the audio while the tokens are still being made")
+    input: str | None = option(None, "A file with one text on each line, instead of --text", is_path=True)
+    batch_size: int = option(16, "Lines of --input that are spoken at once", at_least=1)
+    source_audio: str | None = option(None, "A recording to convert into the voice, instead of --text", is_path=True)
+    speech_tokens: str | None = option(None, 'A JSON file with "speech_tokens", instead of --text', is_path=True)
+    save_mel: str | None = option(None, "Also write the log-mel to this .npy, as [80, frames]")
+    precision: Literal["fp32", "bf16"] = option("fp32", "Of the language model and the flow")
+    cuda_graph: bool = option(False, "On a GPU, replay each token's kernels from a CUDA graph")
 
     def __post_init__(self) -> None:
-        if not self.model or not self.text.rpartition("<|endofprompt|>")[2].strip():
+        sources = [self.text, self.input, self.source_audio, self.speech_tokens]
+        if not self.model or not any(sources):
             raise UserError("--model and --text are needed")
-        if len(self.text) > MAX_TEXT_CHARACTERS or not is_unicode(self.text + self.prompt_text):
-            raise UserError(f"--text must be UTF-8, and at most {MAX_TEXT_CHARACTERS:,} characters")
-        if bool(self.prompt_audio) != bool(self.prompt_text):
-            raise UserError("--prompt_audio and --prompt_text need each other")
-        if self.prompt_audio and "<|endofprompt|>" in self.text:
-            raise UserError("an instruction in --text takes the prompt's place, so it cannot go with --prompt_audio")
+        if len(list(filter(None, sources))) > 1:
+            raise UserError("give only one of --text, --input, --source_audio and --speech_tokens")
+        if self.text:
+            self.check_text(self.text, "--text")
+        if len(self.prompt_text + self.instruct) > MAX_TEXT_CHARACTERS or not is_unicode(
+            self.prompt_text + self.instruct
+        ):
+            raise UserError(
+                f"--prompt_text and --instruct must be UTF-8, and at most {MAX_TEXT_CHARACTERS:,} characters"
+            )
+        if self.prompt_text and not self.prompt_audio:
+            raise UserError("--prompt_text needs --prompt_audio")
+        if self.instruct and not self.writes_tokens:
+            raise UserError("--instruct needs --text or --input")
+        if self.output == STANDARD_OUTPUT:
+            self.stream = True
+        if self.stream and (self.speed != 1 or self.save_mel or self.input):
+            raise UserError("a stream cannot go with --speed, --save_mel or --input")
+        if self.save_mel and (self.input or not self.save_mel.lower().endswith(".npy")):
+            raise UserError("--save_mel takes a .npy file, and cannot go with --input")
+
+    @property
+    def writes_tokens(self) -> bool:
+        """Whether the language model is needed."""
+        return bool(self.text or self.input)
+
+    def check_text(self, text: str, place: str) -> None:
+        if len(text) > MAX_TEXT_CHARACTERS or not is_unicode(text):
+            raise UserError(f"{place} must be UTF-8, and at most {MAX_TEXT_CHARACTERS:,} characters")
+        instruction, spoken = split_instruction(text)
+        if not spoken.strip():
+            raise UserError(f"{place} has no words to speak")
+        if instruction and self.instruct:
+            raise UserError(f"{place} has an instruction before {END_OF_PROMPT}, and --instruct gives another")
+        if self.prompt_text and (instruction or self.instruct):
+            raise UserError("an instruction takes the prompt's place, so it cannot go with --prompt_text")
 
 
-def output_path(options: Options, source: ModelFolder) -> Path:
-    path = Path(options.output or ("speech.wav" if source.codec else "speech.json")).expanduser()
-    if path.suffix.lower() in AUDIO_SUFFIXES and not source.codec:
+@dataclass
+class Job:
+    path: Path
+    text: str = ""
+
+
+def open_model(options: Options) -> tuple[ModelFolder, Parts]:
+    """Speech tokens and recordings can be turned into audio by a folder that has no language model."""
+    path = find_model(options.model, MODEL_FILES)
+    source = ModelFolder.open(path) if options.writes_tokens or path.is_file() else Parts.open(path).tokenizers()
+    if source is None:
+        raise UserError(f"--model: {path} has only a vocoder. Train a flow for it with train_cosyvoice_flow.py")
+    return source, Parts.in_folder(source.path or path)
+
+
+def check_against_model(options: Options, source: ModelFolder, parts: Parts) -> None:
+    needs_flow = {
+        "--speaker": options.speaker,
+        "--speed": options.speed != 1,
+        "--stream": options.stream,
+        "--save_mel": options.save_mel,
+        "--source_audio": options.source_audio,
+        "--prompt_audio without --prompt_text": options.prompt_audio and not options.prompt_text,
+        "--speech_tokens": options.speech_tokens and not source.codec,
+    }
+    for flag, is_given in needs_flow.items():
+        if is_given and not parts.has_flow:
+            raise UserError(f"{flag} needs a flow, and --model has none. train_cosyvoice_flow.py trains one")
+    if options.stream and not parts.has_vocoder:
+        raise UserError("--stream needs a vocoder, and --model has none. train_vocoder.py trains one")
+    if parts.has_flow and not parts.has_vocoder:
+        print("This model has no vocoder, so Griffin-Lim stands in. train_vocoder.py trains one", file=sys.stderr)
+
+
+def makes_audio(source: ModelFolder, parts: Parts | None = None) -> bool:
+    return source.codec is not None or (parts or Parts.in_folder(source.path)).has_flow
+
+
+def output_path(options: Options, source: ModelFolder, parts: Parts | None = None) -> Path:
+    has_audio = makes_audio(source, parts)
+    path = Path(options.output or ("speech.wav" if has_audio else "speech.json")).expanduser()
+    if path.suffix.lower() in AUDIO_SUFFIXES and not has_audio:
         path = path.with_suffix(".json")
-        print(f"This model has no built-in codec, so its speech tokens go to {path}", file=sys.stderr)
-    if source.codec and path.suffix.lower() not in (".wav", ".json"):
+        print(f"This model has no flow and no built-in codec, so its speech tokens go to {path}", file=sys.stderr)
+    if has_audio and path.suffix.lower() not in (".wav", ".json"):
         raise UserError("--output must end in .wav, or in .json for the speech tokens")
+    if path.suffix.lower() == ".json" and (options.stream or options.save_mel):
+        raise UserError("--stream and --save_mel need an --output that ends in .wav")
     check_free(path, options.overwrite)
     return path
 
 
+def tokens_path(job: Job, options: Options, parts: Parts) -> Path | None:
+    """The tokens lie beside a flow's audio, unless that is where they came from."""
+    if job.path.suffix.lower() != ".wav":
+        return job.path
+    beside = job.path.with_suffix(".json")
+    is_the_input = options.speech_tokens and beside.exists() and beside.samefile(options.speech_tokens)
+    return beside if parts.has_flow and not is_the_input else None
+
+
+def plan_jobs(options: Options, source: ModelFolder, parts: Parts) -> list[Job]:
+    """Each line of --input is named after its number. Nothing is made until all the names are known to be free."""
+    if options.output == STANDARD_OUTPUT:
+        return [Job(Path(STANDARD_OUTPUT), options.text)]
+    jobs = (
+        jobs_of_file(options, makes_audio(source, parts))
+        if options.input
+        else [Job(output_path(options, source, parts), options.text)]
+    )
+    for job in jobs:
+        for path in filter(None, (job.path, tokens_path(job, options, parts))):
+            check_free(path, options.overwrite)
+    if options.save_mel:
+        check_free(Path(options.save_mel).expanduser(), options.overwrite, "--save_mel")
+    return jobs
+
+
+def jobs_of_file(options: Options, has_audio: bool) -> list[Job]:
+    folder = Path(options.output or "speech").expanduser()
+    if folder.is_file() or folder.suffix.lower() in (".wav", ".json"):
+        raise UserError("with --input, --output names a folder")
+    texts = Path(options.input or "")
+    if texts.suffix.lower() in (".csv", ".tsv", ".json", ".jsonl", ".parquet", *AUDIO_SUFFIXES):
+        raise UserError(f"--input: {texts} must be plain text, with nothing on each line but the words to speak")
+    jobs = []
+    for number, line in read_lines(texts):
+        if line.strip():
+            options.check_text(line, f"{texts}:{number}: the line")
+            jobs.append(Job(folder / f"{number:05d}.{'wav' if has_audio else 'json'}", line.strip()))
+    if not jobs:
+        raise UserError(f"--input: {texts} has no text")
+    return jobs
+
+
 def prompt_tokens(audio: str, source: ModelFolder) -> list[int]:
-    tokenizer = source.speech_tokenizer()
-    if tokenizer is None:
-        raise UserError("--prompt_audio needs a speech tokenizer, and --model has none")
-    clip = Clip(Path(audio))
+    return tokens_of_recording(Clip(Path(audio)), source, "--prompt_audio")
+
+
+def read_speech_tokens(path: Path, source: ModelFolder) -> list[int]:
     try:
-        if clip.probe().seconds > MAX_PROMPT_SECONDS:
-            raise UserError(f"--prompt_audio is longer than {MAX_PROMPT_SECONDS} seconds")
-        return tokenizer.encode(clip.read(tokenizer.sample_rate))
-    except BadRow as error:
-        raise UserError(f"--prompt_audio: {error}") from None
+        stored = json.loads(read_text(path))
+        if not isinstance(stored, dict) or "speech_tokens" not in stored:
+            raise BadRow('expected {"speech_tokens": [...]}')
+        tokens = as_speech_tokens(stored["speech_tokens"])
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path}:{error.lineno}: not JSON: {error.msg}") from None
+    except (BadRow, RecursionError) as error:
+        raise UserError(f"{path}: {error}") from None
+    size = source.config.speech_token_size
+    if not 0 < len(tokens) <= MAX_SPEECH_TOKENS or not 0 <= min(tokens) <= max(tokens) < size:
+        raise UserError(f"{path}: expected 1 to {MAX_SPEECH_TOKENS:,} speech tokens, each from 0 to {size - 1}")
+    # Where one side lacks the checksum, the names alone are compared.
+    theirs = str(stored.get("speech_tokenizer") or FROM_DATA)
+    ours = source.config.speech_tokenizer
+    if FROM_DATA not in (theirs, ours) and not (theirs.startswith(ours) or ours.startswith(theirs)):
+        raise UserError(f"{path}: these tokens are from {theirs}, but the model's are from {ours}")
+    return tokens
+
+
+def choose_voice(options: Options, source: ModelFolder, parts: Parts) -> Voice:
+    if options.prompt_audio:
+        voice = recorded_voice(Clip(Path(options.prompt_audio)), options.prompt_text, source, parts, options.speaker)
+    else:
+        voice = stored_voice(parts, options.speaker)
+    return Voice(voice.flow) if options.cross_lingual else voice
 
 
 def warn_cut_off(piece: str) -> None:
@@ -77,24 +246,111 @@ def warn_cut_off(piece: str) -> None:
     print(f'warning: the speech for "{piece}" did not end, and was cut off. {advice}', file=sys.stderr)
 
 
-def main(options: Options) -> None:
-    source = ModelFolder.open(options.model)
-    path = output_path(options, source)
-    prompt = prompt_tokens(options.prompt_audio, source) if options.prompt_audio else []
-    sampling = source.config.sampling
-    source.config.sampling = replace(
-        sampling, top_p=options.top_p or sampling.top_p, top_k=options.top_k or sampling.top_k
-    )
-    model = source.build_model().to(best_device()).eval()
-    tokens = speak(model, source.text_tokenizer, options.text, options.seed, options.prompt_text, prompt, warn_cut_off)
+class Speaker:
+    """Carries out the jobs."""
 
-    with writing(path) as draft:
-        if source.codec and path.suffix.lower() == ".wav":
-            write_wav(draft, source.codec.decode(tokens), source.codec.sample_rate)
+    def __init__(self, options: Options, source: ModelFolder, parts: Parts, makes_sound: bool) -> None:
+        self._options = options
+        self._source = source
+        self._parts = parts
+        self._voice = choose_voice(options, source, parts)
+        self._given_tokens: list[int] = []
+        if options.speech_tokens:
+            self._given_tokens = read_speech_tokens(Path(options.speech_tokens), source)
+        elif options.source_audio:
+            self._given_tokens = tokens_of_recording(Clip(Path(options.source_audio)), source, "--source_audio")
+        self._writer = self._load_writer() if options.writes_tokens else None
+        self._renderer = Renderer.load(parts, source.codec, best_device()) if makes_sound else None
+
+    def _load_writer(self) -> TokenWriter:
+        options = self._options
+        config = self._source.config
+        sampling = config.sampling
+        config.sampling = replace(
+            sampling, top_p=options.top_p or sampling.top_p, top_k=options.top_k or sampling.top_k
+        )
+        model = self._source.build_model().to(best_device()).eval()
+        return TokenWriter(model, self._source.text_tokenizer, options.cuda_graph, warn_cut_off)
+
+    def _instructed(self, job: Job) -> str:
+        return with_instruction(job.text, self._options.instruct, self._source.config.version)
+
+    def speak(self, jobs: Sequence[Job]) -> None:
+        spoken: Sequence[Pieces] = [[self._given_tokens]]
+        if self._writer:
+            spoken = self._writer.write([self._instructed(job) for job in jobs], self._voice, self._options.seed)
+        rendered: Sequence[Rendered | None] = [None] * len(jobs)
+        if self._renderer:
+            rendered = self._renderer.render(spoken, self._voice.flow, self._options.speed)
+        for job, pieces, speech in zip(jobs, spoken, rendered, strict=True):
+            self._save(job, list(itertools.chain(*pieces)), speech)
+
+    def stream(self, job: Job) -> None:
+        assert self._renderer is not None
+        pieces: Iterable[Iterable[int]] = [self._given_tokens]
+        if self._writer:
+            pieces = self._writer.stream(self._instructed(job), self._voice, self._options.seed)
+        tokens: list[int] = []
+
+        def noted(piece: Iterable[int]) -> Iterator[int]:
+            for token in piece:
+                tokens.append(token)
+                yield token
+
+        chunks = timed(self._renderer.stream(map(noted, pieces), self._voice.flow))
+        if self._options.output == STANDARD_OUTPUT:
+            write_raw(chunks)
         else:
-            tokenizer = source.config.speech_tokenizer
-            durable.write_json(draft, {"text": options.text, "speech_tokenizer": tokenizer, "speech_tokens": tokens})
-    print(f"Wrote {len(tokens) / CODES_PER_SECOND:.1f} seconds of speech to {path}")
+            self._save(job, tokens, Rendered(torch.cat(list(chunks)), SAMPLE_RATE))
+
+    def _save(self, job: Job, tokens: list[int], speech: Rendered | None) -> None:
+        seconds = len(tokens) / CODES_PER_SECOND
+        path = tokens_path(job, self._options, self._parts)
+        if path:
+            tokenizer = self._source.config.speech_tokenizer
+            with writing(path) as draft:
+                durable.write_json(draft, {"text": job.text, "speech_tokenizer": tokenizer, "speech_tokens": tokens})
+        if speech:
+            seconds = len(speech.samples) / speech.sample_rate
+            with writing(job.path) as draft:
+                write_wav(draft, speech.samples, speech.sample_rate)
+        if speech and speech.mel is not None and self._options.save_mel:
+            with writing(Path(self._options.save_mel).expanduser()) as draft, draft.open("wb") as file:
+                np.save(file, speech.mel.T.contiguous().numpy())
+        print(f"Wrote {seconds:.1f} seconds of speech to {job.path}")
+
+
+def timed(chunks: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+    started = time.perf_counter()
+    for number, chunk in enumerate(chunks):
+        if number == 0:
+            print(f"The first audio came after {time.perf_counter() - started:.2f} s", file=sys.stderr)
+        yield chunk
+
+
+def write_raw(chunks: Iterable[torch.Tensor]) -> None:
+    """16-bit little-endian mono samples, for a player or a server at the other end of a pipe."""
+    if sys.stdout.isatty():
+        raise UserError(
+            f"--output - writes raw audio. Pipe it into a player, such as: aplay -f S16_LE -r {SAMPLE_RATE}"
+        )
+    for chunk in chunks:
+        sys.stdout.buffer.write((chunk * 32767).round().numpy().astype("<i2").tobytes())
+        sys.stdout.buffer.flush()
+
+
+def main(options: Options) -> None:
+    source, parts = open_model(options)
+    check_against_model(options, source, parts)
+    jobs = plan_jobs(options, source, parts)
+    speaker = Speaker(options, source, parts, makes_sound=options.stream or jobs[0].path.suffix.lower() == ".wav")
+    with torch.autocast(best_device().type, torch.bfloat16, enabled=options.precision == "bf16"):
+        if options.stream:
+            speaker.stream(jobs[0])
+            return
+        jobs.sort(key=lambda job: len(job.text))  # A batch takes as long as its longest text.
+        for first in range(0, len(jobs), options.batch_size):
+            speaker.speak(jobs[first : first + options.batch_size])
 
 
 if __name__ == "__main__":

@@ -1,12 +1,13 @@
-"""Trains the CosyVoice2 language model, which turns text into speech tokens.
+"""Trains the language model of CosyVoice2 or CosyVoice3, which turns text into speech tokens.
 
 accelerate launch scripts/train_cosyvoice.py        # a small model on the built-in sample
 accelerate launch scripts/train_cosyvoice.py --config recipes/cosyvoice/finetune.yaml --train_data my_corpus
 """
 
+import itertools
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -15,7 +16,7 @@ import trainyard.quick_imports
 
 import torch
 
-from data_prep.cosyvoice.collator import Collator
+from data_prep.cosyvoice.collator import Collator, PairCollator
 from data_prep.cosyvoice.prepare import SAMPLE, DataSettings, prepare
 from data_prep.cosyvoice.preview import show_example
 from data_prep.cosyvoice.screening import Filters
@@ -23,24 +24,39 @@ from data_prep.prepared import PreparedData
 from data_prep.speech.audio import write_wav
 from modeling.cosyvoice.codec import FILE_NAME as CODEC_FILE
 from modeling.cosyvoice.codec import MelCodec
-from modeling.cosyvoice.config import BUILT_IN_CODEC, FROM_DATA, OFFICIAL_CODES, OFFICIAL_TOKENIZER
-from modeling.cosyvoice.decoding import generate
+from modeling.cosyvoice.config import (
+    BUILT_IN_CODEC,
+    COSYVOICE3_TOKENIZER,
+    FROM_DATA,
+    OFFICIAL_CODES,
+    OFFICIAL_TOKENIZER,
+)
 from modeling.cosyvoice.folder import ModelFolder
+from modeling.cosyvoice.listening import Listener
 from modeling.cosyvoice.model import CosyVoiceLM
+from modeling.cosyvoice.parts import Parts
+from modeling.cosyvoice.scoring import Judges
+from modeling.cosyvoice.speakers import read_speaker_vectors, store_speakers
 from modeling.decoder_flops import DecoderFlops
+from modeling.llm.preference_losses import dpo_loss
 from modeling.model_source import check_new_shape
-from modeling.token_scores import label_smoothing_loss
+from modeling.token_scores import TokenScores, label_smoothing_loss
+from modeling.whisper import find_whisper
 from training.command_line import option
 from training.options import NEW_MODEL_GROUP, CompilingOptions
 from training.run import Run, run_script
+from training.setup import Setup
 from training.task import Audio, Batch, Split, Sums, Task, Weights
 from training.train import train
+from trainyard.errors import UserError
+from trainyard.fingerprints import fingerprint_files
 from trainyard.run_folder import FINAL
 
 logger = logging.getLogger(__name__)
 _new_model = partial(option, group=NEW_MODEL_GROUP, at_least=1)
 _data = partial(option, group="model and data")
 _filter = partial(option, group="filters", at_least=0)
+_score = partial(option, group="scoring", sets_course=False)
 NEW_MODEL = {
     "hidden_size": 128,
     "num_hidden_layers": 3,
@@ -49,8 +65,10 @@ NEW_MODEL = {
     "speech_token_size": OFFICIAL_CODES,
 }
 DEMO = {"num_train_epochs": 25.0, "global_batch_size": 8, "logging_steps": 50, "eval_steps": 150}
+SCORED_SENTENCES = 16
 DESCRIPTIONS = {
     OFFICIAL_TOKENIZER: "A CosyVoice2 language model. The official CosyVoice runtime opens this folder as a model.",
+    COSYVOICE3_TOKENIZER: "A CosyVoice3 language model. The official CosyVoice runtime opens this folder as a model.",
     BUILT_IN_CODEC: "A text-to-speech model over Trainyard's built-in codec, which is far from CosyVoice's quality.",
     FROM_DATA: "A CosyVoice2-style language model from text to the speech tokens of its training data.",
 }
@@ -82,6 +100,18 @@ class Options(CompilingOptions):
         [], "What a table's columns hold, such as words=text or 2=text; NAME=_ ignores one", sets_course=False
     )
     audio_dir: str | None = _data(None, "Where a table's recordings are, if elsewhere", is_path=True, sets_course=False)
+    speaker_from_folder: int = _data(
+        0, "Name speakers after the folder this many levels above each recording; 0: by the data", at_least=0
+    )
+
+    method: Literal["sft", "dpo"] = option("sft", "dpo also learns to prefer each row's speech to its rejected one")
+    beta: float = option(0.01, "For dpo: how sharply the preference counts", at_least=0)
+
+    eval_sentences: int | None = _score(
+        None, "Held-out sentences that each evaluation speaks and scores (default: 16 with --asr_model)", at_least=0
+    )
+    asr_model: str | None = _score(None, "A Whisper model, for eval_word_error_rate", is_path=True)
+    asr_language: str | None = _score(None, "The language that Whisper listens for, such as en (default: its guess)")
 
     @classmethod
     def defaults_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -92,9 +122,17 @@ class Options(CompilingOptions):
             defaults.update(DEMO)
         return defaults
 
+    @classmethod
+    def unused_with(cls, values: Mapping[str, Any]) -> set[str]:
+        return super().unused_with(values) | (set() if values.get("method") == "dpo" else {"beta"})
+
     def __post_init__(self) -> None:
         super().__post_init__()
         check_new_shape(self.model, {name: getattr(self, name) for name in NEW_MODEL})
+        if self.method == "dpo" and not self.model:
+            raise UserError("--method dpo needs a trained --model, which is also its reference")
+        if self.eval_sentences is None:
+            self.eval_sentences = SCORED_SENTENCES if self.asr_model else 0
 
 
 def data_settings(options: Options) -> DataSettings:
@@ -107,6 +145,8 @@ def data_settings(options: Options) -> DataSettings:
         speech_token_size=options.speech_token_size or 0,
         columns=options.columns,
         audio_dir=options.audio_dir,
+        speaker_from_folder=options.speaker_from_folder,
+        needs_rejected=options.method == "dpo",
     )
 
 
@@ -142,13 +182,73 @@ def compute_loss(model: CosyVoiceLM, batch: Batch, smoothing: float) -> Sums:
     return {"loss": loss, "accuracy": scores.hits.sum()}
 
 
+def mean_logps(scores: TokenScores, batch: Batch) -> torch.Tensor:
+    """[pairs, 2]. The mean log-probability of the targets of each chosen reading, and of each rejected one."""
+    counts = batch["targets_per_sequence"]
+    sums = scores.log_probs.new_zeros(len(counts)).index_add(0, batch["sequence_of_target"], scores.log_probs)
+    return (sums / counts).view(2, -1).T
+
+
+def reference_logps(model: CosyVoiceLM, batch: Batch) -> torch.Tensor:
+    """[pairs, 4]. `mean_logps` in the unistream layout, and then in the bistream one."""
+    return torch.cat([mean_logps(model.score(layout), layout) for layout in batch["layouts"]], dim=1)
+
+
+def compute_dpo_loss(model: CosyVoiceLM, batch: Batch, smoothing: float, beta: float) -> Sums:
+    """Upstream's sum of two terms: the usual loss on the chosen readings, and DPO on mean log-probabilities."""
+    scores = model.score(batch, with_means=smoothing > 0)
+    chosen_logratios, rejected_logratios = (mean_logps(scores, batch) - batch["reference_logps"]).unbind(1)
+    token_losses = -scores.log_probs
+    if smoothing:
+        token_losses = label_smoothing_loss(scores, smoothing, model.config.speech_vocabulary)
+    chosen = slice(batch["chosen_targets"])
+    return {
+        "sft_loss": token_losses[chosen].sum(),
+        "dpo_loss": dpo_loss(chosen_logratios, rejected_logratios, beta).sum(),
+        "accuracy": scores.hits[chosen].sum(),
+        "reward_accuracy": (chosen_logratios > rejected_logratios).sum(),
+        "chosen_reward": beta * chosen_logratios.sum().detach(),
+        "rejected_reward": beta * rejected_logratios.sum().detach(),
+    }
+
+
+def as_dpo(task: Task, source: ModelFolder, run: Run[Options]) -> Task:
+    options = run.options
+    weights_file = source.weights_file
+    assert weights_file is not None
+    reference = run.on_main(lambda: fingerprint_files([weights_file]))
+
+    def ask_the_reference(setup: Setup) -> None:
+        setup.add_column("reference", reference_logps, width=4, identity=reference)
+
+    return replace(
+        task,
+        collate=PairCollator(source.config, options.bistream_prob),
+        compute_loss=partial(compute_dpo_loss, smoothing=options.lsm_weight, beta=options.beta),
+        loss_weights={"sft_loss": 1.0, "dpo_loss": 1.0},
+        before_training=ask_the_reference,
+        frozen_models={"model": reference},
+    )
+
+
 def say(weights: Weights, source: ModelFolder, row: dict[str, Any]) -> Audio:
-    """The row's text in the model's voice. Only a model with the built-in codec can be heard here."""
-    assert source.codec is not None
-    model = CosyVoiceLM.from_weights(source.config, weights).eval()
-    generator = torch.Generator().manual_seed(0)
-    tokens = generate(model, row["text_tokens"], generator, max_tokens=2 * len(row["speech_tokens"]))
-    return Audio(source.codec.decode(tokens), source.codec.sample_rate)
+    """The row's text in the model's voice, made on the CPU."""
+    listener = Listener(source, read_speaker_vectors(source.path), torch.device("cpu"))
+    (sentence,) = listener.speak(weights, [row])
+    return Audio(sentence.speech.samples, sentence.speech.sample_rate)
+
+
+def judges_for(options: Options, parts: Parts, listener: Listener) -> Judges:
+    judges = Judges(
+        find_whisper(options.asr_model) if options.asr_model else None,
+        options.asr_language,
+        parts.speaker_encoder_file if parts.has_flow else None,
+    )
+    if options.eval_sentences and not listener.can_speak:
+        raise UserError("the scores need audio, and this model has neither a flow nor the built-in codec")
+    if options.eval_sentences and not judges.has_any:
+        raise UserError("--eval_sentences needs --asr_model, or a --model with a speaker encoder")
+    return judges
 
 
 def main(run: Run[Options]) -> None:
@@ -161,17 +261,29 @@ def main(run: Run[Options]) -> None:
     source = start or new_model(options, data)
     with torch.device("meta"):
         skeleton = CosyVoiceLM(source.config)
-    first_rows = [split.rows[0] for split in (data.train, data.eval) if split]
-    sample_row = first_rows[0]
-    preview_row = first_rows[-1]  # It is a held-out row, if there is any.
+    speakers = read_speaker_vectors(data.folder)
+    listener = Listener(source, speakers or read_speaker_vectors(source.path), run.world.device)
+    judges = run.fetch(lambda: judges_for(options, Parts.in_folder(source.path), listener))
+    splits = [split.rows for split in (data.train, data.eval) if split]
+    sample_row = splits[0][0]
+    heard_rows = splits[-1]  # They are held out, if any rows are.
+
+    def audio_of(weights: Weights, row: dict[str, Any]) -> Audio:
+        (sentence,) = listener.speak(weights, [row])
+        return Audio(sentence.speech.samples, sentence.speech.sample_rate)
 
     def preview(weights: Weights) -> dict[str, Audio]:
-        return {"speech": say(weights, source, preview_row)}
+        return {"speech": audio_of(weights, heard_rows[0])}
+
+    def measure(weights: Weights) -> dict[str, float]:
+        rows = list(itertools.islice(heard_rows, options.eval_sentences))
+        return judges.score(listener.speak(weights, rows), run.world.device)
 
     def export(weights: Weights, folder: Path) -> None:
         source.export(weights, folder)
-        if source.codec:
-            sample = say(weights, source, sample_row)
+        store_speakers(speakers, folder)
+        if listener.can_speak:
+            sample = audio_of(weights, sample_row)
             write_wav(folder / "sample.wav", sample.samples, sample.sample_rate)
 
     task = Task(
@@ -186,11 +298,12 @@ def main(run: Run[Options]) -> None:
         flops=count_flops(skeleton),
         skeleton=lambda: skeleton,
         export=export,
-        preview=preview if source.codec else None,
+        preview=preview if listener.can_speak else None,
+        measure=measure if options.eval_sentences else None,
         description=DESCRIPTIONS[source.config.speech_tokenizer_kind],
     )
-    train(run, task)
-    if run.folder.finished and source.codec:
+    train(run, as_dpo(task, source, run) if options.method == "dpo" else task)
+    if run.folder.finished and listener.can_speak:
         text = source.text_tokenizer.decode(sample_row["text_tokens"])
         logger.info('Listen to %s: "%s"', run.path / FINAL / "sample.wav", text)
 

@@ -4,6 +4,7 @@ accelerate launch scripts/train_cosyvoice_flow.py        # a small flow on the b
 accelerate launch scripts/train_cosyvoice_flow.py --model outputs/train_cosyvoice/final --train_data my_corpus
 """
 
+import itertools
 import logging
 import sys
 from collections.abc import Mapping
@@ -59,7 +60,8 @@ SMALL_FLOW: dict[str, Any] = {
 }
 DEFAULT_CODEC_SIZE = 1024
 DEMO = {"num_train_epochs": 30.0, "global_batch_size": 8, "logging_steps": 50, "eval_steps": 150}
-ROWS_FOR_MEL_STATISTICS = 256
+CONTENT_ERROR = 0.25
+ROWS_FOR_STATISTICS = 2048
 
 
 @dataclass
@@ -130,16 +132,35 @@ def starts_from_weights(options: Options, parts: Parts, has_tokenizer: bool) -> 
     return has_weights
 
 
+def sample_of(data: PreparedData) -> tuple[torch.Tensor, torch.Tensor]:
+    """The tokens of rows from all over the training set, and their mels as [tokens, 2, 80]."""
+    assert data.train is not None
+    positions = np.unique(np.linspace(0, len(data.train.rows) - 1, ROWS_FOR_STATISTICS, dtype=int))
+    rows = [data.train.rows[int(position)] for position in positions]
+    tokens = torch.tensor([token for row in rows for token in row["speech_tokens"]])
+    return tokens, torch.cat([mel_of(row) for row in rows]).unflatten(0, (-1, FRAMES_PER_TOKEN))
+
+
+def start_from_mean_mels(model: Flow, data: PreparedData) -> None:
+    """A DiT's content has the shape of a mel, so each token can begin as the mean of its frames."""
+    tokens, mels = sample_of(data)
+    table = model.input_embedding.weight
+    sums = torch.zeros_like(table).index_add_(0, tokens, model.standardise(mels).mean(1))
+    with torch.no_grad():
+        table.copy_(sums / torch.bincount(tokens, minlength=len(table)).clamp_min(1)[:, None])
+        # The layers that correct those means begin at zero.
+        for name in ("pre_lookahead_layer.conv2", "decoder.estimator.proj_out"):
+            for parameter in model.get_submodule(name).parameters():
+                parameter.zero_()
+
+
 def small_flow(options: Options, parts: Parts, codes: int, data: PreparedData) -> FlowConfig:
     shape = {**SMALL_FLOW, **options.given_shape}
     width = shape["hidden_size"]
     heads = shape["num_attention_heads"]
     if width % 16 or width % (2 * heads):
         raise UserError("--hidden_size must be a multiple of 16, and of twice --num_attention_heads")
-    assert data.train is not None
-    rows = data.train.rows
-    sample = np.unique(np.linspace(0, len(rows) - 1, ROWS_FOR_MEL_STATISTICS, dtype=int))
-    mels = torch.cat([mel_of(rows[int(position)]) for position in sample]).double()
+    _, mels = sample_of(data)
     is_dit = shape["estimator"] == "dit"
     return FlowConfig(
         estimator=shape["estimator"],
@@ -160,6 +181,7 @@ def small_flow(options: Options, parts: Parts, codes: int, data: PreparedData) -
         guidance=shape["guidance"],
         guidance_dropout=FlowConfig.guidance_dropout if shape["guidance"] else 0.0,
         temperature=shape["temperature"],
+        content_error=CONTENT_ERROR,
         # They are rounded, so that a resumed run finds the same values on another processor.
         mel_mean=round(mels.mean().item(), 1),
         mel_std=max(0.1, round(mels.std().item(), 1)),
@@ -248,6 +270,8 @@ def main(run: Run[Options]) -> None:
 
     def build_model() -> Flow:
         model = parts.load_flow(options.dropout) if has_weights else Flow(config, options.dropout)
+        if not has_weights and config.content_error and config.estimator == "dit":
+            start_from_mean_mels(model, data)
         set_recomputing(model, options.gradient_checkpointing)
         return model
 
@@ -263,7 +287,7 @@ def main(run: Run[Options]) -> None:
 
     heard_split = data.eval or data.train
     assert heard_split is not None
-    heard_rows = list(heard_split.rows.take(min(max(options.eval_sentences, 1), len(heard_split.rows))))
+    heard_rows = list(itertools.islice(heard_split.rows, max(options.eval_sentences, 1)))
     judges = Judges(whisper_folder, options.asr_language, parts.speaker_encoder_file)
     listener = Listener(config, parts, heard_rows, judges, run.world.device)
 

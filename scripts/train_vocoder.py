@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from data_prep.cosyvoice.prepare import SAMPLE
-from data_prep.prepared import PreparedData
+from data_prep.prepared import PreparedData, PreparedSplit
 from data_prep.vocoder.collator import CropCollator
 from data_prep.vocoder.prepare import DataSettings, prepare, samples_of, show_example
 from modeling import exported
@@ -206,6 +206,13 @@ def preview(weights: Weights, owner: Owner, row: dict[str, Any], device: torch.d
     return {"speech": Audio(rebuilt, rate), "recording": Audio(recorded, rate)}
 
 
+def in_crops(split: PreparedSplit | None, crop_frames: int) -> Split | None:
+    """Every row costs one crop, however long its clip is."""
+    if split is None:
+        return None
+    return Split(split.rows, np.full_like(split.lengths, crop_frames), split.fingerprint)
+
+
 def main(run: Run[Options]) -> None:
     options = run.options
     owner = shaped_for(options, run.fetch(lambda: open_owner(options.model)))
@@ -225,11 +232,8 @@ def main(run: Run[Options]) -> None:
         run.prepare(lambda: prepare(settings, options.cache_dir, options.preprocessing_num_workers))
     )
     crop_frames = round(options.crop_seconds * config.sampling_rate / config.samples_per_frame)
-    # Every row costs one crop, however long its clip is.
-    train_split, eval_split = (
-        split and Split(split.rows, np.full_like(split.lengths, crop_frames), split.fingerprint)
-        for split in (data.train, data.eval)
-    )
+    train_split = in_crops(data.train, crop_frames)
+    eval_split = in_crops(data.eval, crop_frames)
     preview_split = eval_split or train_split
     assert preview_split is not None
 

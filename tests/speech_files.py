@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 import soundfile
+import torch
 from onnx import TensorProto, helper, numpy_helper
 
 from data_prep.cache import ignore
@@ -14,7 +15,7 @@ from data_prep.data_warnings import collecting_warnings
 from data_prep.rows import LeftOut
 from data_prep.speech.corpus import read_corpus
 from data_prep.speech.reading import Reading, parse_columns
-from tests.launching import GOLDEN
+from tests.launching import AUDIO_GOLDEN, GOLDEN
 
 TEXTS = ['Say "hello", please.', "Zwölf Boxkämpfer; 你好", "007", "the last one"]
 
@@ -57,6 +58,75 @@ def official_folder_with_tokenizer(folder, offset=0):
     graph = helper.make_graph(nodes, "stand_in", inputs, outputs, initializers)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
     onnx.save(model, folder / "speech_tokenizer_v2.onnx")
+    return folder
+
+
+def write_speaker_encoder(folder):
+    """Its graph has the signature of campplus.onnx. The vector is a fixed mix of each bin's largest value."""
+    mix = numpy_helper.from_array(np.random.default_rng(0).normal(size=(80, 192)).astype(np.float32), "mix")
+    nodes = [
+        helper.make_node("ReduceMax", ["input"], ["peaks"], axes=[1], keepdims=0),
+        helper.make_node("MatMul", ["peaks", "mix"], ["output"]),
+    ]
+    inputs = [helper.make_tensor_value_info("input", TensorProto.FLOAT, [1, "frames", 80])]
+    outputs = [helper.make_tensor_value_info("output", TensorProto.FLOAT, [1, 192])]
+    graph = helper.make_graph(nodes, "stand_in", inputs, outputs, [mix])
+    onnx.save(
+        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), folder / "campplus.onnx"
+    )
+
+
+def whole_official_folder(folder, version):
+    """All three networks, with stand-ins for the two ONNX files."""
+    official_folder_with_tokenizer(folder)
+    if version == 3:
+        (folder / "cosyvoice2.yaml").unlink()
+        (folder / "speech_tokenizer_v2.onnx").rename(folder / "speech_tokenizer_v3.onnx")
+    shutil.copytree(AUDIO_GOLDEN / f"v{version}/model", folder, dirs_exist_ok=True)
+    write_speaker_encoder(folder)
+    return folder
+
+
+def write_tiny_whisper(folder):
+    """A Whisper with random weights, which hears a few arbitrary letters in anything."""
+    from tokenizers.pre_tokenizers import ByteLevel
+    from transformers import (
+        GenerationConfig,
+        WhisperConfig,
+        WhisperFeatureExtractor,
+        WhisperForConditionalGeneration,
+        WhisperProcessor,
+        WhisperTokenizer,
+    )
+
+    special = [
+        "<|endoftext|>",
+        "<|startoftranscript|>",
+        "<|en|>",
+        "<|translate|>",
+        "<|transcribe|>",
+        "<|notimestamps|>",
+    ]
+    vocabulary = {token: index for index, token in enumerate([*sorted(ByteLevel.alphabet()), *special])}
+    tokenizer = WhisperTokenizer(vocab=vocabulary, merges=[], extra_special_tokens=special[1:])
+    ids = {"pad_token_id": 256, "bos_token_id": 256, "eos_token_id": 256, "decoder_start_token_id": 257}
+    sizes = {
+        f"{side}_{name}": 1 for side in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")
+    }
+    torch.manual_seed(0)
+    model = WhisperForConditionalGeneration(
+        WhisperConfig(vocab_size=len(vocabulary), d_model=8, begin_suppress_tokens=None, **sizes, **ids)
+    )
+    model.generation_config = GenerationConfig(
+        is_multilingual=True,
+        lang_to_id={"<|en|>": 258},
+        task_to_id={"translate": 259, "transcribe": 260},
+        no_timestamps_token_id=261,
+        suppress_tokens=[index for token, index in vocabulary.items() if not (token.isascii() and token.isalpha())],
+        **ids,
+    )
+    model.save_pretrained(folder)
+    WhisperProcessor(WhisperFeatureExtractor(), tokenizer).save_pretrained(folder)
     return folder
 
 

@@ -13,8 +13,9 @@ from data_prep.ernie_sat.prepare import SAMPLE
 from modeling.ernie_sat.editing import Segment
 from scripts import edit_speech
 from tests.aligned_files import textgrid, write_aligned
-from tests.launching import EDIT, ERNIE_SAT, ROOT, assert_layout, run
+from tests.launching import EDIT, ERNIE_SAT, ROOT, VOCODER, assert_layout, run
 from tests.promises import assert_survives_a_kill
+from tests.speech_files import write_clips
 from trainyard.errors import UserError
 
 GOLDEN = ROOT / "tests/golden/ernie_sat"
@@ -132,9 +133,9 @@ def test_the_users_vocoder(edit, tmp_path):
 @pytest.mark.parametrize(
     ("new_text", "message"),
     [
-        ("b qqq", "unknown word.*qqq"),
-        ("b odd", "lacks the phone Q"),
-        ("B, d k s b.", "same words"),
+        ("b 火车", "--new_text: unknown word.*火"),
+        ("b odd", "--new_text: the model lacks the phone Q"),
+        ("B, d k s b.", "--new_text: it has the same words"),
         ("k " * 600, "parts"),
     ],
     ids=range(4),
@@ -142,6 +143,33 @@ def test_the_users_vocoder(edit, tmp_path):
 def test_an_edit_that_cannot_be_made(new_text, message, edit):
     with pytest.raises(UserError, match=message):
         edit(new_text)
+
+
+def test_a_word_between_stars_is_said_again(edit):
+    recorded, edited = edit("b d *k* s b")
+    assert heard(edited) == "BDKSB"
+    third_tone = slice(int(0.32 * RATE), int(0.38 * RATE))
+    assert np.array_equal(edited[: int(0.28 * RATE)], recorded[: int(0.28 * RATE)])
+    assert not np.array_equal(edited[third_tone], recorded[third_tone])
+
+
+def test_a_vocoder_that_is_fitted_to_the_model_speaks_its_edits(tones, edit, tmp_path):
+    small = {"base_channels": 8, "crop_seconds": 0.1, "max_steps": 2, "global_batch_size": 2, "eval_ratio": 0}
+    fitted = run(
+        VOCODER,
+        tmp_path / "run",
+        model=tones.path / "final",
+        train_data=write_clips(tmp_path / "clips")[0].parent,
+        **small,
+    )
+    final = fitted.path / "final"
+    assert (final / "model.safetensors").read_bytes() == (tones.path / "final/model.safetensors").read_bytes()
+    _, plain = edit("b k k s b")
+    _, vocoded = edit("b k k s b", model=str(final))
+    assert vocoded.shape == plain.shape and not np.array_equal(vocoded, plain)
+    assert np.array_equal(edit("b k k s b", model=str(final), vocoder="griffin_lim")[1], plain)
+    further = run(ERNIE_SAT, tmp_path / "further", model=final, train_data=tones.path.parent, max_steps=0)
+    assert (further.path / "final/hift.pt").read_bytes() == (final / "hift.pt").read_bytes()
 
 
 def test_tensorboard_has_the_three_mels(tones):
@@ -161,6 +189,14 @@ def test_the_sample_trains_and_is_edited_from_a_transcript(tmp_path):
     }
     assert "B L UW" in run(EDIT, model=tmp_path / "final", **texts, **files).console
     assert "exists" in run(EDIT, model=tmp_path / "final", expect=2, **texts, **files).console
+    texts = {"text": "The redd train leaves from track 1.", "new_text": "The trayn leaves from track 21."}
+    said = run(EDIT, model=tmp_path / "final", overwrite=True, **texts, **files).console
+    assert "T R EY N" in said and "T W EH N T IY" in said
+    texts["text"] = "The 火车 leaves."
+    assert (
+        "--text: unknown word"
+        in run(EDIT, model=tmp_path / "final", overwrite=True, expect=2, **texts, **files).console
+    )
 
 
 @pytest.fixture(scope="module")

@@ -21,12 +21,12 @@ _MISMATCH = "the transcript does not match the audio"
 
 
 class Aligner:
-    def __init__(self, lexicon_files: Sequence[str] = ()) -> None:
+    def __init__(self, lexicon_files: Sequence[str] = (), lexicon_class: type[Lexicon] = Lexicon) -> None:
         if english_dictionary() is None:
             raise UserError(
                 "plain transcripts need pocketsphinx (the `align` extra): pip install pocketsphinx. Or give TextGrids"
             )
-        self.lexicon = Lexicon.with_english(lexicon_files)
+        self.lexicon = lexicon_class.with_english(lexicon_files)
         self._own_words = Lexicon(lexicon_files).entries
         self._per_thread = threading.local()
 
@@ -40,13 +40,13 @@ class Aligner:
         return self._per_thread.decoder
 
     def _entry_for(self, word: str, decoder: Any) -> str:
-        """The user's words are added under names of their own, so that they win over the dictionary's."""
-        if word not in self._own_words:
+        """New words, and the user's, are added under names of their own, so that they win over the dictionary's."""
+        if word not in self._own_words and decoder.lookup_word(word) is not None:
             return word
         name = f"own_{word.encode().hex()}"
         if decoder.lookup_word(name) is None:
             try:
-                decoder.add_word(name, " ".join(re.sub("[012]$", "", phone) for phone in self._own_words[word]))
+                decoder.add_word(name, " ".join(re.sub("[012]$", "", phone) for phone in self.lexicon.entries[word]))
             except RuntimeError:
                 raise BadRow(
                     f"the aligner needs ARPAbet phones for {word}; for other languages give TextGrids"

@@ -4,6 +4,7 @@ import bisect
 import difflib
 import itertools
 import math
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ from modeling.ernie_sat.phones import spelled_as_in
 _NOT_WORDS = ("", "<eps>", *PAUSES)
 _PAUSE_SECONDS = 0.12
 _OUTLIERS = 2
+_TO_SAY_AGAIN = re.compile(r"(?<!\w)\*([^*]+)\*(?!\w)")
 
 
 @dataclass
@@ -101,19 +103,33 @@ class Planner:
         words = self._lexicon.words(text)
         words = words[:-1] if words[-1:] == [PAUSE] else words
         if not words:
-            raise BadRow("--new_text has no words")
+            raise BadRow("it has no words")
         return [*self._spoken.segments[: self._spoken.words[-1].end], *self._say(words)]
 
+    def _marked_words(self, text: str) -> set[int]:
+        """Their numbers among the text's words."""
+        marked: set[int] = set()
+        words_before = 0
+        for index, part in enumerate(_TO_SAY_AGAIN.split(text)):  # Every second part stood between asterisks.
+            count = len([word for word in self._lexicon.words(part) if word != PAUSE])
+            if index % 2 == 1:
+                marked.update(range(words_before, words_before + count))
+            words_before += count
+        return marked
+
     def edit(self, text: str) -> list[Segment]:
+        """Words between asterisks are said anew, also where the recording has them."""
         tokens = self._lexicon.words(text)
         places = [index for index, token in enumerate(tokens) if token != PAUSE]
         if not places:
-            raise BadRow("--new_text has no words")
+            raise BadRow("it has no words")
         old, segments = self._spoken.words, list(self._spoken.segments)
-        matcher = difflib.SequenceMatcher(None, [word.text for word in old], [tokens[at] for at in places], False)
+        marked = self._marked_words(text)
+        wanted = [f"*{tokens[at]}*" if number in marked else tokens[at] for number, at in enumerate(places)]
+        matcher = difflib.SequenceMatcher(None, [word.text for word in old], wanted, False)
         changes = [change for change in matcher.get_opcodes() if change[0] != "equal"]
         if not changes:
-            raise BadRow("--new_text has the same words as the recording")
+            raise BadRow("it has the same words as the recording. To have one said again, write it as *word*")
         for kind, first, stop, new_first, new_stop in reversed(changes):
             if kind == "delete":
                 _delete(segments, old[first].start, old[stop - 1].end)

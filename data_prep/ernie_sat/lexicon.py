@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Self
 
 from data_prep.rows import BadRow
 from trainyard.errors import DataError, UserError
@@ -51,7 +52,7 @@ class Lexicon:
                 self.entries.setdefault(word, [unicodedata.normalize("NFC", phone) for phone in phones])
 
     @classmethod
-    def with_english(cls, paths: Sequence[str]) -> "Lexicon":
+    def with_english(cls, paths: Sequence[str]) -> Self:
         if missing := [path for path in paths if not Path(path).is_file()]:
             raise UserError(f"--lexicon: {missing[0]} does not exist")
         return cls([*paths, *filter(None, [english_dictionary()])])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import nn
-from transformers.models.qwen2.modeling_qwen2 import apply_rotary_pos_emb
+from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention, apply_rotary_pos_emb
 
 from modeling.cosyvoice.layout import Laid, pack
 from modeling.cosyvoice.model import CosyVoiceLM
@@ -75,7 +75,7 @@ class CachedDecoder:
 
     def _attend(
         self,
-        attention: nn.Module,
+        attention: Qwen2Attention,
         hidden: torch.Tensor,
         places: torch.Tensor,
         rotation: tuple[torch.Tensor, torch.Tensor],

@@ -47,7 +47,8 @@ class Renderer:
         if self.flow is None:
             assert self.codec is not None
             joined = [[token for piece in pieces for token in piece] for pieces in texts]
-            return [Rendered(self.codec.decode(tokens), self.codec.sample_rate) for tokens in joined]
+            with torch.autocast("cpu", enabled=False):
+                return [Rendered(self.codec.decode(tokens), self.codec.sample_rate) for tokens in joined]
         mels = iter(self._mels([piece for pieces in texts for piece in pieces], prompt))
         return [self.from_mels([at_speed(next(mels), speed) for _ in pieces]) for pieces in texts]
 

@@ -60,9 +60,9 @@ class Hift(nn.Module):
             hidden = upsample(nn.functional.leaky_relu(hidden, config.lrelu_slope))
             if stage == len(self.ups) - 1:
                 hidden = reflect_pad(hidden, 1, 0)  # A centred STFT has one more frame than it has hops.
-            hidden = hidden + self.source_resblocks[stage].run(self.source_downs[stage](source_spectrum))
+            hidden = hidden + self.source_resblocks[stage](self.source_downs[stage](source_spectrum))
             blocks = self.resblocks[stage * per_stage : (stage + 1) * per_stage]
-            hidden = torch.stack([block.run(hidden) for block in blocks]).mean(0)
+            hidden = torch.stack([block(hidden) for block in blocks]).mean(0)
 
         log_magnitude, angle = self.conv_post(nn.functional.leaky_relu(hidden)).float().chunk(2, dim=1)
         magnitude = log_magnitude.clamp_max(math.log(_LARGEST_MAGNITUDE)).exp()

@@ -30,7 +30,9 @@ def stream_audio(model: Hift, log_mels: Iterable[torch.Tensor]) -> Iterator[torc
 
 def frames_in_reach(config: HiftConfig) -> tuple[int, int]:
     """How many frames before and after its own can affect a sample."""
-    span = 2 * F0_LAYERS + 2 + OUTER_KERNEL  # In frames, both sides together: F0, the phase, and the first layer.
+    span: float = (
+        2 * F0_LAYERS + 2 + OUTER_KERNEL
+    )  # In frames, both sides together: F0, the phase, and the first layer.
     rate = 1
     source_spans = []
     for stage, stage_rate in enumerate(config.upsample_rates):

@@ -54,6 +54,8 @@ class FlowConfig:
     mel_mean: float = 0.0
     mel_std: float = 1.0
     """The official models work on the log-mel as it is. A small new one learns much faster on standardised values."""
+    content_error: float | None = None
+    """If it is set, the estimator only corrects `straight_velocity`. The official models do without."""
 
     @property
     def mel(self) -> HifiGanMel:

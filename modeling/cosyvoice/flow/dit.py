@@ -10,7 +10,7 @@ from modeling.cosyvoice.flow.layers import Attention, CausalConv, time_features
 from modeling.cosyvoice.flow.rows import Rows
 from modeling.recomputing import Block
 
-POSITION_GROUPS = 16
+_POSITION_GROUPS = 16
 _TIME_FEATURES = 256
 
 
@@ -62,13 +62,17 @@ class InputEmbedding(nn.Module):
         super().__init__()
         self.proj = nn.Linear(4 * MEL_BINS, width)
         self.conv_pos_embed = nn.ModuleDict(
-            {name: nn.ModuleList([CausalConv(width, width, 31, groups=POSITION_GROUPS)]) for name in ("conv1", "conv2")}
+            {
+                name: nn.ModuleList([CausalConv(width, width, 31, groups=_POSITION_GROUPS)])
+                for name in ("conv1", "conv2")
+            }
         )
 
     def forward(self, inputs: torch.Tensor, rows: Rows) -> torch.Tensor:
         hidden = self.proj(inputs)
         positions = hidden
-        for (convolution,) in self.conv_pos_embed.values():
+        for holder in self.conv_pos_embed.values():
+            (convolution,) = holder.children()
             positions = nn.functional.mish(convolution(positions, rows))
         return hidden + positions
 
@@ -106,6 +110,6 @@ class DiT(nn.Module):
         time = self.time_embed["time_mlp"](time_features(time, _TIME_FEATURES).to(content.dtype))
         hidden = self.input_embed(torch.cat([noisy, known, content, speaker], dim=-1), rows)
         for block in self.transformer_blocks:
-            hidden = block.run(hidden, time, self.rotary_embed.inv_freq, rows)
+            hidden = block(hidden, time, self.rotary_embed.inv_freq, rows)
         scale, shift = self.norm_out(time, rows)
         return self.proj_out(modulated(hidden, scale, shift))

@@ -111,10 +111,10 @@ class Encoder(nn.Module):
             following = self.embed(following)
         hidden = self.pre_lookahead_layer(self.embed(embedded), tokens, following)
         for block in self.encoders:
-            hidden = block.run(hidden, tokens)
+            hidden = block(hidden, tokens)
 
         hidden = self.up_layer["conv"](hidden.repeat_interleave(FRAMES_PER_TOKEN, dim=0), frames)
         hidden = self.up_embed(hidden)
         for block in self.up_encoders:
-            hidden = block.run(hidden, frames)
+            hidden = block(hidden, frames)
         return self.after_norm(hidden)

@@ -1,7 +1,7 @@
 """The whole flow model, with the parameter names of the official `flow.pt`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -12,6 +12,26 @@ from modeling.cosyvoice.flow.encoder import Encoder
 from modeling.cosyvoice.flow.layers import Lookahead
 from modeling.cosyvoice.flow.rows import Past, Rows
 from modeling.cosyvoice.flow.unet import UNet
+
+
+class Guess(NamedTuple):
+    velocity: torch.Tensor
+    surprise: torch.Tensor
+    """What the noisy mel shows beyond the content, at unit variance."""
+    uncertainty: torch.Tensor
+    """The standard deviation of the velocity's error."""
+
+
+def straight_velocity(noisy: torch.Tensor, content: torch.Tensor, time: torch.Tensor, error: float) -> Guess:
+    """The best velocity if the mel were the content plus Gaussian noise of standard deviation `error`.
+
+    This is the preconditioning of Karras and others (2022). Without it, a narrow estimator spends most of its width
+    on carrying the noise from its input to its output.
+    """
+    variance = (1 - time).square() + (time * error).square()
+    deviation = noisy - time * content
+    velocity = content + (time * error**2 - (1 - time)) / variance * deviation
+    return Guess(velocity, deviation * variance.rsqrt(), error * variance.rsqrt())
 
 
 class Flow(nn.Module):
@@ -66,7 +86,12 @@ class Flow(nn.Module):
     def velocity(self, noisy: torch.Tensor, conditions: torch.Tensor, time: torch.Tensor, frames: Rows) -> torch.Tensor:
         """`conditions` is [frames, 3 * 80]: the content, the speaker and the known frames. `time` is [rows]."""
         content, speaker, known = conditions.chunk(3, dim=-1)
-        return self.decoder["estimator"](noisy.to(conditions.dtype), content, speaker, known, time, frames)
+        estimator = self.decoder["estimator"]
+        if self.config.content_error is None:
+            return estimator(noisy.to(conditions.dtype), content, speaker, known, time, frames)
+        guess = straight_velocity(noisy, content.float(), frames.spread(time[:, None]), self.config.content_error)
+        correction = estimator(guess.surprise.to(conditions.dtype), content, speaker, known, time, frames)
+        return guess.velocity + guess.uncertainty * correction
 
     def forward(self, noisy: torch.Tensor, batch: Mapping[str, Any]) -> torch.Tensor:
         """The velocity at `noisy`, as [frames, 80], for a batch of `FlowCollator`."""

@@ -3,6 +3,8 @@
 The numbers in the containers are those of the official file's keys, gaps included.
 """
 
+from typing import cast
+
 import torch
 from torch import nn
 
@@ -76,7 +78,7 @@ class Stage(nn.ModuleDict):
     def forward(self, hidden: torch.Tensor, time: torch.Tensor, rows: Rows) -> torch.Tensor:
         hidden = self["0"](hidden, time, rows)
         for block in self["1"].children():
-            hidden = block.run(hidden, rows)
+            hidden = block(hidden, rows)
         return hidden
 
 
@@ -110,8 +112,8 @@ class UNet(nn.Module):
         """`time` is [rows]. All other tensors are [frames, 80]."""
         time = self.time_mlp["linear_1"](time_features(time, _INPUTS).to(content.dtype))
         time = self.time_mlp["linear_2"](nn.functional.silu(time))
-        (down,) = self.down_blocks
-        (up,) = self.up_blocks
+        down = cast(Stage, self.down_blocks[0])
+        up = cast(Stage, self.up_blocks[0])
 
         skip = down(torch.cat([noisy, content, speaker, known], dim=-1), time, rows)
         hidden = down["2"](skip, rows)

@@ -1,0 +1,134 @@
+"""Makes the data for `train_cosyvoice.py --method dpo`: beside each recording, the model's own reading of its text.
+
+python scripts/make_rejected_tokens.py --model outputs/train_cosyvoice/final --input my_corpus --output pairs.jsonl
+"""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from data_prep.cosyvoice.prepare import DataSettings, prepare
+from data_prep.prepared import PreparedData
+from data_prep.speech.column_names import REJECTED
+from modeling.cosyvoice.decoding import Request, generate_many
+from modeling.cosyvoice.folder import ModelFolder
+from modeling.cosyvoice.model import CosyVoiceLM
+from modeling.devices import best_device
+from training.command_line import option, run_command
+from trainyard import durable
+from trainyard.errors import UserError
+from trainyard.fingerprints import fingerprint_files
+from trainyard.outputs import check_free
+
+Row = dict[str, Any]
+LONGEST_SHARE = 3  # of the recording's length, which is enough to show a reading that does not end
+
+
+@dataclass
+class Options:
+    model: str = option("", "The model that DPO will start from", is_path=True)
+    input: list[str] = option([], "Files or folders, as for --train_data", is_path=True)
+    output: str = option("pairs.jsonl", "The JSONL file to write")
+    overwrite: bool = option(False, "Replace the output if it exists")
+    seed: int = option(0, "Another seed gives other readings", at_least=0, at_most=2**32 - 1)
+    batch_size: int = option(32, "Texts that are read at once", at_least=1)
+    cuda_graph: bool = option(False, "On a GPU, replay each token's kernels from a CUDA graph")
+    speech_token_source: Literal["auto", "data", "audio"] = option("auto", "As for train_cosyvoice.py")
+    speaker_from_folder: int = option(0, "As for train_cosyvoice.py", at_least=0)
+    columns: list[str] = option([], "What a table's columns hold, such as words=text or 2=text; NAME=_ ignores one")
+    audio_dir: str | None = option(None, "Where a table's recordings are, if elsewhere", is_path=True)
+    on_bad_rows: Literal["error", "skip"] = option("error", "What a malformed row does")
+    cache_dir: str | None = option(None, "Prepared data; default: as for training", is_path=True)
+
+    def __post_init__(self) -> None:
+        if not (self.model and self.input):
+            raise UserError("--model and --input are needed")
+        if not self.output.lower().endswith(".jsonl"):
+            raise UserError("--output must end in .jsonl")
+
+
+def read_again(model: CosyVoiceLM, rows: Sequence[Row], first_position: int, options: Options) -> list[list[int]]:
+    """A row's draws follow from the seed and its position, so neither the batch size nor a kill changes them."""
+    requests = []
+    for position, row in enumerate(rows, first_position):
+        generator = torch.Generator().manual_seed(int(np.random.default_rng([options.seed, position]).integers(2**32)))
+        instruction = row["instruction_tokens"] or ()
+        requests.append(
+            Request(row["text_tokens"], generator, instruction, (), LONGEST_SHARE * len(row["speech_tokens"]))
+        )
+    return generate_many(model, requests, options.cuda_graph)
+
+
+def line_for(row: Row, rejected: list[int], source: ModelFolder) -> str:
+    text_tokens = (row["instruction_tokens"] or []) + row["text_tokens"]
+    pair = {
+        "id": row["id"],
+        "text": source.text_tokenizer.decode(text_tokens, skip_special_tokens=False),
+        **({"speaker": row["speaker"]} if row["speaker"] else {}),
+        "speech_tokenizer": source.config.speech_tokenizer,
+        "speech_tokens": row["speech_tokens"],
+        REJECTED: rejected,
+    }
+    return json.dumps(pair, ensure_ascii=False) + "\n"
+
+
+def keep_whole_lines(path: Path) -> int:
+    """Cuts off the line in which a kill has ended the file, and counts the others."""
+    count = 0
+    size = 0
+    with path.open("ab+") as file:
+        file.seek(0)
+        for line in file:
+            if line.endswith(b"\n"):
+                count += 1
+                size += len(line)
+        file.truncate(size)
+    return count
+
+
+def main(options: Options) -> None:
+    output = Path(options.output).expanduser()
+    check_free(output, options.overwrite)
+    source = ModelFolder.open(options.model)
+    settings = DataSettings(
+        options.input,
+        eval_ratio=0,
+        skip_bad_rows=options.on_bad_rows == "skip",
+        speech_token_source=options.speech_token_source,
+        speaker_from_folder=options.speaker_from_folder,
+        columns=options.columns,
+        audio_dir=options.audio_dir,
+    )
+    data = PreparedData.open(prepare(settings, source, options.cache_dir, workers=None)).train
+    assert data is not None and source.weights_file is not None
+    model = source.build_model().to(best_device()).eval()
+
+    identity = repr([data.fingerprint, fingerprint_files([source.weights_file]), options.seed])
+    unfinished = output.with_name(f".{output.name}.{hashlib.sha256(identity.encode()).hexdigest()[:16]}.unfinished")
+    total = len(data.rows)
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        done = keep_whole_lines(unfinished)
+        with unfinished.open("a", encoding="utf-8") as file, tqdm(total=total, initial=done, disable=None) as bar:
+            for first in range(done, total, options.batch_size):
+                rows = [data.rows[position] for position in range(first, min(first + options.batch_size, total))]
+                for row, rejected in zip(rows, read_again(model, rows, first, options), strict=True):
+                    file.write(line_for(row, rejected, source))
+                file.flush()
+                bar.update(len(rows))
+        durable.flush_to_disk(unfinished)
+        unfinished.replace(output)
+    except OSError as error:
+        raise UserError(f"{output} cannot be written: {error.strerror}") from None
+    print(f"Wrote {total} pairs to {output}")
+
+
+if __name__ == "__main__":
+    run_command(Options, main, __doc__)

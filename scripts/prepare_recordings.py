@@ -1,0 +1,120 @@
+"""Cuts long or untranscribed recordings into clips with transcripts, which the speech scripts train on.
+
+python scripts/prepare_recordings.py --input my_recordings --output my_corpus
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Literal, TypeVar
+
+from tqdm import tqdm
+
+from data_prep.data_warnings import collecting_warnings, log_warnings
+from data_prep.recordings.cutting import PROGRESS, Cut, Cutter, Settings, check, recording_key
+from data_prep.recordings.sources import Recording, find_recordings
+from data_prep.recordings.table import NOTES, TABLE, ClipTable
+from data_prep.rows import BadRow
+from modeling.whisper import MAX_SECONDS
+from training.command_line import option, run_command
+from trainyard import durable
+from trainyard.errors import UserError
+from trainyard.terminal import printable
+
+Result = TypeVar("Result")
+LISTED_FAULTS = 20
+
+
+@dataclass
+class Options:
+    input: str = option("", "A recording, or a folder of them. A .srt, .vtt or .txt may lie beside each", is_path=True)
+    output: str = option("", "The folder for the clips and their table")
+    asr_model: str = option("openai/whisper-small", "The Whisper model, for recordings without subtitles", is_path=True)
+    asr_language: str | None = option(None, "The language that is spoken, such as en (default: Whisper's guess)")
+    min_pause: float = option(0.3, "Cut at pauses of this many seconds or more", at_least=0.05)
+    min_seconds: float = option(0.0, "Join a shorter clip with the next one", at_least=0)
+    max_seconds: float = option(20.0, "Cut a longer clip at its quietest moment", at_least=2, at_most=MAX_SECONDS)
+    silence_db: float | None = option(
+        None, "A pause lies this many dB below the speech (default: found from the noise)", at_least=3
+    )
+    on_bad_rows: Literal["error", "skip"] = option("error", "What a damaged recording or subtitle file does")
+    overwrite: bool = option(False, "Make the table anew although it was corrected; the corrected one is kept")
+
+    def __post_init__(self) -> None:
+        if not (self.input and self.output):
+            raise UserError("--input and --output are needed")
+        if self.min_seconds > self.max_seconds:
+            raise UserError("--min_seconds is over --max_seconds")
+
+
+def for_each(
+    recordings: Sequence[Recording], work: Callable[[Recording], Result], label: str, skips: bool
+) -> list[tuple[Recording, Result]]:
+    """Goes through all the recordings before it stops, so that one run names every fault."""
+    results = []
+    faults = []
+    for recording in tqdm(recordings, label, unit="recording", disable=None):
+        try:
+            results.append((recording, work(recording)))
+        except BadRow as error:
+            faults.append(str(error))
+    listed = "\n".join(faults[:LISTED_FAULTS])
+    if faults and not (skips and results):
+        raise UserError(f"{len(faults)} recording(s) cannot be used. Mend them, or add --on_bad_rows skip:\n{listed}")
+    if faults:
+        print(printable(f"warning: {len(faults)} recording(s) are left out:\n{listed}"), file=sys.stderr)
+    return results
+
+
+def print_summary(cuts: Sequence[Cut], output: Path) -> None:
+    clips = [cut for cut in cuts if cut.audio]
+    doubtful = [cut for cut in clips if cut.doubts]
+    print(f"Wrote {len(clips)} clips to {output}")
+    if doubtful:
+        print(f"{len(doubtful)} of them have a `doubt` in {output / TABLE}. Listen to those, and correct the table")
+    if len(clips) < len(cuts):
+        print(f"{len(cuts) - len(clips)} stretches became no clip. {output / NOTES} lists them")
+
+
+def prepare(options: Options, output: Path) -> None:
+    skips = options.on_bad_rows == "skip"
+    settings = Settings(**{field.name: getattr(options, field.name) for field in fields(Settings)})
+    with collecting_warnings() as warnings:
+        found = find_recordings(Path(options.input), output)
+    log_warnings(warnings.as_list())
+    recordings = [recording for recording, _ in for_each(found, check, "Checking", skips)]
+    keys = [recording_key(recording, settings) for recording in recordings]
+
+    table = ClipTable(output)
+    if table.is_edited and table.is_made_from(keys) and not options.overwrite:
+        print(f"{output} is finished already, and {TABLE} keeps its corrections")
+        return
+    if table.is_edited and not options.overwrite:
+        raise UserError(
+            f"{table.path} was edited, and these recordings or options would change it. Choose another --output, "
+            "since --train_data takes several folders, or add --overwrite true"
+        )
+    if not (output / PROGRESS).is_dir() and (output / NOTES).exists():
+        raise UserError(f"{output} has a {NOTES} of its own, which would be replaced. Choose another --output")
+
+    cutter = Cutter(settings, output)
+    cuts = [cut for _, of_recording in for_each(recordings, cutter.cut, "Cutting", skips) for cut in of_recording]
+    if not any(cut.audio for cut in cuts):
+        raise UserError(f"no speech was found in {options.input}")
+    if table.is_edited:  # Cutting can take hours, in which the table may have been edited too.
+        print(f"The edited table is kept as {durable.set_aside(table.path)}")
+    table.write(cuts, keys)
+    print_summary(cuts, output)
+
+
+def main(options: Options) -> None:
+    output = Path(options.output).expanduser()
+    try:
+        prepare(options, output)
+    except OSError as error:
+        raise UserError(f"{error.filename or output}: {error.strerror or error}") from None
+
+
+if __name__ == "__main__":
+    run_command(Options, main, __doc__)

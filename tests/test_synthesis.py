@@ -1,0 +1,184 @@
+"""synthesize_cosyvoice.py on whole official folders, and the scores of what it says."""
+
+import json
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from safetensors.torch import load_file
+
+from modeling.cosyvoice import renderer, synthesis
+from modeling.cosyvoice.folder import ModelFolder
+from modeling.cosyvoice.speakers import SpeakerEncoder
+from modeling.whisper import word_error_rate
+from scripts import synthesize_cosyvoice
+from tests.launching import AUDIO_GOLDEN
+from tests.speech_files import whole_official_folder, write_clips
+from trainyard.errors import UserError
+
+END = "<|endofprompt|>"
+PREAMBLE = "You are a helpful assistant."
+
+
+class Studio:
+    """Runs the script, and notes what its language model and its flow were asked for."""
+
+    def __init__(self, model, folder, monkeypatch):
+        self.model = model
+        self.folder = folder
+        self.clip = write_clips(folder, ["me.wav"])[0]
+        self.requests = []
+        self.prompts = []
+        generate_many = synthesis.generate_many
+        make_mels = renderer.make_mels
+
+        def noting_requests(model, requests, *others):
+            self.requests += requests
+            return generate_many(model, requests, *others)
+
+        def noting_prompts(flow, pieces, prompt):
+            self.prompts.append(prompt)
+            return make_mels(flow, pieces, prompt)
+
+        monkeypatch.setattr(synthesis, "generate_many", noting_requests)
+        monkeypatch.setattr(renderer, "make_mels", noting_prompts)
+
+    def say(self, output="out.wav", **options):
+        given = {name: str(value) if hasattr(value, "suffix") else value for name, value in options.items()}
+        path = self.folder / output
+        synthesize_cosyvoice.main(synthesize_cosyvoice.Options(str(self.model), output=str(path), **given))
+        return path
+
+    @property
+    def language_prompt(self):
+        tokenizer = ModelFolder.open(self.model).text_tokenizer
+        request = self.requests[-1]
+        return tokenizer.decode(list(request.prompt_text), skip_special_tokens=False), len(request.prompt_speech)
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return {
+        version: whole_official_folder(tmp_path_factory.mktemp("official") / "model", version) for version in (2, 3)
+    }
+
+
+@pytest.fixture
+def studio(request, models, tmp_path, monkeypatch):
+    return Studio(models[getattr(request, "param", 2)], tmp_path, monkeypatch)
+
+
+def tokens_beside(path):
+    return json.loads(path.with_suffix(".json").read_text())["speech_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("studio", "options", "language_prompt"),
+    [
+        (2, {"prompt_text": "Me."}, ("Me.", 10)),
+        (2, {}, ("", 0)),
+        (2, {"instruct": "Be glad."}, (f"Be glad.{END}", 0)),
+        (3, {"prompt_text": "Me."}, (f"{PREAMBLE}{END}Me.", 10)),
+        (3, {}, (f"{PREAMBLE}{END}", 0)),
+        (3, {"instruct": "Be glad."}, (f"{PREAMBLE} Be glad.{END}", 0)),
+    ],
+    indirect=["studio"],
+)
+def test_each_mode_prompts_the_networks_as_upstream_does(studio, options, language_prompt):
+    path = studio.say(text="Hi", prompt_audio=studio.clip, **options)
+    assert studio.language_prompt == language_prompt
+    (prompt,) = studio.prompts
+    assert (len(prompt.tokens), prompt.mel.shape) == (10, (20, 80))
+    samples = torch.from_numpy(soundfile.read(studio.clip, dtype="float32")[0])
+    torch.testing.assert_close(prompt.speaker, SpeakerEncoder(studio.model / "campplus.onnx").encode(samples))
+    assert (soundfile.info(path).samplerate, soundfile.info(path).frames) == (24000, 960 * len(tokens_beside(path)))
+
+
+def test_stored_voices_of_both_kinds_serve_every_mode(studio):
+    saved = torch.load(studio.model / "spk2info.pt")
+    studio.say("plain.wav", text="Hi")
+    assert studio.language_prompt == ("", 0) and not studio.prompts[-1].tokens
+    torch.testing.assert_close(studio.prompts[-1].speaker, saved["plain"]["embedding"][0].float())
+    studio.say("cloned.wav", text="Hi", speaker="cloned")
+    assert list(studio.requests[-1].prompt_text) == saved["cloned"]["prompt_text"][0].tolist()
+    studio.say("instructed.wav", text="Hi", speaker="cloned", instruct="Be glad.")
+    assert studio.language_prompt == (f"Be glad.{END}", 0) and studio.prompts[-1].tokens
+    studio.say("foreign.wav", text="Hi", speaker="cloned", cross_lingual=True)
+    assert studio.language_prompt == ("", 0) and studio.prompts[-1].tokens
+
+
+def test_given_tokens_in_a_saved_voice_give_upstreams_mel(studio):
+    golden = load_file(AUDIO_GOLDEN / "v2/flow.safetensors")
+    given = studio.folder / "out.json"
+    given.write_text(json.dumps({"speech_tokens": golden["tokens"][0].tolist()}))
+    before = given.read_bytes()
+    studio.say(speech_tokens=given, speaker="cloned", save_mel=studio.folder / "mel.npy")
+    np.testing.assert_allclose(np.load(studio.folder / "mel.npy"), golden["mel"][0], atol=1e-4)
+    assert given.read_bytes() == before
+    faster = studio.say("faster.wav", speech_tokens=given, speed=1.5)
+    assert soundfile.info(faster).frames == 480 * 25
+
+
+def test_voice_conversion_speaks_the_sources_tokens_in_the_prompts_voice(studio):
+    source = write_clips(studio.folder, ["a.wav", "b.wav"])[1]
+    path = studio.say(source_audio=source, prompt_audio=studio.clip)
+    assert not studio.requests and len(studio.prompts[0].tokens) == 10 and len(tokens_beside(path)) == 13
+
+
+@pytest.mark.parametrize("studio", [2, 3], indirect=True)
+def test_a_file_of_texts_and_a_stream_say_what_each_text_says_alone(studio, capfdbinary):
+    texts = ["Hi", "Go on"]
+    (studio.folder / "texts.txt").write_bytes("\ufeffHi\r\n\r\nGo on\r\n".encode())
+    folder = studio.say("spoken", input=studio.folder / "texts.txt")
+    assert sorted(path.name for path in folder.glob("*.wav")) == ["00001.wav", "00003.wav"]
+    for text, name in zip(texts, ["00001.wav", "00003.wav"], strict=True):
+        alone = studio.say(name, text=text)
+        assert tokens_beside(folder / name) == tokens_beside(alone)
+        np.testing.assert_allclose(soundfile.read(folder / name)[0], soundfile.read(alone)[0], atol=0.03)
+
+    streamed = studio.say("streamed.wav", text=texts[1], stream=True)
+    assert (
+        tokens_beside(streamed) == tokens_beside(alone)
+        and soundfile.info(streamed).frames == soundfile.info(alone).frames
+    )
+    capfdbinary.readouterr()
+    synthesize_cosyvoice.main(synthesize_cosyvoice.Options(str(studio.model), texts[1], "-"))
+    raw = np.frombuffer(capfdbinary.readouterr().out, "<i2")
+    np.testing.assert_allclose(raw, soundfile.read(streamed, dtype="int16")[0], atol=2)
+
+
+def test_half_precision_speaks(studio):
+    samples, _ = soundfile.read(studio.say(text="Hi", precision="bf16"))
+    assert samples.std() > 0.01
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"text": "Hi", "speaker": "nobody"}, "no voice named 'nobody'. It has: plain, cloned"),
+        ({"text": "Hi", "stream": True, "speed": 2.0}, "cannot go with --speed"),
+        ({"text": f"Be glad.{END}", "speed": 2.0}, "no words"),
+        ({"text": "Hi", "source_audio": "a.wav"}, "only one of"),
+        ({"text": "Hi", "prompt_audio": "missing.wav"}, "--prompt_audio: missing.wav"),
+        ({"speech_tokens": {"speech_tokens": []}}, "expected 1 to"),
+        ({"speech_tokens": {"speech_tokens": [6561]}}, "from 0 to 6560"),
+        ({"speech_tokens": [1, 2]}, 'expected {"speech_tokens"'),
+        (
+            {"speech_tokens": {"speech_tokens": [1], "speech_tokenizer": "speech_tokenizer_v3"}},
+            "are from speech_tokenizer_v3",
+        ),
+    ],
+)
+def test_what_cannot_be_spoken_is_refused_by_name(studio, options, message):
+    if "speech_tokens" in options:
+        (studio.folder / "tokens.json").write_text(json.dumps(options["speech_tokens"]))
+        options = {"speech_tokens": studio.folder / "tokens.json"}
+    with pytest.raises(UserError, match=message):
+        studio.say(**options)
+    assert not (studio.folder / "out.wav").exists()
+
+
+def test_the_error_rate_counts_words_and_not_how_they_are_written():
+    assert word_error_rate(["Track twenty-one, [breath] please!"], ["track 21 please"]) == 0
+    assert word_error_rate(["the red train", "你好，世界"], ["the bread train left", "你好世间"]) == 3 / 7
