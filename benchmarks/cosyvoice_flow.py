@@ -42,8 +42,9 @@ def compare(final: Path, clips: list[Path]) -> None:
         (made,) = make_mels(flow, [tokens], voice.flow)
         wanted = parts.mel.log_mel(recorded)
         mels = {
-            # The codec drops the loudness. It gets the recording's back, which the flow has to guess.
-            "the codec's decoding": parts.mel.log_mel(decoded * recorded.std() / decoded.std()),
+            "the codec's decoding": parts.mel.log_mel(decoded),
+            # The tokens do not hold the loudness, so this is told something that the flow has to guess.
+            "the same at the recording's loudness": parts.mel.log_mel(decoded * recorded.std() / decoded.std()),
             "the flow's mel": made,
             "the flow's mel through Griffin-Lim": parts.mel.log_mel(parts.mel.griffin_lim(made)),
         }

@@ -27,7 +27,7 @@ from modeling import exported
 from modeling.cosyvoice.codec import FILE_NAME as CODEC_FILE
 from modeling.cosyvoice.codec import MelCodec
 from modeling.cosyvoice.config import CODES_PER_SECOND, OFFICIAL_CODES
-from modeling.cosyvoice.flow.config import FRAMES_PER_TOKEN, FlowConfig
+from modeling.cosyvoice.flow.config import FRAMES_PER_TOKEN, MEL_BINS, FlowConfig
 from modeling.cosyvoice.flow.model import Flow
 from modeling.cosyvoice.flow.sampling import FlowPrompt, make_mels
 from modeling.cosyvoice.parts import FLOW_WEIGHTS, Parts
@@ -51,12 +51,12 @@ _data = partial(option, group="model and data")
 _filter = partial(option, group="filters", at_least=0)
 _score = partial(option, group="scoring", sets_course=False)
 SMALL_FLOW: dict[str, Any] = {
-    "estimator": "dit",
-    "hidden_size": 192,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 3,
+    "estimator": "unet",
+    "hidden_size": 96,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
     "guidance": 0.0,
-    "temperature": 0.5,
+    "temperature": 0.3,
 }
 DEFAULT_CODEC_SIZE = 1024
 DEMO = {"num_train_epochs": 30.0, "global_batch_size": 8, "logging_steps": 50, "eval_steps": 150}
@@ -75,14 +75,14 @@ class Options(TrainingOptions):
     crop_seconds: float | None = _flow(None, "Train on a random piece of longer clips", at_least=0.2)
 
     estimator: Literal["unet", "dit"] | None = _new_flow(
-        None, "CosyVoice2's design, or CosyVoice3's (default: dit)", at_least=None
+        None, "CosyVoice2's design, or CosyVoice3's (default: unet)", at_least=None
     )
-    hidden_size: int | None = _new_flow(None, "Width of the estimator (default: 192)")
-    num_hidden_layers: int | None = _new_flow(None, "Its blocks, or its middle stages (default: 4)")
-    num_attention_heads: int | None = _new_flow(None, "Attention heads (default: 3)")
+    hidden_size: int | None = _new_flow(None, "Width of the estimator (default: 96)")
+    num_hidden_layers: int | None = _new_flow(None, "Its middle stages, or its blocks (default: 1)")
+    num_attention_heads: int | None = _new_flow(None, "Attention heads (default: 2)")
     guidance: float | None = _new_flow(None, "Strength of classifier-free guidance (default: 0)", at_least=0)
     temperature: float | None = _new_flow(
-        None, "Scale of the noise that synthesis starts from (default: 0.5)", at_least=0
+        None, "Scale of the noise that synthesis starts from (default: 0.3)", at_least=0
     )
     codec_size: int | None = _new_flow(
         None, "Codes of the built-in codec, without --model (default: 1024)", at_most=8192
@@ -142,16 +142,19 @@ def sample_of(data: PreparedData) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def start_from_mean_mels(model: Flow, data: PreparedData) -> None:
-    """A DiT's content has the shape of a mel, so each token can begin as the mean of its frames."""
+    """Each token's embedding begins as the mean of its frames, so that tokens which sound alike lie near each other."""
     tokens, mels = sample_of(data)
     table = model.input_embedding.weight
-    sums = torch.zeros_like(table).index_add_(0, tokens, model.standardise(mels).mean(1))
+    counts = torch.bincount(tokens, minlength=len(table)).clamp_min(1)
+    sums = torch.zeros(len(table), FRAMES_PER_TOKEN * MEL_BINS).index_add_(
+        0, tokens, model.standardise(mels).flatten(1)
+    )
+    means = sums / counts[:, None]
     with torch.no_grad():
-        table.copy_(sums / torch.bincount(tokens, minlength=len(table)).clamp_min(1)[:, None])
-        # The layers that correct those means begin at zero.
-        for name in ("pre_lookahead_layer.conv2", "decoder.estimator.proj_out"):
-            for parameter in model.get_submodule(name).parameters():
-                parameter.zero_()
+        table.copy_(means[:, : table.shape[1]])  # A DiT's table has room for one frame.
+        last_layer = "final_proj" if model.config.estimator == "unet" else "proj_out"
+        for parameter in model.decoder["estimator"].get_submodule(last_layer).parameters():
+            parameter.zero_()  # The estimator begins without a correction.
 
 
 def small_flow(options: Options, parts: Parts, codes: int, data: PreparedData) -> FlowConfig:
@@ -166,9 +169,9 @@ def small_flow(options: Options, parts: Parts, codes: int, data: PreparedData) -
         estimator=shape["estimator"],
         speech_token_size=codes,
         highest_frequency=parts.highest_frequency,
-        token_width=80 if is_dit else width,
-        lookahead_width=width,
-        encoder_heads=heads,
+        token_width=MEL_BINS if is_dit else FRAMES_PER_TOKEN * MEL_BINS,
+        lookahead_width=2 * width,
+        encoder_heads=2,
         encoder_feed_forward=2 * width,
         encoder_blocks=1,
         upsampled_blocks=1,
@@ -199,8 +202,11 @@ def compute_loss(model: Flow, batch: Batch) -> Sums:
     fading = 1 - model.config.sigma_min
     noisy = (1 - fading * time) * noise + time * mel
     target = mel - fading * noise
-    velocity = model(noisy, batch)
-    return {"loss": (velocity.float() - target).square().mean(1).sum()}
+    velocity, content = model(noisy, batch)
+    sums = {"flow_loss": (velocity.float() - target).square().mean(1).sum()}
+    if model.config.content_error:  # The official models have no such term.
+        sums["content_loss"] = (content.float() - mel).abs().mean(1).sum()
+    return sums
 
 
 @dataclass
@@ -270,7 +276,7 @@ def main(run: Run[Options]) -> None:
 
     def build_model() -> Flow:
         model = parts.load_flow(options.dropout) if has_weights else Flow(config, options.dropout)
-        if not has_weights and config.content_error and config.estimator == "dit":
+        if not has_weights and config.content_error:
             start_from_mean_mels(model, data)
         set_recomputing(model, options.gradient_checkpointing)
         return model
@@ -307,6 +313,7 @@ def main(run: Run[Options]) -> None:
         ),
         build_model=build_model,
         compute_loss=compute_loss,
+        loss_weights={"flow_loss": 1.0, "content_loss": 1.0} if config.content_error else {"flow_loss": 1.0},
         blocks=blocks_of,
         skeleton=skeleton,
         export=export,

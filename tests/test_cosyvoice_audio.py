@@ -177,7 +177,7 @@ def test_the_flows_loss_and_gradient_are_upstreams_for_rows_alone(version, mode,
     set_recomputing(model, recomputes)
     outputs = record_first_outputs({"velocity": model})
     batch = flow_batch(version, mode == "streaming")
-    total = train_cosyvoice_flow.compute_loss(model, batch)["loss"]
+    total = train_cosyvoice_flow.compute_loss(model, batch)["flow_loss"]
     loss = total / len(batch["mel"])
     loss.backward()
     expected = version.expected["flow"][mode]
@@ -185,13 +185,13 @@ def test_the_flows_loss_and_gradient_are_upstreams_for_rows_alone(version, mode,
     assert gradient_norm(model) == pytest.approx(expected["grad_norm_row_by_row"], rel=1e-4)
 
     # Upstream's padding leaks into all rows of CosyVoice2 but the longest.
-    for row, velocity in enumerate(outputs["velocity"].split([2 * length for length in batch["lengths"]])):
+    for row, velocity in enumerate(outputs["velocity"][0].split([2 * length for length in batch["lengths"]])):
         if version.name == "v3" or batch["lengths"][row] == max(batch["lengths"]):
             assert_near(velocity[:, :16], version.flow[f"train.velocity_{mode}"][row].T[: len(velocity)], 1e-4)
     alone = [
         train_cosyvoice_flow.compute_loss(model, flow_batch(version, mode == "streaming", [row])) for row in range(3)
     ]
-    assert sum(each["loss"].item() for each in alone) == pytest.approx(total.item(), rel=1e-6)
+    assert sum(each["flow_loss"].item() for each in alone) == pytest.approx(total.item(), rel=1e-6)
 
 
 def test_the_vocoder_gives_upstreams_wave_and_inner_states(version):
@@ -407,6 +407,7 @@ def test_cosyvoice3_has_upstreams_special_tokens(cosyvoice3):
 def test_cosyvoice3_has_upstreams_loss_for_each_row(cosyvoice3, layout):
     expected = EXPECTED["v3"]["llm"]
     model = cosyvoice3.build_model()
+    positions = expected["corpus"][layout]["positions"]
     for line, wanted in zip(ROWS.read_text("utf-8").splitlines(), expected["utterances"], strict=True):
         row = json.loads(line)
         text = encode_text(cosyvoice3.text_tokenizer, row["text"])
@@ -414,7 +415,10 @@ def test_cosyvoice3_has_upstreams_loss_for_each_row(cosyvoice3, layout):
         bistream = layout == "bistream" and allows_bistream(len(text), len(speech), model.config)
         batch = pack([lay_out(text, speech, bistream, model.config, expected["instruction_ids"])])
         assert len(batch["targets"]) == wanted[layout]["positions"]
-        assert model(batch)[0].item() == pytest.approx(wanted[layout]["loss_sum"], rel=1e-5)
+        loss, _ = model(batch)
+        assert loss.item() == pytest.approx(wanted[layout]["loss_sum"], rel=1e-5)
+        (loss / positions).backward()
+    assert gradient_norm(model) == pytest.approx(expected["corpus"][layout]["grad_norm"], rel=1e-4)
 
 
 def test_cosyvoice3_decodes_as_upstream_alone_and_in_a_batch(cosyvoice3):

@@ -27,7 +27,7 @@ class FlowCollator:
         batch: dict[str, Any] = {name: torch.cat([each[name] for each in drawn]) for name in drawn[0]}
         batch["streaming"] = batch["streaming"].tolist()
         batch["lengths"] = [len(row["speech_tokens"]) for row in rows]
-        batch["counts"] = {"loss": len(batch["mel"])}
+        batch["counts"] = dict.fromkeys(("flow_loss", "content_loss"), len(batch["mel"]))
         return batch
 
     def _draw(self, row: Row, generator: np.random.Generator) -> dict[str, torch.Tensor]:

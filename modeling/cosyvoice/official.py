@@ -133,7 +133,10 @@ def _swap_prefix(name: str, old: str, new: str) -> str:
 
 def read_weights(path: Path) -> dict[str, torch.Tensor]:
     """A released `llm.pt`, or a checkpoint of upstream's DDP or DeepSpeed training."""
-    return to_our_names(torch_files.read_state_dict(path))
+    weights = to_our_names(torch_files.read_state_dict(path))
+    for name, tensor in weights.items():
+        weights[name] = tensor.clone()  # The file's tensors may overlap in memory, and training changes them in place.
+    return weights
 
 
 def write_weights(weights: Mapping[str, torch.Tensor], path: Path) -> None:

@@ -93,13 +93,15 @@ class Flow(nn.Module):
         correction = estimator(guess.surprise.to(conditions.dtype), content, speaker, known, time, frames)
         return guess.velocity + guess.uncertainty * correction
 
-    def forward(self, noisy: torch.Tensor, batch: Mapping[str, Any]) -> torch.Tensor:
-        """The velocity at `noisy`, as [frames, 80], for a batch of `FlowCollator`."""
+    def forward(self, noisy: torch.Tensor, batch: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+        """The velocity at `noisy` and the content, each as [frames, 80], for a batch of `FlowCollator`."""
         tokens = self.token_rows(batch["lengths"], batch["streaming"])
         frames = self.frame_rows(batch["lengths"], batch["streaming"])
         content = self.content(batch["tokens"], tokens, frames)
         speaker = self.speaker(batch["speaker"], frames)
         known = self.standardise(batch["mel"]) * batch["is_known"][:, None]
-        conditions = torch.cat([content, speaker, known.to(content.dtype)], dim=-1)
+        # With a `content_error` the content is a guess at the mel, which learns from a loss of its own.
+        given_content = content if self.config.content_error is None else content.detach()
+        conditions = torch.cat([given_content, speaker, known.to(content.dtype)], dim=-1)
         conditions = conditions * batch["is_conditioned"].index_select(0, frames.row_of_position)[:, None]
-        return self.velocity(noisy, conditions, batch["time"], frames)
+        return self.velocity(noisy, conditions, batch["time"], frames), content
