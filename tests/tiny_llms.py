@@ -5,7 +5,7 @@ import json
 import peft
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
@@ -96,6 +96,51 @@ def make_model(architecture="llama", seed=0, **changes):
 def save_model(folder, architecture="llama", template=CHATML, **changes):
     make_model(architecture, **changes).save_pretrained(folder)
     make_tokenizer(template).save_pretrained(folder)
+    return folder
+
+
+_VISION_TOKENS = {"image_token_id": 287, "video_token_id": 288, "vision_start_token_id": 286}
+_TEXT = {"vocab_size": 290, "bos_token_id": 0, "eos_token_id": 2, "head_dim": 8, **_SHAPE, **_LLAMA}
+WITH_VISION = {
+    "gemma3": {
+        "text_config": {**_TEXT, "sliding_window": WINDOW},
+        "vision_config": {**_SHAPE, "intermediate_size": 16, "image_size": 16, "patch_size": 4},
+        "mm_tokens_per_image": 4,
+        "image_token_index": 287,
+    },
+    "qwen3_5": {
+        "text_config": {
+            **_TEXT,
+            "layer_types": ["linear_attention", "full_attention"],
+            **{f"linear_{name}": 4 for name in ("key_head_dim", "value_head_dim", "num_key_heads", "num_value_heads")},
+            "rope_parameters": {
+                "rope_type": "default",
+                "rope_theta": 1e4,
+                "partial_rotary_factor": 1.0,
+                "mrope_section": [2, 1, 1],
+            },
+        },
+        "vision_config": {
+            "depth": 1,
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "num_heads": 2,
+            "out_hidden_size": 32,
+            "patch_size": 4,
+            "num_position_embeddings": 16,
+        },
+        **_VISION_TOKENS,
+    },
+}
+
+
+def save_model_with_vision(folder, architecture):
+    torch.manual_seed(0)
+    AutoModelForImageTextToText.from_config(
+        AutoConfig.for_model(architecture, **WITH_VISION[architecture])
+    ).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text('{"do_resize": true}')
     return folder
 
 
