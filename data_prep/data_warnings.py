@@ -80,3 +80,13 @@ def log_warnings(warnings: list[dict[str, Any]]) -> None:
         logger.warning("%s: %s", place, warning["message"])
     if len(warnings) > _MESSAGES_IN_LOG:
         logger.warning("%d more warnings are in data_report.json", len(warnings) - _MESSAGES_IN_LOG)
+
+
+@contextmanager
+def logging_warnings() -> Iterator[None]:
+    """Logs the readers' warnings at the end, so that one which holds for a thousand files is shown once."""
+    with collecting_warnings() as warnings:
+        try:
+            yield
+        finally:
+            log_warnings(warnings.as_list())

@@ -63,6 +63,13 @@ def open_image(
     return image
 
 
+def upright_rgb(image: Image.Image) -> Image.Image:
+    """Does to a picture in memory what `open_image` does to a file."""
+    converted = _as_rgb(ImageOps.exif_transpose(image))
+    converted.info = {"pages": 1}
+    return converted
+
+
 def check_shape(image: Image.Image, labelled_size: tuple[float, float] | None, path: Path) -> None:
     """Labels may have been drawn on a larger or smaller copy of the picture, but not on one of another shape."""
     if labelled_size is None:

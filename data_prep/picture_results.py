@@ -2,14 +2,13 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from PIL import Image
 
-from data_prep.data_warnings import collecting_warnings, log_warnings
+from data_prep.data_warnings import logging_warnings
 from data_prep.rows import BadRow
 from trainyard import durable
 from trainyard.errors import UserError
@@ -56,16 +55,6 @@ def check_result_is_free(file: Path, overwrite: bool) -> None:
 
 def _overlay_of(file: Path) -> Path:
     return file.with_name(file.stem + OVERLAY_ENDING)
-
-
-@contextmanager
-def logging_warnings() -> Iterator[None]:
-    """Logs the readers' warnings at the end, so that one which holds for a thousand files is shown once."""
-    with collecting_warnings() as warnings:
-        try:
-            yield
-        finally:
-            log_warnings(warnings.as_list())
 
 
 def write_results(files: Mapping[Name, Path], process: Callable[[Name], tuple[dict[str, Any], Image.Image]]) -> None:

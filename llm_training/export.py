@@ -1,6 +1,7 @@
 """Writes a tuned language model into `final/`: as an adapter, merged with its base, or whole."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, TypedDict
@@ -9,27 +10,62 @@ import torch
 
 from llm_training.loading import quiet_peft
 from llm_training.model import TunedModel
+from modeling.exported import write_weights
+from modeling.llm.deferred import Reader
 from modeling.llm.export import save_adapter, save_merged, save_model, save_tokenizer
+from modeling.llm.source import ModelSource
 from modeling.llm.template import ChatTemplate
 from training.options import DTYPES
 from training.task import Weights
 from trainyard.errors import UserError
+
+PISSA_START = "pissa_start.safetensors"
 
 
 class ExportFields(TypedDict):
     """The fields of a `Task` that say how the model is exported."""
 
     export: Callable[[Weights, Path], None]
+    export_kit: Callable[[Path], None]
     description: str
     exports_frozen: bool
     exports_lazily: bool
     export_settings: dict[str, Any]
 
 
+@dataclass
+class Exporter:
+    """Writes the weights and their config, in a run or from one of its checkpoints."""
+
+    model: Any
+    """It lends its structure. Its own parameters may be sharded, or have no values."""
+    source: ModelSource
+    dtype: torch.dtype
+    is_adapter: bool
+    merges_adapter: bool
+    is_on_earlier_adapter: bool
+    frozen: Mapping[str, Reader]
+    pissa_start: Mapping[str, torch.Tensor]
+
+    def write(self, weights: Mapping[str, torch.Tensor], folder: Path) -> None:
+        source = self.source
+        with quiet_peft():
+            if not self.is_adapter:
+                save_model(self.model, weights, source, self.dtype, folder, self.frozen)
+                return
+            adapter = folder / "adapter" if self.merges_adapter else folder
+            save_adapter(
+                self.model, weights, self.pissa_start, source.base_name, adapter, source.base_revision, source.config
+            )
+            if self.merges_adapter:
+                save_merged(source, adapter, self.is_on_earlier_adapter, self.dtype, folder)
+
+
 def export_fields(tuned: TunedModel, template: ChatTemplate | None) -> ExportFields:
     return ExportFields(
         export=partial(_export, tuned, template),
-        description=_description(tuned),
+        export_kit=partial(_write_kit, tuned, template),
+        description=describe(tuned.source, tuned.is_adapter and not tuned.merges_adapter),
         exports_frozen=False,  # They are read from the files of --model again.
         exports_lazily=True,
         export_settings={"merge_lora": tuned.merges_adapter, "export_dtype": tuned.options.export_dtype},
@@ -39,18 +75,25 @@ def export_fields(tuned: TunedModel, template: ChatTemplate | None) -> ExportFie
 def _export(
     tuned: TunedModel, template: ChatTemplate | None, weights: Mapping[str, torch.Tensor], folder: Path
 ) -> None:
-    source = tuned.source
-    dtype = DTYPES[tuned.options.export_dtype or tuned.options.precision or "fp32"]
-    with quiet_peft():
-        if tuned.is_adapter:
-            adapter = folder / "adapter" if tuned.merges_adapter else folder
-            save_adapter(tuned.model, weights, tuned.pissa_start, source.base_name, adapter, source.base_revision)
-            if tuned.merges_adapter:
-                save_merged(source, adapter, tuned.is_on_earlier_adapter, dtype, folder)
-        else:
-            save_model(tuned.model, weights, source, dtype, folder, frozen=tuned.readers)
-        save_tokenizer(tuned.model, source.tokenizer, template, folder)
+    exporter = Exporter(
+        model=tuned.model,
+        source=tuned.source,
+        dtype=DTYPES[tuned.options.export_dtype or tuned.options.precision or "fp32"],
+        is_adapter=tuned.is_adapter,
+        merges_adapter=tuned.merges_adapter,
+        is_on_earlier_adapter=tuned.is_on_earlier_adapter,
+        frozen=tuned.readers,
+        pissa_start=tuned.pissa_start,
+    )
+    exporter.write(weights, folder)
+    save_tokenizer(tuned.model, tuned.source.tokenizer, template, folder, tuned.source.base_files)
     _check_base_is_unchanged(tuned)
+
+
+def _write_kit(tuned: TunedModel, template: ChatTemplate | None, folder: Path) -> None:
+    save_tokenizer(tuned.model, tuned.source.tokenizer, template, folder, tuned.source.base_files)
+    if tuned.pissa_start:  # Another machine's decomposition would not give the same factors.
+        write_weights(tuned.pissa_start, folder / PISSA_START)
 
 
 def _check_base_is_unchanged(tuned: TunedModel) -> None:
@@ -66,12 +109,17 @@ def _check_base_is_unchanged(tuned: TunedModel) -> None:
         )
 
 
-def _description(tuned: TunedModel) -> str:
-    is_adapter = tuned.is_adapter and not tuned.merges_adapter
+def describe(source: ModelSource, is_adapter: bool) -> str:
+    """For the model card."""
+    if is_adapter and not source.gives_rewards and source.config.get_text_config() is not source.config:
+        return (
+            "An adapter for a language model. Open its base with `transformers.AutoModelForImageTextToText`, and then "
+            "call `peft.PeftModel.from_pretrained(base, path)`."
+        )
     loader = "peft.AutoPeftModel" if is_adapter else "transformers.AutoModel"
-    if not tuned.source.gives_rewards:
+    if not source.gives_rewards:
         return f"A causal language model. Open it with `{loader}ForCausalLM.from_pretrained(path)`."
     arguments = "path"
     if is_adapter:  # An adapter's config has no place for these.
-        arguments += f", num_labels=1, pad_token_id={tuned.source.setting('pad_token_id')}"
+        arguments += f", num_labels=1, pad_token_id={source.setting('pad_token_id')}"
     return f"A reward model. Open it with `{loader}ForSequenceClassification.from_pretrained({arguments})`."

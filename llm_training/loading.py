@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import yaml
 
+from exporting.on_demand import as_starting_model
 from llm_training.run_models import models_of, open_pinned
 from llm_training.tuners import quantization, shrink_as_if_quantized
 from modeling.chunked_head import LogitShape
@@ -46,7 +47,7 @@ def open_source(run: Run[Any], gives_rewards: bool = False) -> ModelSource:
 def open_named(run: Run[Any], option: str, may_give_rewards: bool = False, name: str | None = None) -> ModelSource:
     """Opens the model that an option names, or `name` in its place."""
     name = name or getattr(run.options, option)
-    source = open_pinned(run, option, name)
+    source = open_pinned(run, option, as_starting_model(name, run.options.eval_only, run.options.trust_remote_code))
     if source.holds_reward_head and not may_give_rewards:
         raise UserError(f"--{option} {name} is a reward model, not a language model")
     models_of(run).sources[option] = source
@@ -70,8 +71,8 @@ def open_reference(run: Run[Any], policy: ModelSource) -> ModelSource | None:
 
 
 def _reference_of_training(model: Path) -> str | None:
-    """A `final/` that still lies in the folder of its alignment run is evaluated against that run's reference."""
-    if model.name != run_folder.FINAL:
+    """A `final/` or checkpoint that still lies in the folder of its alignment run is evaluated against that run's reference."""
+    if model.name != run_folder.FINAL and not run_folder.is_checkpoint(model):
         return None
     config_path = model.with_name(run_folder.CONFIG)
     if not config_path.is_file():

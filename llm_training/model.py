@@ -53,7 +53,7 @@ class TunedModel:
         self.zero_stage = run.deepspeed.stage if run.deepspeed else None
         self.is_sharded = self.zero_stage == 3
         self.is_adapter = options.train_type in ADAPTERS
-        self.continues_adapter = _continues_adapter(options, source)
+        self.continues_adapter = continues_adapter(options, source)
         self.side_loss_weights = _side_loss_weights(options, source)
         """The loss terms that the model or the tuner brings, beside those of the script."""
         self._run = run
@@ -95,8 +95,7 @@ class TunedModel:
 
     @property
     def has_frozen_parts(self) -> bool:
-        options = self.options
-        return options.train_type != "full" or bool(options.freeze_parameters or options.freeze_parameters_ratio)
+        return self.options.has_frozen_parts
 
     @property
     def has_side_losses(self) -> bool:
@@ -257,7 +256,7 @@ class TunedModel:
             return build_model().to("meta")
 
 
-def _continues_adapter(options: LanguageModelOptions, source: ModelSource) -> bool:
+def continues_adapter(options: LanguageModelOptions, source: ModelSource) -> bool:
     kind = source.adapter_settings.get("peft_type", "").lower()
     if kind == "adalora":  # Its pruned ranks are gone.
         return False

@@ -156,6 +156,10 @@ class LanguageModelOptions(CompilingOptions):
         self._check_options_are_used()
         self._check_tuner()
 
+    @property
+    def has_frozen_parts(self) -> bool:
+        return self.train_type != "full" or bool(self.freeze_parameters or self.freeze_parameters_ratio)
+
     def is_default(self, name: str) -> bool:
         return getattr(self, name) == default_of(fields_of(self)[name])
 

@@ -15,7 +15,7 @@ from trainyard.errors import UserError
 
 logger = logging.getLogger(__name__)
 Loading = Literal["whole", "deferred", "skeleton"]
-_REVISIONS = "model_revisions"  # in the run's record: by option, then by hub id
+REVISIONS = "model_revisions"  # in the run's record: by option, then by hub id
 
 
 @dataclass
@@ -56,8 +56,8 @@ def open_pinned(run: Run[Any], option: str, name: str) -> ModelSource:
         source = opened_on_main[0] if opened_on_main else ModelSource.open(name, trusted, revisions)
     _refuse_own_final(run, option, source)
     if revisions:
-        recorded = run.folder.record.get(_REVISIONS, {})
-        run.folder.update_record(**{_REVISIONS: {**recorded, option: {**recorded.get(option, {}), **revisions}}})
+        recorded = run.folder.record.get(REVISIONS, {})
+        run.folder.update_record(**{REVISIONS: {**recorded, option: {**recorded.get(option, {}), **revisions}}})
         for hub_id, revision in revisions.items():
             logger.info("--%s: %s is at revision %s", option, hub_id, revision)
     return source
@@ -72,7 +72,7 @@ def _pinned_revisions(run: Run[Any]) -> dict[str, dict[str, str]]:
         if not options.resume_from_checkpoint:
             return {}
         folder = Path(options.resume_from_checkpoint).parent
-    return durable.read_object(folder / run_folder.RECORD).get(_REVISIONS, {})
+    return durable.read_object(folder / run_folder.RECORD).get(REVISIONS, {})
 
 
 def _refuse_own_final(run: Run[Any], option: str, source: ModelSource) -> None:

@@ -108,5 +108,16 @@ def write(
 ) -> None:
     stored = {"model_type": model_type, "format_version": format_version, **config}
     (folder / CONFIG).write_text(json.dumps(stored, indent=1) + "\n", encoding="utf-8")
-    safetensors.torch.save_file({name: tensor.contiguous() for name, tensor in weights.items()}, folder / WEIGHTS)
-    (folder / WEIGHTS).chmod((folder / CONFIG).stat().st_mode)  # safetensors ignores the umask
+    write_weights(weights, folder / WEIGHTS)
+
+
+def write_weights(weights: Mapping[str, torch.Tensor], path: Path) -> None:
+    safetensors.torch.save_file({name: tensor.contiguous() for name, tensor in weights.items()}, path)
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
+
+
+def frozen_parameters(build_model: Callable[[], torch.nn.Module]) -> dict[str, torch.Tensor]:
+    """The weights that no checkpoint holds. This leaves the random state as it is."""
+    with torch.random.fork_rng(devices=[]):
+        model = build_model()
+    return {name: parameter.data for name, parameter in model.named_parameters() if not parameter.requires_grad}

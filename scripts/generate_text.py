@@ -1,43 +1,62 @@
-"""Answers a prompt with a trained language model, or chats if there is none.
+"""Answers a prompt with a trained language model, answers and scores a file of them, or chats.
 
 python scripts/generate_text.py --model outputs/train_llm/final --prompt "When does the red train leave?"
+python scripts/generate_text.py --model outputs/train_llm/final --input held_out.jsonl --output answers.jsonl
 """
 
+import json
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
+from tqdm import tqdm
 from transformers import TextStreamer
 
-from modeling.llm.export import end_token_ids
+from data_prep.data_warnings import logging_warnings
+from data_prep.llm.columns import parse_renames
+from data_prep.llm.questions import Question, read_questions
+from data_prep.llm.records import TextRows
+from data_prep.llm.sources import resolve
+from data_prep.rows import LeftOut
+from inference.text import Generator
+from inference.text_scoring import Answer, add_scores, columns_of, mean_scores
+from llm_training.reward_functions import RewardFunction
 from modeling.llm.generation import continue_tokens
-from modeling.llm.source import ModelSource
-from modeling.llm.template import ChatTemplate, Message, UnfitConversation, read_system
+from modeling.llm.template import Message
 from training.command_line import option, run_command
 from training.logs import escape_unprintable
-from training.world import supports, uses_gpu
 from trainyard.errors import UserError
 from trainyard.outputs import check_free, writing
-from trainyard.text_files import is_unicode
+
+BASE = "base"
 
 
 @dataclass
 class Options:
-    model: str = option("", "A final/ folder (a model or an adapter), or a hub id", is_path=True)
+    model: str = option("", "A final/ folder (a model or an adapter), a checkpoint, or a hub id", is_path=True)
     prompt: str | None = option(None, "Without it, each line of standard input is a turn of one chat")
     system: str | None = option(None, "System prompt, or a .txt file (default: the one of the training)")
     template: str | None = option(None, "plain, chatml or a Jinja file (default: the model's)", is_path=True)
     chat: bool | None = option(None, "false continues the prompt as plain text (default: chat if there is a template)")
-    output: str | None = option(None, "Also write the answer to this text file")
+    output: str | None = option(None, "Also write the answer to this text file. With --input, a .jsonl file")
     overwrite: bool = option(False, "Replace the output if it exists")
     max_new_tokens: int = option(512, "Most tokens in an answer", at_least=1)
     temperature: float = option(0.0, "0 takes the likeliest token each time", at_least=0)
     top_p: float = option(1.0, "Share of the probability to draw from", at_least=1e-6, at_most=1)
     seed: int = option(0, "Another seed gives another sample", at_least=0, at_most=2**32 - 1)
     trust_remote_code: bool = option(False, "Run the Python code that comes with --model")
+    input: str | None = option(None, "Rows to answer, in any shape that training reads; NAME#N takes the first N")
+    columns: list[str] = option([], "Renames columns of --input, such as question=query")
+    txt_rows: TextRows = option("line", "What makes a row of a .txt file")
+    skip_bad_rows: bool = option(False, "Give a malformed row a line without a completion, instead of stopping")
+    reward_funcs: list[str] = option([], "Also score with these: accuracy, format, ... or file.py:function")
+    compare_with: str | None = option(None, "A second model to score, or base for an adapter's own", is_path=True)
+    batch_size: int = option(16, "Rows of --input that are answered at once", at_least=1)
+    cuda_graph: bool = option(False, "On a GPU, replay each token's kernels for --input from a CUDA graph")
 
     def __post_init__(self) -> None:
         if not self.model:
@@ -46,48 +65,43 @@ class Options:
             raise UserError("--prompt is empty")
         if self.chat is False and (self.system or self.template):
             raise UserError("--system and --template do nothing with --chat false")
+        if self.input and self.prompt:
+            raise UserError("give either --prompt or --input")
+        if not self.input and (self.columns or self.reward_funcs or self.compare_with):
+            raise UserError("--columns, --reward_funcs and --compare_with need --input")
+        if self.input and not (self.output or "").lower().endswith(".jsonl"):
+            raise UserError("--input needs an --output that ends in .jsonl")
         if self.output:
             check_free(Path(self.output).expanduser(), self.overwrite)
 
 
+def open_generator(options: Options, name: str) -> Generator:
+    return Generator(
+        name, options.system, options.template, options.chat, options.trust_remote_code, options.cuda_graph
+    )
+
+
 class Speaker:
+    """Holds one chat."""
+
     def __init__(self, options: Options) -> None:
-        source = ModelSource.open(options.model, options.trust_remote_code)
-        if source.holds_reward_head:
-            raise UserError("--model is a reward model, which writes no text")
         self._options = options
-        self._tokenizer = source.tokenizer
-        has_template = source.tokenizer.chat_template or options.template or options.system
-        is_chat = has_template if options.chat is None else options.chat
-        self._template = None
-        if is_chat:
-            self._template = ChatTemplate(source.tokenizer, options.template, read_system(options.system))
-        device = torch.device("cuda" if uses_gpu() else "cpu")
-        dtype = torch.bfloat16 if uses_gpu() and supports("bf16") else torch.float32
-        self._model = source.with_adapter(source.load_base(dtype, device)).eval()
-        self._end_tokens = end_token_ids(self._model.generation_config, source.tokenizer, self._template)
+        self._generator = open_generator(options, options.model)
+        self._model = self._generator.model
         self._messages: list[Message] = []
 
     def answer(self, prompt: str) -> str:
         """Prints the answer as it comes, and returns it."""
         options = self._options
-        tokenizer = self._tokenizer
-        if not is_unicode(prompt):
-            raise UserError("the prompt is not UTF-8 text")
+        generator = self._generator
         self._messages.append({"role": "user", "content": prompt})
-        try:
-            text = self._template.render(self._messages, as_prompt=True) if self._template else prompt
-        except UnfitConversation as error:
-            raise UserError(str(error)) from None
-        tokens = tokenizer.encode(text, add_special_tokens=not self._template)
-        streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        tokens = generator.encode(self._messages)
+        streamer = TextStreamer(generator.tokenizer, skip_prompt=True, skip_special_tokens=True)
         sampling = (options.max_new_tokens, options.temperature, options.top_p)
-        new = continue_tokens(self._model, tokens, self._end_tokens, *sampling, streamer)
-        if new[-1] in self._end_tokens:
-            new = new[:-1]
-        else:
+        new = continue_tokens(self._model, tokens, generator.end_tokens, *sampling, streamer)
+        if not generator.has_ended(new):
             print(f"(cut off after {len(new)} tokens)", file=sys.stderr)
-        answer = tokenizer.decode(new, skip_special_tokens=True)
+        answer = generator.decode(new)
         self._messages.append({"role": "assistant", "content": answer})
         return answer
 
@@ -102,8 +116,109 @@ def typed_lines() -> Iterator[str]:
                 yield line
 
 
+def open_generators(options: Options) -> list[Generator]:
+    generator = open_generator(options, options.model)
+    if not options.compare_with:
+        return [generator]
+    other = options.compare_with
+    if other == BASE:
+        if not (generator.source.adapter and generator.source.base_name):
+            raise UserError("--compare_with base needs an adapter as --model. For a whole model, name its base")
+        other = generator.source.base_name
+    try:
+        return [generator, open_generator(options, other)]
+    except UserError as error:
+        raise UserError(str(error).replace("--model", "--compare_with", 1)) from None
+
+
+def read_rows(options: Options, generators: list[Generator]) -> list[Question | LeftOut]:
+    """Every row is checked against every model before any weights are loaded."""
+    with logging_warnings():
+        source = resolve(options.input or "", "eval")
+    output = Path(options.output or "").expanduser().resolve()
+    if any(Path(file).resolve() == output for file in source.files):
+        raise UserError("--output is one of the files of --input. Choose another")
+    rows: list[Question | LeftOut] = []
+    for row in read_questions(source, parse_renames(options.columns, "prompts"), options.txt_rows):
+        if isinstance(row, Question):
+            try:
+                for generator in generators:
+                    generator.encode(row.messages, row.tools)
+            except UserError as error:
+                row = LeftOut(row.place, str(error))
+        if isinstance(row, LeftOut) and not options.skip_bad_rows:
+            raise UserError(f"{row.place}: {row.reason}. To go on without such rows, add --skip_bad_rows true")
+        rows.append(row)
+    if not any(isinstance(row, Question) for row in rows):
+        raise UserError(f"--input: {options.input} has no row to answer")
+    return rows
+
+
+def answer_all(options: Options, generator: Generator, questions: list[Question]) -> list[Answer]:
+    prompts = [generator.encode(question.messages, question.tools) for question in questions]
+    coming = generator.complete(
+        prompts, options.max_new_tokens, options.temperature, options.top_p, options.seed, options.batch_size
+    )
+    completions = dict(tqdm(coming, "Answering", total=len(prompts), disable=None))
+    in_order = [completions[index] for index in range(len(prompts))]
+    return [Answer(generator.decode(tokens), tokens, generator.has_ended(tokens)) for tokens in in_order]
+
+
+def result_line(question: Question, answers: tuple[Answer, ...]) -> dict[str, Any]:
+    messages = question.messages
+    line: dict[str, Any] = {"place": question.place, "prompt": messages if messages[1:] else messages[0]["content"]}
+    if question.references:
+        line["reference"] = question.references if question.references[1:] else question.references[0]
+    for prefix, answer in zip(("", "compared_"), answers, strict=False):
+        fields = {"completion": answer.text, "cut_off": not answer.has_ended, **answer.scores}
+        line.update({prefix + name: value for name, value in fields.items()})
+    return line
+
+
+def write_lines(path: Path, rows: list[Question | LeftOut], by_model: list[list[Answer]]) -> None:
+    answers_by_row = zip(*by_model, strict=True)
+    with writing(path) as draft, draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        for row in rows:
+            if isinstance(row, LeftOut):
+                line = {"place": row.place, "completion": None, "error": row.reason}
+            else:
+                line = result_line(row, next(answers_by_row))
+            print(json.dumps(line, ensure_ascii=False), file=file)
+
+
+def answer_file(options: Options) -> None:
+    rewards = [RewardFunction.find(name) for name in options.reward_funcs]
+    generators = open_generators(options)
+    rows = read_rows(options, generators)
+    questions = [row for row in rows if isinstance(row, Question)]
+    with_reference = sum(bool(question.references) for question in questions)
+    for reward in rewards:
+        reward.check_columns(columns_of(questions))
+    if "accuracy" in options.reward_funcs and not with_reference:
+        raise UserError("the accuracy reward needs an answer or a solution. Name yours with --columns NAME=answer")
+
+    by_model = []
+    while generators:  # Each model is let go before the next is loaded.
+        by_model.append(answer_all(options, generators.pop(0), questions))
+    try:
+        for answers in by_model:
+            add_scores(questions, answers, rewards, options.max_new_tokens)
+    finally:  # A reward function that fails must not cost the completions.
+        write_lines(Path(options.output or "").expanduser(), rows, by_model)
+
+    print(f"Wrote {len(questions)} completions for {len(rows)} rows to {options.output}")
+    print(f"{with_reference} of them have a reference")
+    for name, answers in zip((options.model, options.compare_with), by_model, strict=False):
+        scores = [f"{score} {mean:.4f}" for score, mean in mean_scores(answers).items()]
+        cut_off = sum(not answer.has_ended for answer in answers)
+        print(f"{name}: {', '.join([*scores, f'{cut_off} cut off'])}")
+
+
 def main(options: Options) -> None:
     escape_unprintable()
+    if options.input:
+        answer_file(options)
+        return
     speaker = Speaker(options)
     answers = []
     torch.manual_seed(options.seed)

@@ -1,4 +1,4 @@
-"""Labels the regions of pages, or classifies the pages: JSON, and each page drawn with coloured boxes.
+"""Labels and links the regions of pages, or classifies the pages: JSON, and each page drawn with coloured boxes.
 
 python scripts/label_documents.py --model outputs/train_graphdoc/final --input scans --output labelled
 """
@@ -7,32 +7,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 from PIL import Image
 
-from data_prep import images
 from data_prep.cache import ignore
-from data_prep.data_warnings import warn
+from data_prep.data_warnings import logging_warnings, warn
 from data_prep.graphdoc import tesseract
-from data_prep.graphdoc.pages import Page, PageFiles, read_page
+from data_prep.graphdoc.pages import PageFiles, read_page
 from data_prep.graphdoc.pairing import find_pages, is_document
-from data_prep.graphdoc.regions import word_tags
 from data_prep.label_units import Units
-from data_prep.picture_results import check_result_is_free, logging_warnings, result_files, write_results
+from data_prep.picture_results import check_result_is_free, result_files, write_results
 from data_prep.rows import LeftOut
-from modeling.devices import best_device, on_device
-from modeling.graphdoc.folder import ModelFolder
-from modeling.graphdoc.graph import PageInputs, pack
-from modeling.graphdoc.pictures import draw_regions
-from modeling.graphdoc.sentences import SentenceEncoder
+from inference.documents import Labeller, draw, open_fine_tuned
 from training.command_line import option, run_command
 from trainyard.errors import UserError
 
 
 @dataclass
 class Options:
-    model: str = option("", "The final/ of a run with --task label or classify, or a hub id", is_path=True)
+    model: str = option("", "The final/ or a checkpoint of a fine-tuning run, or a hub id", is_path=True)
     input: str = option("", "A page image, a PDF or a folder, with OCR files or without", is_path=True)
     ocr: str | None = option(None, "The OCR file of one image or PDF, if it has another name", is_path=True)
     ocr_language: str = option("eng", "Tesseract's, for pages without OCR")
@@ -46,54 +38,6 @@ class Options:
             raise UserError("--model and an --input that exists are needed")
         if self.ocr and (Path(self.input).is_dir() or not is_document(Path(self.input))):
             raise UserError("--ocr goes with one image or PDF. In a folder, name each OCR file like its image")
-
-
-class Labeller:
-    def __init__(self, source: ModelFolder) -> None:
-        self._config = source.config
-        self._device = best_device()
-        self._encoder = SentenceEncoder(source.config.sentence_encoders)
-        self._model = source.build_model().to(self._device).eval()
-
-    def describe(self, page: Page) -> dict[str, Any]:
-        """Gives the page's part of the result file."""
-        probabilities = self._probabilities(page)
-        regions: list[dict[str, Any]] = []
-        for region, box in zip(page.regions, page.boxes, strict=True):
-            regions.append({"text": region.text, "box": box.round(1).tolist()})
-        if self._config.task == "classify":
-            scores = dict(zip(self._config.classes, probabilities[0].tolist(), strict=True))
-            return {**self._likeliest(probabilities[0]), "scores": scores, "regions": regions}
-
-        # The first row is that of the global node.
-        for entry, region, region_probabilities in zip(regions, page.regions, probabilities[1:], strict=True):
-            entry.update(self._likeliest(region_probabilities))
-            words = [word for word in region.words if word.text]
-            for word, tag in zip(words, word_tags(entry["label"], len(words)), strict=True):
-                word_box = (page.scale * word.box).round(1).tolist()
-                entry.setdefault("words", []).append({"text": word.text, "box": word_box, "tag": tag})
-        return {"regions": regions}
-
-    @torch.no_grad()
-    def _probabilities(self, page: Page) -> torch.Tensor:
-        """Gives [nodes, classes] for the task `label`, and [1, classes] for `classify`."""
-        config = self._config
-        pixels = None
-        if config.backbone:
-            pixels = torch.from_numpy(np.array(images.resized(page.image, config.image_size, config.image_size)))
-        sentences = self._encoder([region.text for region in page.regions]).float()
-        batch = pack([PageInputs(page.frame_boxes, sentences, pixels)], config.neighbours)
-        return self._model(on_device(batch, self._device)).softmax(1).cpu()
-
-    def _likeliest(self, probabilities: torch.Tensor) -> dict[str, Any]:
-        return {"label": self._config.classes[probabilities.argmax()], "score": probabilities.max().item()}
-
-
-def draw(page: Page, result: dict[str, Any], classes: list[str]) -> Image.Image:
-    """The regions of a classified page all have the page's colour."""
-    boxes = [region["box"] for region in result["regions"]]
-    labels = [region.get("label", result.get("label")) for region in result["regions"]]
-    return draw_regions(page.image, boxes, labels, classes)
 
 
 def find_input_pages(options: Options) -> list[PageFiles]:
@@ -132,9 +76,7 @@ def choose_result_files(pages: list[PageFiles], options: Options) -> dict[str, P
 
 
 def main(options: Options) -> None:
-    source = ModelFolder.open(options.model)
-    if source.config.task == "pretrain":
-        raise UserError("--model is only pre-trained. Fine-tune it with --task label or classify first")
+    source = open_fine_tuned(options.model)
     pages = find_input_pages(options)
     files = choose_result_files(pages, options)
     tesseract.check_language(options.ocr_language)

@@ -17,6 +17,7 @@ from tqdm import tqdm
 from data_prep.cosyvoice.prepare import DataSettings, prepare
 from data_prep.prepared import PreparedData
 from data_prep.speech.column_names import REJECTED
+from exporting.on_demand import as_model
 from modeling.cosyvoice.decoding import Request, generate_many
 from modeling.cosyvoice.folder import ModelFolder
 from modeling.cosyvoice.model import CosyVoiceLM
@@ -96,7 +97,7 @@ def keep_whole_lines(path: Path) -> int:
 def main(options: Options) -> None:
     output = Path(options.output).expanduser()
     check_free(output, options.overwrite)
-    source = ModelFolder.open(options.model)
+    source = ModelFolder.open(as_model(options.model))
     settings = DataSettings(
         options.input,
         eval_ratio=0,

@@ -18,34 +18,33 @@ import numpy as np
 import torch
 
 from data_prep.cosyvoice.voices import MAX_PROMPT_SECONDS as MAX_PROMPT_SECONDS
-from data_prep.cosyvoice.voices import recorded_voice, stored_voice, tokens_of_recording
+from data_prep.cosyvoice.voices import tokens_of_recording
 from data_prep.rows import BadRow
 from data_prep.speech.audio import AUDIO_SUFFIXES, Clip, write_wav
 from data_prep.speech.utterance import as_speech_tokens
+from inference.speech import MAX_TEXT_CHARACTERS as MAX_TEXT_CHARACTERS
+from inference.speech import Synthesizer, check_prompt, check_text
+from inference.speech import warn_cut_off as warn_cut_off
 from modeling.cosyvoice.config import CODES_PER_SECOND, FROM_DATA
 from modeling.cosyvoice.flow.config import SAMPLE_RATE
-from modeling.cosyvoice.folder import MODEL_FILES, ModelFolder
+from modeling.cosyvoice.folder import ModelFolder
 from modeling.cosyvoice.parts import Parts
-from modeling.cosyvoice.renderer import Pieces, Rendered, Renderer
+from modeling.cosyvoice.renderer import Pieces, Rendered
 from modeling.cosyvoice.speakers import Voice
-from modeling.cosyvoice.synthesis import TokenWriter, with_instruction
-from modeling.cosyvoice.text_tokenizer import END_OF_PROMPT, split_instruction
 from modeling.devices import best_device
-from modeling.model_source import find_model
 from training.command_line import option, run_command
 from trainyard import durable
 from trainyard.errors import UserError
 from trainyard.outputs import check_free, writing
-from trainyard.text_files import is_unicode, read_lines, read_text
+from trainyard.text_files import read_lines, read_text
 
-MAX_TEXT_CHARACTERS = 20_000
 MAX_SPEECH_TOKENS = 3600 * CODES_PER_SECOND
 STANDARD_OUTPUT = "-"
 
 
 @dataclass
 class Options:
-    model: str = option("", "A final/ folder, the official folder, or a hub id", is_path=True)
+    model: str = option("", "A final/ folder, a checkpoint, the official folder, or a hub id", is_path=True)
     text: str = option("", "What to say")
     output: str = option(
         "", "A .wav (default: speech.wav), a .json for the tokens alone, - for raw audio, or the folder for --input"
@@ -79,12 +78,7 @@ class Options:
             raise UserError("give only one of --text, --input, --source_audio and --speech_tokens")
         if self.text:
             self.check_text(self.text, "--text")
-        if len(self.prompt_text + self.instruct) > MAX_TEXT_CHARACTERS or not is_unicode(
-            self.prompt_text + self.instruct
-        ):
-            raise UserError(
-                f"--prompt_text and --instruct must be UTF-8, and at most {MAX_TEXT_CHARACTERS:,} characters"
-            )
+        check_prompt(self.prompt_text + self.instruct)
         if self.prompt_text and not self.prompt_audio:
             raise UserError("--prompt_text needs --prompt_audio")
         if self.instruct and not self.writes_tokens:
@@ -102,15 +96,7 @@ class Options:
         return bool(self.text or self.input)
 
     def check_text(self, text: str, place: str) -> None:
-        if len(text) > MAX_TEXT_CHARACTERS or not is_unicode(text):
-            raise UserError(f"{place} must be UTF-8, and at most {MAX_TEXT_CHARACTERS:,} characters")
-        instruction, spoken = split_instruction(text)
-        if not spoken.strip():
-            raise UserError(f"{place} has no words to speak")
-        if instruction and self.instruct:
-            raise UserError(f"{place} has an instruction before {END_OF_PROMPT}, and --instruct gives another")
-        if self.prompt_text and (instruction or self.instruct):
-            raise UserError("an instruction takes the prompt's place, so it cannot go with --prompt_text")
+        check_text(text, place, self.instruct, self.prompt_text)
 
 
 @dataclass
@@ -119,30 +105,18 @@ class Job:
     text: str = ""
 
 
-def open_model(options: Options) -> tuple[ModelFolder, Parts]:
-    """Speech tokens and recordings can be turned into audio by a folder that has no language model."""
-    path = find_model(options.model, MODEL_FILES)
-    source = ModelFolder.open(path) if options.writes_tokens or path.is_file() else Parts.open(path).tokenizers()
-    if source is None:
-        raise UserError(f"--model: {path} has only a vocoder. Train a flow for it with train_cosyvoice_flow.py")
-    return source, Parts.in_folder(source.path or path)
-
-
-def check_against_model(options: Options, source: ModelFolder, parts: Parts) -> None:
+def check_against_model(options: Options, synthesizer: Synthesizer) -> None:
     needs_flow = {
-        "--speaker": options.speaker,
         "--speed": options.speed != 1,
-        "--stream": options.stream,
         "--save_mel": options.save_mel,
         "--source_audio": options.source_audio,
-        "--prompt_audio without --prompt_text": options.prompt_audio and not options.prompt_text,
-        "--speech_tokens": options.speech_tokens and not source.codec,
+        "--speech_tokens": options.speech_tokens and not synthesizer.source.codec,
     }
     for flag, is_given in needs_flow.items():
-        if is_given and not parts.has_flow:
-            raise UserError(f"{flag} needs a flow, and --model has none. train_cosyvoice_flow.py trains one")
-    if options.stream and not parts.has_vocoder:
-        raise UserError("--stream needs a vocoder, and --model has none. train_vocoder.py trains one")
+        synthesizer.require_flow(flag, is_given)
+    if options.stream:
+        synthesizer.require_streaming()
+    parts = synthesizer.parts
     if parts.has_flow and not parts.has_vocoder:
         print("This model has no vocoder, so Griffin-Lim stands in. train_vocoder.py trains one", file=sys.stderr)
 
@@ -233,47 +207,30 @@ def read_speech_tokens(path: Path, source: ModelFolder) -> list[int]:
     return tokens
 
 
-def choose_voice(options: Options, source: ModelFolder, parts: Parts) -> Voice:
-    if options.prompt_audio:
-        voice = recorded_voice(Clip(Path(options.prompt_audio)), options.prompt_text, source, parts, options.speaker)
-    else:
-        voice = stored_voice(parts, options.speaker)
-    return Voice(voice.flow) if options.cross_lingual else voice
-
-
-def warn_cut_off(piece: str) -> None:
-    advice = "Try another --seed, or train for longer"
-    print(f'warning: the speech for "{piece}" did not end, and was cut off. {advice}', file=sys.stderr)
-
-
 class Speaker:
     """Carries out the jobs."""
 
-    def __init__(self, options: Options, source: ModelFolder, parts: Parts, makes_sound: bool) -> None:
+    def __init__(self, options: Options, synthesizer: Synthesizer, makes_sound: bool) -> None:
+        source = synthesizer.source
         self._options = options
-        self._source = source
-        self._parts = parts
-        self._voice = choose_voice(options, source, parts)
+        self._synthesizer = synthesizer
+        prompt_audio = Clip(Path(options.prompt_audio)) if options.prompt_audio else None
+        voice = synthesizer.voice(options.speaker, prompt_audio, options.prompt_text)
+        self._voice = Voice(voice.flow) if options.cross_lingual else voice
         self._given_tokens: list[int] = []
         if options.speech_tokens:
             self._given_tokens = read_speech_tokens(Path(options.speech_tokens), source)
         elif options.source_audio:
             self._given_tokens = tokens_of_recording(Clip(Path(options.source_audio)), source, "--source_audio")
-        self._writer = self._load_writer() if options.writes_tokens else None
-        self._renderer = Renderer.load(parts, source.codec, best_device()) if makes_sound else None
-
-    def _load_writer(self) -> TokenWriter:
-        options = self._options
-        config = self._source.config
-        sampling = config.sampling
-        config.sampling = replace(
+        sampling = source.config.sampling
+        source.config.sampling = replace(
             sampling, top_p=options.top_p or sampling.top_p, top_k=options.top_k or sampling.top_k
         )
-        model = self._source.build_model().to(best_device()).eval()
-        return TokenWriter(model, self._source.text_tokenizer, options.cuda_graph, warn_cut_off)
+        self._writer = synthesizer.writer if options.writes_tokens else None
+        self._renderer = synthesizer.renderer if makes_sound else None
 
     def _instructed(self, job: Job) -> str:
-        return with_instruction(job.text, self._options.instruct, self._source.config.version)
+        return self._synthesizer.instructed(job.text, self._options.instruct)
 
     def speak(self, jobs: Sequence[Job]) -> None:
         spoken: Sequence[Pieces] = [[self._given_tokens]]
@@ -305,9 +262,9 @@ class Speaker:
 
     def _save(self, job: Job, tokens: list[int], speech: Rendered | None) -> None:
         seconds = len(tokens) / CODES_PER_SECOND
-        path = tokens_path(job, self._options, self._parts)
+        path = tokens_path(job, self._options, self._synthesizer.parts)
         if path:
-            tokenizer = self._source.config.speech_tokenizer
+            tokenizer = self._synthesizer.source.config.speech_tokenizer
             with writing(path) as draft:
                 durable.write_json(draft, {"text": job.text, "speech_tokenizer": tokenizer, "speech_tokens": tokens})
         if speech:
@@ -340,10 +297,10 @@ def write_raw(chunks: Iterable[torch.Tensor]) -> None:
 
 
 def main(options: Options) -> None:
-    source, parts = open_model(options)
-    check_against_model(options, source, parts)
-    jobs = plan_jobs(options, source, parts)
-    speaker = Speaker(options, source, parts, makes_sound=options.stream or jobs[0].path.suffix.lower() == ".wav")
+    synthesizer = Synthesizer.open(options.model, options.writes_tokens, options.cuda_graph)
+    check_against_model(options, synthesizer)
+    jobs = plan_jobs(options, synthesizer.source, synthesizer.parts)
+    speaker = Speaker(options, synthesizer, makes_sound=options.stream or jobs[0].path.suffix.lower() == ".wav")
     with torch.autocast(best_device().type, torch.bfloat16, enabled=options.precision == "bf16"):
         if options.stream:
             speaker.stream(jobs[0])

@@ -22,6 +22,7 @@ from data_prep.cosyvoice.preview import show_example
 from data_prep.cosyvoice.screening import Filters
 from data_prep.prepared import PreparedData
 from data_prep.speech.audio import write_wav
+from exporting.on_demand import as_starting_model
 from modeling.cosyvoice.codec import FILE_NAME as CODEC_FILE
 from modeling.cosyvoice.codec import MelCodec
 from modeling.cosyvoice.config import (
@@ -253,7 +254,9 @@ def judges_for(options: Options, parts: Parts, listener: Listener) -> Judges:
 
 def main(run: Run[Options]) -> None:
     options = run.options
-    start = run.fetch(lambda: ModelFolder.open(options.model) if options.model else None)
+    start = run.fetch(
+        lambda: ModelFolder.open(as_starting_model(options.model, options.eval_only)) if options.model else None
+    )
     settings = data_settings(options)
     workers = options.preprocessing_num_workers
     data = PreparedData.open(run.prepare(lambda: prepare(settings, start, options.cache_dir, workers)))
@@ -282,7 +285,7 @@ def main(run: Run[Options]) -> None:
     def export(weights: Weights, folder: Path) -> None:
         source.export(weights, folder)
         store_speakers(speakers, folder)
-        if listener.can_speak:
+        if weights and listener.can_speak:
             sample = audio_of(weights, sample_row)
             write_wav(folder / "sample.wav", sample.samples, sample.sample_rate)
 
@@ -298,6 +301,7 @@ def main(run: Run[Options]) -> None:
         flops=count_flops(skeleton),
         skeleton=lambda: skeleton,
         export=export,
+        export_kit=partial(export, {}),
         preview=preview if listener.can_speak else None,
         measure=measure if options.eval_sentences else None,
         description=DESCRIPTIONS[source.config.speech_tokenizer_kind],

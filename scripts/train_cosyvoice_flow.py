@@ -23,6 +23,7 @@ from data_prep.cosyvoice.flow_rows import mel_of, prepare, show_example, speaker
 from data_prep.cosyvoice.prepare import SAMPLE, DataSettings
 from data_prep.cosyvoice.screening import Filters
 from data_prep.prepared import PreparedData
+from exporting.on_demand import as_starting_model
 from modeling import exported
 from modeling.cosyvoice.codec import FILE_NAME as CODEC_FILE
 from modeling.cosyvoice.codec import MelCodec
@@ -257,7 +258,9 @@ def data_settings(options: Options) -> DataSettings:
 
 def main(run: Run[Options]) -> None:
     options = run.options
-    parts = run.fetch(lambda: Parts.open(options.model) if options.model else Parts())
+    parts = run.fetch(
+        lambda: Parts.open(as_starting_model(options.model, options.eval_only)) if options.model else Parts()
+    )
     whisper_folder = run.fetch(lambda: find_whisper(options.asr_model) if options.asr_model else None)
     tokenizers = parts.tokenizers()
     has_weights = starts_from_weights(options, parts, has_tokenizer=tokenizers is not None)
@@ -317,6 +320,7 @@ def main(run: Run[Options]) -> None:
         blocks=blocks_of,
         skeleton=skeleton,
         export=export,
+        export_kit=partial(export, {}),
         preview=listener.preview,
         measure=listener.measure if options.eval_sentences else None,
         description="A CosyVoice model. This run trained its flow, which turns speech tokens into a mel spectrogram.",

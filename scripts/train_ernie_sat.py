@@ -18,6 +18,7 @@ import torch
 from data_prep.ernie_sat.masking import Collator, Masking, log_mel_of
 from data_prep.ernie_sat.prepare import SAMPLE, DataSettings, prepare
 from data_prep.prepared import PreparedData
+from exporting.on_demand import as_starting_model
 from modeling.ernie_sat.config import ErnieSatConfig, Features, Stack
 from modeling.ernie_sat.flops import training_flops
 from modeling.ernie_sat.folder import ModelFolder
@@ -115,7 +116,11 @@ def new_config(options: Any) -> ErnieSatConfig:
 
 def open_source(options: Options) -> ModelFolder:
     """The model to start from, without its weights yet. A new model gets its phones once the data is read."""
-    source = ModelFolder.open(options.model) if options.model else ModelFolder(new_config(options), phones=[])
+    source = (
+        ModelFolder.open(as_starting_model(options.model, options.eval_only))
+        if options.model
+        else ModelFolder(new_config(options), phones=[])
+    )
     if options.text_masking is not None:
         source.config.text_masking = options.text_masking
     if options.dropout is not None:
@@ -246,6 +251,7 @@ def main(run: Run[Options]) -> None:
         flops=partial(training_flops, config),
         skeleton=source.skeleton,
         export=source.export,
+        export_kit=partial(source.export, {}),
         preview=partial(preview, source, collator, row_to_preview(data)),
         description="An ERNIE-SAT model, which edits and continues recorded speech with `edit_speech`.",
     )

@@ -1,4 +1,4 @@
-"""Trains GraphDoc, which reads a page as a graph of its text regions: pre-training, region labels, or page classes.
+"""Trains GraphDoc, which reads a page as a graph of its text regions: pre-training, labels, links or page classes.
 
 accelerate launch scripts/train_graphdoc.py        # a small model on the built-in forms
 accelerate launch scripts/train_graphdoc.py --config recipes/graphdoc/small.yaml --train_data my_forms
@@ -6,7 +6,7 @@ accelerate launch scripts/train_graphdoc.py --config recipes/graphdoc/small.yaml
 
 import itertools
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -22,13 +22,14 @@ from data_prep.graphdoc.preview import show_page
 from data_prep.graphdoc.sample import sample_folder
 from data_prep.label_units import Units
 from data_prep.prepared import PreparedData
+from exporting.on_demand import as_starting_model
 from modeling.backbone_weights import locate_weights
-from modeling.graphdoc.config import TERMS, GraphDocConfig
+from modeling.graphdoc.assessment import AssessedPage, assess_pages, metrics_of, report_of
+from modeling.graphdoc.config import REGION_TASKS, TERMS, GraphDocConfig
 from modeling.graphdoc.flops import TrainingFlops
 from modeling.graphdoc.folder import ModelFolder
 from modeling.graphdoc.heads import GraphDoc
-from modeling.graphdoc.losses import REGRESSED_TERMS, classification_loss, regression_loss
-from modeling.graphdoc.metrics import entity_scores
+from modeling.graphdoc.losses import REGRESSED_TERMS, classification_loss, link_loss, regression_loss
 from modeling.graphdoc.sentences import NGRAMS, locate_encoder
 from modeling.image_backbone import BackboneConfig
 from modeling.model_source import check_new_shape
@@ -38,6 +39,7 @@ from training.options import NEW_MODEL_GROUP, TrainingOptions
 from training.run import Run, run_script
 from training.task import Batch, Split, Sums, Task
 from training.train import train
+from trainyard import durable
 from trainyard.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -57,16 +59,20 @@ NEW_MODEL = {
     "image_size": 512,
 }
 DEMO = {"num_train_epochs": 15.0, "global_batch_size": 8, "eval_ratio": 0.15, "logging_steps": 20, "eval_steps": 50}
+EVALUATION_REPORT = "evaluation.json"
 DESCRIPTIONS = {
     "pretrain": "A pre-trained GraphDoc encoder, to fine-tune with `train_graphdoc --model`.",
     "label": "A GraphDoc model that gives each text region of a page a class, with `label_documents`.",
+    "link": "A GraphDoc model that labels the regions of a form and pairs keys with values, with `label_documents`.",
     "classify": "A GraphDoc model that gives each page a class, with `label_documents`.",
 }
 
 
 @dataclass
 class Options(TrainingOptions):
-    task: Literal["pretrain", "label", "classify"] | None = option(None, "Default: a fine-tuned --model's, or label")
+    task: Literal["pretrain", "label", "classify", "link"] | None = option(
+        None, "Default: a fine-tuned --model's, or label"
+    )
     dropout: float | None = option(None, "Default: the model's own, or 0; published: 0.1", at_least=0, at_most=0.45)
     layout_jitter: float = option(0.0, "Stretch and shift the boxes by up to this share", at_least=0, at_most=0.5)
     sentence_dropout: float = option(0.0, "Chance of hiding a region's text in fine-tuning", at_least=0, at_most=0.9)
@@ -130,7 +136,7 @@ class Options(TrainingOptions):
 def open_source(options: Any) -> ModelFolder:
     """Opens --model, or describes a new model. No weights are loaded yet."""
     if options.model:
-        return ModelFolder.open(options.model)
+        return ModelFolder.open(as_starting_model(options.model, options.eval_only))
     backbone = None
     imagenet_file = None
     if options.backbone_weights:
@@ -171,7 +177,7 @@ def choose_task(options: Options, config: GraphDocConfig) -> str:
 
 
 def data_settings(options: Options, config: GraphDocConfig, task: str) -> DataSettings:
-    if task == "label":
+    if task in REGION_TASKS:
         classes_of = "regions"
     elif task == "classify" or options.dtc_weight:
         classes_of = "pages"
@@ -186,6 +192,7 @@ def data_settings(options: Options, config: GraphDocConfig, task: str) -> DataSe
         ocr_language=options.ocr_language,
         box_units=options.box_units,
         pdf_dpi=options.pdf_dpi,
+        with_links=task == "link",
     )
 
 
@@ -237,15 +244,34 @@ def score_logits(logits: torch.Tensor, targets: torch.Tensor) -> Sums:
     }
 
 
-def assess_labels(classes: list[str], model: GraphDoc, batch: Batch) -> tuple[Sums, list[Any]]:
-    """Gives the loss, and for each page the true and the predicted class of its regions."""
-    logits = model(batch)  # [nodes, classes]
-    choices_by_page = logits.argmax(1).cpu().split(batch["sizes"])
-    pages = []
-    for true_classes, choices in zip(batch["classes"], choices_by_page, strict=True):
-        predicted_classes = [classes[index] for index in choices[1:].tolist()]  # the first node is the global one
-        pages.append(list(zip(true_classes, predicted_classes, strict=True)))
-    return score_logits(logits, batch["targets"]), pages
+def linking_loss(model: GraphDoc, batch: Batch) -> Sums:
+    return score_links(*model.classes_and_links(batch), batch)
+
+
+def score_links(class_logits: torch.Tensor, link_logits: torch.Tensor, batch: Batch) -> Sums:
+    """`class_logits` is [nodes, classes], and `link_logits` is [nodes, candidates]."""
+    sums = score_logits(class_logits, batch["targets"])
+    return {
+        "label_loss": sums["loss"],
+        "link_loss": link_loss(link_logits, batch["is_link"], batch["link_candidates"] >= 0),
+        "accuracy": sums["accuracy"],
+    }
+
+
+def assess(config: GraphDocConfig, model: GraphDoc, batch: Batch) -> tuple[Sums, list[AssessedPage]]:
+    """Gives the loss, and what the model says of each page."""
+    if config.task == "link":
+        class_logits, link_logits = model.classes_and_links(batch)
+        return score_links(class_logits, link_logits, batch), assess_pages(config, batch, class_logits, link_logits)
+    class_logits = model(batch)
+    return score_logits(class_logits, batch["targets"]), assess_pages(config, batch, class_logits, None)
+
+
+def score_and_report(run: Run[Options], task: str, pages: Sequence[AssessedPage]) -> dict[str, float]:
+    """Each evaluation replaces the report, which has the confusion matrix and every error."""
+    if run.world.is_main:
+        durable.write_json(run.path / EVALUATION_REPORT, report_of(pages, task))
+    return metrics_of(pages, task)
 
 
 def main(run: Run[Options]) -> None:
@@ -264,6 +290,9 @@ def main(run: Run[Options]) -> None:
     if task_name == "pretrain":
         compute_loss = pretraining_loss
         loss_weights = {f"{term}_loss": weight for term, weight in options.term_weights.items()}
+    elif task_name == "link":
+        compute_loss = linking_loss
+        loss_weights = {"label_loss": 1.0, "link_loss": 1.0}
     else:
         compute_loss = finetuning_loss
         loss_weights = {"loss": 1.0}
@@ -284,12 +313,15 @@ def main(run: Run[Options]) -> None:
         skeleton=source.skeleton,
         frozen_models=fingerprint_frozen(run, source.frozen_files()),
         export=source.export,
+        export_kit=source.export_kit,
         description=DESCRIPTIONS[task_name],
     )
-    if task_name == "label":
-        task.assess = partial(assess_labels, config.classes)
-        task.score = lambda pages: entity_scores(itertools.chain.from_iterable(pages))
+    if task_name != "pretrain":
+        task.assess = partial(assess, config)
+        task.score = partial(score_and_report, run, task_name)
     train(run, task)
+    if (run.path / EVALUATION_REPORT).exists():
+        logger.info("The last evaluation's confusion matrix and errors are in %s", run.path / EVALUATION_REPORT)
 
 
 if __name__ == "__main__":

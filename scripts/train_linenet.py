@@ -23,6 +23,7 @@ from data_prep.linenet.prepare import DataSettings, prepare
 from data_prep.linenet.preview import show_image
 from data_prep.linenet.sample import sample_folder
 from data_prep.prepared import PreparedData
+from exporting.on_demand import as_starting_model
 from modeling.backbone_weights import locate_weights
 from modeling.image_backbone import STRIDE, BackboneConfig
 from modeling.linenet.boxes import BOX_TERMS
@@ -139,7 +140,7 @@ class Options(TrainingOptions):
 def open_source(options: Any) -> ModelFolder:
     """Opens --model, or describes a new model. No weights are loaded yet."""
     if options.model:
-        source = ModelFolder.open(options.model)
+        source = ModelFolder.open(as_starting_model(options.model, options.eval_only))
         _check_fits_model(options, source.config)
     else:
         imagenet_file = locate_weights(options.backbone_weights) if options.backbone_weights else None
@@ -268,6 +269,7 @@ def main(run: Run[Options]) -> None:
         skeleton=source.skeleton,
         frozen_models=fingerprint_frozen(run, source.frozen_files()),
         export=source.export,
+        export_kit=source.export_kit,
         description="A LineNet model that finds junctions and line segments in images, with `detect_lines`.",
     )
     train(run, task)

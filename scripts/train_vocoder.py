@@ -21,6 +21,7 @@ from data_prep.cosyvoice.prepare import SAMPLE
 from data_prep.prepared import PreparedData, PreparedSplit
 from data_prep.vocoder.collator import CropCollator
 from data_prep.vocoder.prepare import DataSettings, prepare, samples_of, show_example
+from exporting.on_demand import as_starting_model
 from modeling import exported
 from modeling.cosyvoice import folder as cosyvoice
 from modeling.cosyvoice.parts import Parts
@@ -215,7 +216,8 @@ def in_crops(split: PreparedSplit | None, crop_frames: int) -> Split | None:
 
 def main(run: Run[Options]) -> None:
     options = run.options
-    owner = shaped_for(options, run.fetch(lambda: open_owner(options.model)))
+    model = options.model and as_starting_model(options.model, options.eval_only)
+    owner = shaped_for(options, run.fetch(lambda: open_owner(model)))
     config = owner.config
     logger.info("The vocoder starts from %s", owner.folder / files.WEIGHTS if owner.folder else "random weights")
     settings = DataSettings.from_options(
@@ -256,6 +258,7 @@ def main(run: Run[Options]) -> None:
         blocks=blocks_of,
         skeleton=skeleton,
         export=partial(owner.export, config),
+        export_kit=partial(owner.export, config, {}),
         preview=lambda weights: preview(weights, owner, preview_split.rows[0], run.world.device),
         description="A speech model with a HiFT vocoder, which is the part that this run trained.",
     )

@@ -21,6 +21,8 @@ PACKAGES = (
     "trainyard",
     "data_prep",
     "ds_configs",
+    "exporting",
+    "inference",
     "llm_training",
     "modeling",
     "recipes",

@@ -159,6 +159,14 @@ def open_checkpoint(path: Path, world: World) -> Checkpoint:
     return checkpoint
 
 
+def verify_files(checkpoint: Checkpoint) -> None:
+    """Verifies the weights, in one process. The optimizer's files need not be there."""
+    for name, expected in checkpoint.files.items():
+        problem = None if name.startswith(OPTIMIZER) else _verify(checkpoint.path / name, expected)
+        if problem:
+            raise DamagedCheckpoint(f"{checkpoint.path} is damaged: {name} {problem}")
+
+
 def file_name(part: str, number: int) -> str:
     return f"{part}-{number:05d}.safetensors"
 

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from trainyard.terminal import printable
 
-_LOGGERS = ("__main__", "data_prep", "llm_training", "modeling", "scripts", "training")
+_LOGGERS = ("__main__", "data_prep", "exporting", "inference", "llm_training", "modeling", "scripts", "training")
 FILE_ONLY = {"file_only": True}
 
 

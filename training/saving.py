@@ -73,7 +73,7 @@ class Saver:
             return False
         if not progress.best_evaluation:
             return True
-        if "loss" in metric or "error" in metric:
+        if run_folder.is_lower_better(metric):
             return value < progress.best_evaluation[metric]
         return value > progress.best_evaluation[metric]
 

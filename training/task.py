@@ -124,6 +124,9 @@ class Task:
     show_example: Callable[[dict[str, Any]], dict[str, Any]] | None = None
     """Turns a row into what a person can check, for `preview.jsonl`. A value is JSON, a PIL image or an `Audio`."""
 
+    export_kit: Callable[[Path], None] | None = None
+    """Writes what `export` would, but for the weights that checkpoints hold. export_model.py joins the two."""
+
     # A step of the script's own.
     step: Callable[["Trainer", list["MicroBatch"]], None] | None = None
     """Trains on this rank's micro-batches of one global batch. The default is one update with `compute_loss`."""

@@ -19,6 +19,7 @@ from training.compiling import decide_on_compiling, warm_up
 from training.engine import Engine
 from training.evaluation import evaluate, measure
 from training.example_preview import preview_examples
+from training.export_kit import write_export_kit
 from training.host_memory import local_world_size
 from training.loop import Loop
 from training.reporting import Reporter
@@ -65,6 +66,7 @@ def _train(run: Run[Any], task: Task) -> None:
     run.compiles = decide_on_compiling(run, task, start.plan, progress)
 
     engine = _engine_at_start(run, task, start)
+    run.on_main(lambda: write_export_kit(run.path, task, is_new_run=start.checkpoint is None))
     layout = _settle_layout(run, task, start, engine, progress)
 
     saver = Saver(run, task, engine, start.course, progress, repository)

@@ -13,6 +13,7 @@ PREVIEW = "preview.jsonl"
 PREVIEW_FILES = "preview"
 METRICS = "metrics.jsonl"
 FINAL = "final"
+EXPORT_KIT = "export_kit"
 REFERENCE = "reference"
 COMPLETIONS = "completions"
 LOGS = "logs"
@@ -27,6 +28,15 @@ def checkpoint_steps(folder: Path) -> list[int]:
     """The steps that have a checkpoint, oldest first."""
     matches = (re.fullmatch(r"checkpoint-(0|[1-9][0-9]*)", path.name) for path in folder.glob("checkpoint-*"))
     return sorted(int(match[1]) for match in matches if match)
+
+
+def is_checkpoint(path: str | Path) -> bool:
+    path = Path(path).expanduser()
+    return path.is_dir() and ((path / "checkpoint.json").is_file() or any(path.glob("optimizer*-0*.safetensors")))
+
+
+def is_lower_better(metric: str) -> bool:
+    return "loss" in metric or "error" in metric
 
 
 def holds_training(folder: Path) -> bool:

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 from data_prep import images
-from modeling.graphdoc.config import FRAME, GraphDocConfig
-from modeling.graphdoc.graph import PageInputs, pack, with_global_nodes
+from modeling.graphdoc.config import FRAME, REGION_TASKS, GraphDocConfig
+from modeling.graphdoc.graph import PageInputs, link_candidates, pack, with_global_nodes
+from modeling.graphdoc.links import CANDIDATES
 from modeling.graphdoc.losses import IGNORED
 
 
@@ -41,7 +42,10 @@ class Collator:
     mvm_probability: float = 0.075
 
     def __call__(self, rows: list[dict[str, Any]], generators: list[np.random.Generator]) -> dict[str, Any]:
-        batch = pack([self._inputs(row) for row in rows], self.config.neighbours)
+        pages = [self._inputs(row) for row in rows]
+        batch = pack(pages, self.config.neighbours)
+        batch["ids"] = [row.get("id") for row in rows]
+        batch["texts"] = [row.get("texts") for row in rows]
         if "moved_boxes" in rows[0]:
             whole_page_box = batch["boxes"][0]
             moved_boxes = [torch.from_numpy(row["moved_boxes"]) for row in rows]
@@ -62,6 +66,12 @@ class Collator:
         }
         if self.config.task == "pretrain":
             self._mask(batch, generators)
+        if self.config.task == "link":
+            batch["links"] = [[tuple(link) for link in row["links"]] for row in rows]
+            batch["link_candidates"] = link_candidates(pages, CANDIDATES)
+            batch["is_link"] = _is_link(batch)
+            batch["counts"]["label_loss"] = known_targets
+            batch["counts"]["link_loss"] = regions
         return batch
 
     def _inputs(self, row: dict[str, Any]) -> PageInputs:
@@ -70,12 +80,12 @@ class Collator:
         return PageInputs(torch.from_numpy(boxes_of(row)), torch.from_numpy(sentences), image)
 
     def _targets(self, classes_by_page: list[list[str]]) -> torch.Tensor:
-        """Gives class indices: [nodes] for the task `label`, and one for each page with a class otherwise."""
+        """Gives class indices: [nodes] if regions have classes, and else one for each page that has a class."""
         index_of = {name: index for index, name in enumerate(self.config.classes)}
         targets = []
         for names in classes_by_page:
             targets.append(torch.tensor([index_of.get(name, IGNORED) for name in names], dtype=torch.long))
-        return with_global_nodes(targets, IGNORED) if self.config.task == "label" else torch.cat(targets)
+        return with_global_nodes(targets, IGNORED) if self.config.task in REGION_TASKS else torch.cat(targets)
 
     def _mask(self, batch: dict[str, Any], generators: list[np.random.Generator]) -> None:
         """Chooses the regions that pre-training hides whole, and those of which it only covers the pixels."""
@@ -105,3 +115,14 @@ class Collator:
         pages = batch["page_of_node"][is_chosen]
         for page, (x1, y1, x2, y2) in zip(pages.tolist(), pixel_boxes.tolist(), strict=True):
             batch["images"][page, y1:y2, x1:x2] = 255
+
+
+def _is_link(batch: dict[str, Any]) -> torch.Tensor:
+    """Says which of the `link_candidates` [nodes, k] are keys of their node."""
+    candidates = batch["link_candidates"]
+    is_link = torch.zeros_like(candidates, dtype=torch.bool)
+    for global_node, links in zip(batch["global_nodes"].tolist(), batch["links"], strict=True):
+        first_region = global_node + 1
+        for key, value in links:
+            is_link[first_region + value] |= candidates[first_region + value] == first_region + key
+    return is_link

@@ -215,7 +215,7 @@ def _region(entry: Any, warnings: dict[str, None], what: str) -> Region:
     else:
         raise BadRow("it has no `text`")
     warnings.update(dict.fromkeys(fields.unread()))
-    return Region(text, box, label, words)
+    return Region(text, box, label, words, fields.take("id"), fields.take("linking"))
 
 
 def _label_of(region: Fields) -> str | None:

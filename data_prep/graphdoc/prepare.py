@@ -15,7 +15,7 @@ from data_prep.examples import Example, make_examples, write_splits
 from data_prep.graphdoc import tesseract
 from data_prep.graphdoc.pages import Page, PageFiles, read_page
 from data_prep.graphdoc.pairing import find_pages
-from data_prep.graphdoc.regions import has_bio_prefix
+from data_prep.graphdoc.regions import has_bio_prefix, links_of
 from data_prep.image_names import absolute
 from data_prep.label_units import Units
 from data_prep.parallel import PerRank, Workers
@@ -43,6 +43,7 @@ _SCHEMA = pa.schema(
         "source": _SOURCE,
     }
 )
+_SCHEMA_WITH_LINKS = _SCHEMA.append(pa.field("links", pa.list_(pa.list_(pa.int32()))))
 _NOT_CLASSES = {
     "train", "test", "val", "valid", "validation", "dev", "images", "training_data", "testing_data",
 }  # fmt: skip
@@ -59,11 +60,12 @@ class DataSettings(Sources):
     ocr_language: str = "eng"
     box_units: Units | None = None
     pdf_dpi: int | None = None
+    with_links: bool = False
 
 
 def prepare(settings: DataSettings, cache_dir: str | None, workers: int | None) -> Path:
     identity = {"format": FORMAT_VERSION, **asdict(settings), "tesseract": tesseract.is_installed()}
-    added_settings = {"box_units": None, "pdf_dpi": None}
+    added_settings = {"box_units": None, "pdf_dpi": None, "with_links": False}
     write = partial(_write, settings)
     return prepare_once("graphdoc", identity, write, cache_dir, workers, added_settings=added_settings)
 
@@ -74,13 +76,14 @@ def _write(settings: DataSettings, folder: Path, watch: Watch, pool: Workers) ->
     for file in model_files:
         watch(file)
     tesseract.check_language(settings.ocr_language)
+    schema = _SCHEMA_WITH_LINKS if settings.with_links else _SCHEMA
     encoder = PerRank(partial(SentenceEncoder, settings.sentence_encoders))
 
     def read(source: Path) -> Iterator[Example | LeftOut]:
         is_trained_on = source in map(Path, settings.train_data)
         return make_examples(
             pool,
-            _SCHEMA,
+            schema,
             partial(_example, settings, encoder),
             find_pages(source, watch, is_trained_on=is_trained_on),
             step="Reading pages",
@@ -89,11 +92,15 @@ def _write(settings: DataSettings, folder: Path, watch: Watch, pool: Workers) ->
             in_threads=bool(encoder_folders) and best_device().type != "cpu",
         )
 
-    report = write_splits(folder, _SCHEMA, settings, read)
+    report = write_splits(folder, schema, settings, read)
     train, evaluation = open_splits(folder)
     for name, split in zip(SPLITS, (train, evaluation), strict=True):
         if split:
             report[name]["mended_boxes"] = sum(split.rows["mended_boxes"])
+        if split and settings.with_links:
+            report[name]["links"] = sum(map(len, split.rows["links"]))
+    if train and settings.with_links and not report["train"]["links"]:
+        raise DataError("--task link needs regions with FUNSD's `id` and `linking`, and --train_data has no link")
     train_classes = _classes_in(train)
     eval_classes = _classes_in(evaluation)
     held_out_classes = set() if settings.eval_data else eval_classes
@@ -139,6 +146,7 @@ def _example(
             raise BadRow("it is not in a class folder")
         page = read_page(files, settings.ocr_language, box_units=settings.box_units, pdf_dpi=settings.pdf_dpi)
         classes = _classes_of(page, files, settings.classes_of)
+        links = links_of(page.regions) if settings.with_links else []
     except BadRow as error:
         return LeftOut(files.place, str(error), id=files.id)
     except UserError as error:
@@ -169,6 +177,9 @@ def _example(
     }
     # The vectors stay out of this. They round differently on another processor, and the run must still resume there.
     content = repr((texts, boxes, classes)).encode()
+    if settings.with_links:
+        row["links"] = [list(link) for link in links]
+        content += repr(links).encode()
     if image:
         content += image.tobytes()
     return Example(files.place, row, len(texts) + 1, content, page.notes)
@@ -181,7 +192,7 @@ def _classes_of(page: Page, files: PageFiles, classes_of: str | None) -> list[st
     if classes_of == "regions":
         for number, region in enumerate(page.regions, 1):
             if region.label is None:
-                raise BadRow(f"region {number} has no `label`, which --task label needs")
+                raise BadRow(f"region {number} has no `label`, which the tasks label and link need")
             classes.append(region.label)
     return classes
 

@@ -12,7 +12,7 @@ from data_prep.graphdoc import pdf
 from data_prep.graphdoc.collator import boxes_of
 from data_prep.rows import BadRow
 from modeling.graphdoc.config import FRAME
-from modeling.graphdoc.pictures import draw_regions
+from modeling.graphdoc.pictures import draw_links, draw_regions
 
 _LONGEST_SIDE = 1000
 _PDF_DPI = 90
@@ -36,6 +36,9 @@ def show_page(classes: Sequence[str], row: dict[str, Any]) -> dict[str, Any]:
     if labels:
         shown["labels"] = labels
     shown["image"] = draw_regions(image, boxes.tolist(), label_of_box, classes)
+    if row.get("links"):
+        shown["links"] = [f"{row['texts'][key]} -> {row['texts'][value]}" for key, value in row["links"]]
+        draw_links(shown["image"], [(boxes[key], boxes[value]) for key, value in row["links"]])
     return shown
 
 

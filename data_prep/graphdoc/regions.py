@@ -27,6 +27,9 @@ class Region:
     """x1, y1, x2, y2, as written."""
     label: str | None = None
     words: list["Region"] = field(default_factory=list)
+    id: Any = field(default=None, compare=False)
+    linking: Any = field(default=None, compare=False)
+    """This and the id are FUNSD's, as written. `links_of` checks them."""
 
 
 @dataclass
@@ -54,6 +57,27 @@ class Ocr:
 def check_region_count(count: int) -> None:
     if count > MAX_REGIONS:
         raise BadRow(f"{count:,} regions is over the limit of {MAX_REGIONS:,}")
+
+
+def links_of(regions: list[Region]) -> list[tuple[int, int]]:
+    """Gives each link once, as the positions of its key and its value. FUNSD lists a link at both of its ends."""
+    positions: dict[str, int] = {}
+    for position, region in enumerate(regions):
+        if region.id is not None and positions.setdefault(str(region.id), position) != position:
+            raise BadRow(f"region {position + 1} has the `id` {str(region.id)[:40]} of an earlier region")
+    links = set()
+    for number, region in enumerate(regions, 1):
+        pairs = region.linking or []
+        if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+            raise BadRow(f"region {number}: `linking` must be a list of pairs of ids, such as [[3, 4]]")
+        for pair in pairs:
+            key, value = map(str, pair)
+            for end in (key, value):
+                if end not in positions:
+                    raise BadRow(f"region {number} is linked to the `id` {end[:40]}, which no region has")
+            if key != value:
+                links.add((positions[key], positions[value]))
+    return sorted(links)
 
 
 def plain_text(written: Any) -> str:

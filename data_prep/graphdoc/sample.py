@@ -1,4 +1,4 @@
-"""The built-in sample: railway forms that are drawn on first use, in class folders, with labelled regions."""
+"""The built-in sample: railway forms that are drawn on first use, in class folders, with labelled and linked regions."""
 
 import json
 import random
@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from data_prep import cache
 
-_VERSION, _FORMS_PER_CLASS, _SIZE = 1, 30, (480, 640)
+_VERSION, _FORMS_PER_CLASS, _SIZE = 2, 30, (480, 640)
 _STATIONS = ("North Quay", "Old Mill", "Harbour", "East Yard", "Summit", "Riverside")
 _ANSWERS: dict[str, Callable[[random.Random], str]] = {
     "Date": lambda chance: f"{chance.randint(1, 28)}/{chance.randint(1, 12)}/{chance.randint(1980, 2020)}",
@@ -59,7 +59,7 @@ def _draw_form(kind: str, chance: random.Random) -> tuple[Image.Image, list[dict
             words.append({"text": word, "box": [round(edge) for edge in pen.textbbox((x, y), word, font=font)]})
             x += pen.textlength(f"{word} ", font=font)
         box = [words[0]["box"][0], round(y), words[-1]["box"][2], round(y) + size + 2]
-        regions.append({"text": text, "box": box, "label": label, "words": words})
+        regions.append({"id": len(regions), "text": text, "box": box, "label": label, "words": words})
         return x
 
     write(chance.randint(40, 220), chance.randint(20, 50), chance.choice((kind.upper(), kind.title())), 26, "header")
@@ -75,5 +75,6 @@ def _draw_form(kind: str, chance: random.Random) -> tuple[Image.Image, list[dict
         blank = write(x, y, question + mark, 16, "question") + chance.randint(22, 34)
         pen.line((blank - 4, y + 22, blank + 100, y + 22), fill=120)
         write(blank, y, _ANSWERS[question](chance), 16, "answer")
+        regions[-2]["linking"] = regions[-1]["linking"] = [[len(regions) - 2, len(regions) - 1]]
     write(chance.randint(20, 280), chance.randint(570, 610), chance.choice(_SMALL_PRINT), 13, "other")
     return image, regions

@@ -14,11 +14,13 @@ from modeling.linenet.truths import pad_truths
 
 _STATIC_NEGATIVES_AMONG = 2000
 
+ROOM_TO_ZOOM = 1.5
+
 
 def with_room_to_zoom(image: Image.Image, input_size: tuple[int, int]) -> Image.Image:
     """Shrinks an image to the size at which it is cached: at most one and a half times the model's."""
-    width = min(image.width, round(1.5 * input_size[0]))
-    height = min(image.height, round(1.5 * input_size[1]))
+    width = min(image.width, round(ROOM_TO_ZOOM * input_size[0]))
+    height = min(image.height, round(ROOM_TO_ZOOM * input_size[1]))
     return images.resized(image, width, height)
 
 

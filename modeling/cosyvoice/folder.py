@@ -145,7 +145,7 @@ class ModelFolder:
         (folder / TOKENIZER).write_text(self.text_tokenizer.to_str(), encoding="utf-8")
         if self.codec:
             self.codec.save(folder)
-        if self.official_folder:
+        if self.official_folder and weights:
             official.write_weights(weights, folder / official.WEIGHTS)
         other_parts = self.official_folder or self.path
         if other_parts:

@@ -7,6 +7,8 @@ from modeling.image_backbone import BackboneConfig
 FRAME = 512
 """Boxes are whole numbers on a page that is stretched to this width and height."""
 OTHER = "other"
+REGION_TASKS = ("label", "link")
+"""These give each region a class."""
 TERMS = ("mlm", "mvm", "lcl", "dtc", "bdp")
 
 
@@ -27,4 +29,4 @@ class GraphDocConfig:
     terms: list[str] = field(default_factory=lambda: ["mlm"])
     """The pre-training terms that have a head."""
     classes: list[str] = field(default_factory=list)
-    """Of regions for the task `label`, and of pages otherwise."""
+    """Of regions for the tasks `label` and `link`, and of pages otherwise."""

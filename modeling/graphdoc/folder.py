@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from modeling import exported
-from modeling.graphdoc.config import GraphDocConfig
+from modeling.graphdoc.config import REGION_TASKS, GraphDocConfig
 from modeling.graphdoc.heads import GraphDoc
 from modeling.graphdoc.sentences import NGRAMS, copy_encoder, encoder_files
 from modeling.image_backbone import BackboneConfig, check_imagenet_file
@@ -39,9 +39,10 @@ class ModelFolder:
 
     def set_task(self, task: str, classes: list[str]) -> None:
         """The stored classifier is kept if it knows all the classes."""
-        self.keeps_classifier = task == self.config.task and set(classes) <= set(self.config.classes)
+        classifies_the_same = task == self.config.task or {task, self.config.task} == set(REGION_TASKS)
+        self.keeps_classifier = classifies_the_same and set(classes) <= set(self.config.classes)
+        self.config.task = task
         if not self.keeps_classifier:
-            self.config.task = task
             self.config.classes = classes
 
     def check_backbone_weights(self) -> None:
@@ -52,7 +53,7 @@ class ModelFolder:
     def build_model(self) -> GraphDoc:
         model = GraphDoc(self.config)
         if self.weights_file:
-            dropped = () if self.keeps_classifier else ("heads.label.", "heads.classify.", "heads.dtc.")
+            dropped = () if self.keeps_classifier else ("heads.label.", "heads.link.", "heads.classify.", "heads.dtc.")
             weights = exported.read_weights(self.weights_file)
             kept = {name: weights[name] for name in weights if not name.startswith(dropped)}
             exported.load_weights(model, kept, ("heads.",))
@@ -76,6 +77,10 @@ class ModelFolder:
         else:
             by_option = {"sentence_encoder": encoders, "backbone_weights": backbone}
         return {name: files for name, files in by_option.items() if files}
+
+    def export_kit(self, folder: Path) -> None:
+        has_frozen = self.config.backbone and self.config.backbone.has_frozen_weights
+        self.export(exported.frozen_parameters(self.build_model) if has_frozen else {}, folder)
 
     def export(self, weights: Mapping[str, torch.Tensor], folder: Path) -> None:
         """With copies of the encoders, since other vectors would mean nothing to the model."""

@@ -30,11 +30,11 @@ def nearest_regions(boxes: torch.Tensor, sentences: torch.Tensor, count: int) ->
     x, y = (boxes[:, :2] + boxes[:, 2:]).T  # twice the centres, which keeps them whole numbers
     distances = (x[:, None] - x) ** 2 + (y[:, None] - y) ** 2  # [regions, regions]
     distances.fill_diagonal_(-1)
-    untied_distances = distances * regions + _ranks_by_content(boxes, sentences)
+    untied_distances = distances * regions + ranks_by_content(boxes, sentences)
     return untied_distances.topk(min(count, regions), largest=False).indices
 
 
-def _ranks_by_content(boxes: torch.Tensor, sentences: torch.Tensor) -> torch.Tensor:
+def ranks_by_content(boxes: torch.Tensor, sentences: torch.Tensor) -> torch.Tensor:
     """Ranks the regions by box and then by text. Ties are broken by this, so that their order does not matter."""
     fixed_direction = torch.arange(sentences.shape[1]).double().cos()
     order = sentences.double().mv(fixed_direction).argsort(stable=True)
@@ -75,6 +75,18 @@ def pack(pages: Sequence[PageInputs], neighbours: int) -> dict[str, Any]:
     if images:
         batch["images"] = torch.stack(images)
     return batch
+
+
+def link_candidates(pages: Sequence[PageInputs], count: int) -> torch.Tensor:
+    """Gives each node of `pack` the nearest other regions of its page, as [nodes, at most count], padded with -1."""
+    sizes = [len(page.boxes) + 1 for page in pages]
+    candidates = torch.full((sum(sizes), max(min(count, max(sizes) - 2), 1)), -1)
+    first_region = 1
+    for page, size in zip(pages, sizes, strict=True):
+        others = nearest_regions(page.boxes, page.sentences, count + 1)[:, 1:]
+        candidates[first_region : first_region + len(others), : others.shape[1]] = first_region + others
+        first_region += size
+    return candidates
 
 
 def with_global_nodes(by_page: Sequence[torch.Tensor], value: torch.Tensor | int) -> torch.Tensor:

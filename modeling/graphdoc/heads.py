@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from modeling.graphdoc.config import FRAME, GraphDocConfig
+from modeling.graphdoc.config import FRAME, REGION_TASKS, GraphDocConfig
+from modeling.graphdoc.links import LinkHead
 from modeling.graphdoc.losses import (
     IGNORED,
     REGRESSED_TERMS,
@@ -27,6 +28,8 @@ class GraphDoc(nn.Module):
         self.encoder = Encoder(config)
         self.dropout = nn.Dropout(config.dropout)
         head_names = config.terms if config.task == "pretrain" else [config.task]
+        if config.task == "link":
+            head_names = ["label", "link"]
         self.heads = nn.ModuleDict()
         for name in head_names:
             self.heads[name] = _new_head(name, config)
@@ -45,14 +48,24 @@ class GraphDoc(nn.Module):
             self.encoder.backbone.recompute = True
 
     def forward(self, batch: dict[str, Any]) -> torch.Tensor:
-        """Gives logits: [pages, classes] for `classify`, and [nodes, classes] for `label`.
+        """Gives logits: [pages, classes] for `classify`, and [nodes, classes] for `label` and `link`.
 
-        The rows of the global nodes mean nothing for `label`.
+        The rows of the global nodes mean nothing for these two.
         """
         states, _ = self.encoder(batch)  # [nodes, width]
-        if self.task == "label":
+        return self.class_logits(states, batch)
+
+    def class_logits(self, states: torch.Tensor, batch: dict[str, Any]) -> torch.Tensor:
+        if self.task in REGION_TASKS:
             return self.heads["label"](self.dropout(states))
         return self.heads[self.task](states[batch["global_nodes"]])
+
+    def classes_and_links(self, batch: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+        """Gives logits for the task `link`: [nodes, classes], and [nodes, k] for the batch's `link_candidates`."""
+        states, _ = self.encoder(batch)
+        class_logits = self.class_logits(states, batch)
+        boxes = batch.get("moved_boxes", batch["boxes"])
+        return class_logits, self.heads["link"](states, class_logits, boxes, batch["link_candidates"])
 
     def pretraining_outputs(self, batch: dict[str, Any]) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
         """Gives a prediction and its target for each pre-training term that has a head.
@@ -114,6 +127,8 @@ def _new_head(name: str, config: GraphDocConfig) -> nn.Module:
         return nn.Linear(width, config.backbone.channels if config.backbone else 0)
     if name == "bdp":
         return nn.Linear(width, _GRID_SIZE**2)
+    if name == "link":
+        return LinkHead(config)
     if name == "label":
         return nn.Linear(width, len(config.classes))
     # `dtc` and `classify` read a page's global node through BERT's pooler.

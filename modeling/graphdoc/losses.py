@@ -1,4 +1,4 @@
-"""The two kinds of loss that GraphDoc's heads have. Each is a sum over its rows."""
+"""The losses that GraphDoc's heads have. Each is a sum over its rows."""
 
 import torch
 from torch import nn
@@ -13,6 +13,12 @@ _VARIANCE_EPSILON = 1e-5
 def classification_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     """The cross-entropy of logits [rows, classes] and targets [rows]."""
     return nn.functional.cross_entropy(logits.float(), targets, ignore_index=IGNORED, reduction="sum")
+
+
+def link_loss(logits: torch.Tensor, is_link: torch.Tensor, is_candidate: torch.Tensor) -> torch.Tensor:
+    """The binary cross-entropy of each candidate pair. All three are [nodes, k]."""
+    losses = nn.functional.binary_cross_entropy_with_logits(logits, is_link.float(), reduction="none")
+    return (losses * is_candidate).sum()
 
 
 def regression_loss(predicted: torch.Tensor, target: torch.Tensor) -> torch.Tensor:

@@ -62,11 +62,14 @@ class Encoder(nn.Module):
         global_nodes = batch["global_nodes"]
         near_edges = Edges.of(boxes, batch["near"], boxes)
         global_edges = Edges.of(boxes[global_nodes], batch["whole"], boxes)
-        graph = Graph(batch["sizes"], global_nodes, near_edges, global_edges)
+        return self.encode(batch, Graph(batch["sizes"], global_nodes, near_edges, global_edges))
+
+    def encode(self, batch: dict[str, Any], graph: Graph) -> tuple[torch.Tensor, torch.Tensor]:
+        boxes = batch.get("moved_boxes", batch["boxes"])
         box_embeddings = self.layout(boxes)
 
         # The mask vector is used even if nothing is hidden, so that it has a gradient in every batch.
-        is_hidden = batch["hidden"] if "hidden" in batch else boxes.new_zeros(len(boxes), dtype=torch.bool)
+        is_hidden = batch["hidden"] if "hidden" in batch else torch.zeros_like(boxes[:, 0], dtype=torch.bool)
         sentences = torch.where(is_hidden[:, None], self.mask_vector, batch["sentences"])
         states = self.text(sentences, box_embeddings, graph)
         visual = None

@@ -1,4 +1,4 @@
-"""Draws a page's regions, with a colour for each class."""
+"""Draws a page's regions, with a colour for each class, and their links."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,25 @@ from PIL import Image, ImageDraw, ImageFont
 from modeling.graphdoc.config import OTHER
 
 _GOLDEN_ANGLE = 137.5  # hues this far apart stay distinct, however many there are
+
+
+def draw_links(picture: Image.Image, links: Sequence[tuple[Sequence[float], Sequence[float]]]) -> None:
+    """Each link is the box of a key and that of its value. A line joins them, and a dot marks the value's end."""
+    pen = ImageDraw.Draw(picture)
+    width = max(2, picture.width // 500)
+    for key, value in links:
+        start = _nearest_point(key, _centre(value))
+        end = _nearest_point(value, start)
+        pen.line([start, end], fill="magenta", width=width)
+        pen.ellipse([end[0] - 2 * width, end[1] - 2 * width, end[0] + 2 * width, end[1] + 2 * width], fill="magenta")
+
+
+def _centre(box: Sequence[float]) -> tuple[float, float]:
+    return (box[0] + box[2]) / 2, (box[1] + box[3]) / 2
+
+
+def _nearest_point(box: Sequence[float], point: tuple[float, float]) -> tuple[float, float]:
+    return min(max(point[0], box[0]), box[2]), min(max(point[1], box[1]), box[3])
 
 
 def draw_regions(

@@ -59,5 +59,9 @@ class ModelFolder:
             return {"model": [self.weights_file]}
         return {"backbone_weights": [self.imagenet_file]} if self.imagenet_file else {}
 
+    def export_kit(self, folder: Path) -> None:
+        has_frozen = self.config.backbone.has_frozen_weights
+        self.export(exported.frozen_parameters(self.build_model) if has_frozen else {}, folder)
+
     def export(self, weights: Mapping[str, torch.Tensor], folder: Path) -> None:
         exported.write(folder, MODEL_TYPE, FORMAT_VERSION, asdict(self.config), weights)

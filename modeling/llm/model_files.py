@@ -4,14 +4,14 @@ import json
 import re
 import struct
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import split_torch_state_dict_into_shards
-from transformers import GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.dynamic_module_utils import custom_object_save
 from transformers.modeling_utils import remove_tied_weights_from_state_dict, str_to_torch_dtype
 
 from modeling.llm.deferred import reader_of
@@ -20,11 +20,14 @@ MAX_SHARD_SIZE = "50GB"  # transformers' default
 _DTYPE_NAMES = {dtype: name for name, dtype in str_to_torch_dtype.items()}
 
 
-def write_model(model: Any, dtype: torch.dtype, folder: Path) -> None:
-    """The parameters may be deferred. They are stored in `dtype`, and buffers as they are."""
-    # transformers refuses to save settings that it has loaded, such as a top_k without sampling. Ours follow.
-    model.generation_config = GenerationConfig()
-    model.save_pretrained(folder, state_dict={})  # the config, and the model's own code if it has any
+def write_model(
+    model: Any, dtype: torch.dtype, folder: Path, other_parts: Mapping[str, torch.Tensor] | None = None
+) -> None:
+    """The parameters may be deferred. They are stored in `dtype`, and buffers as they are.
+
+    `other_parts` are further tensors to store, under their keys in the files.
+    """
+    _write_config(model, dtype, folder)
 
     tensors = model.state_dict(keep_vars=True)
     for name in model._keys_to_ignore_on_save or ():
@@ -34,12 +37,34 @@ def write_model(model: Any, dtype: torch.dtype, folder: Path) -> None:
         name: torch.empty_like(tensor, device="meta", dtype=dtype if isinstance(tensor, torch.nn.Parameter) else None)
         for name, tensor in tensors.items()
     }
-    places = _lay_out(revert_weight_conversion(model, shapes), model.num_parameters(), folder)
+    stored = revert_weight_conversion(model, shapes)
+    others = {key: tensor for key, tensor in (other_parts or {}).items() if key not in stored}
+    for key, tensor in others.items():
+        stored[key] = torch.empty_like(tensor, device="meta", dtype=dtype if tensor.is_floating_point() else None)
+    places = _lay_out(stored, model.num_parameters() + sum(map(torch.numel, others.values())), folder)
+    for key, tensor in others.items():
+        _write_at(places, {key: reader_of(tensor)().to(stored[key].dtype)})
     for names in _groups(tensors):
         values = {name: reader_of(tensors[name])().to(shapes[name].dtype) for name in names}
         _write_at(places, revert_weight_conversion(model, values))
         del values
     assert not places, f"{min(places)} was planned, but never written"
+
+
+def write_tensors(shapes: Mapping[str, torch.Tensor], read: Callable[[str], torch.Tensor], folder: Path) -> None:
+    """Writes a tensor like each of `shapes`, which lie on the meta device. One is in memory at a time."""
+    places = _lay_out(dict(shapes), sum(map(torch.numel, shapes.values())), folder)
+    for key, shape in shapes.items():
+        _write_at(places, {key: read(key).to(shape.dtype)})
+
+
+def _write_config(model: Any, dtype: torch.dtype, folder: Path) -> None:
+    """With the model's own code, if it has any. `save_pretrained` would import DeepSpeed to do this."""
+    model.config.dtype = dtype
+    model.config.architectures = [type(model).__name__]
+    if model._auto_class is not None:
+        custom_object_save(model, folder, config=model.config)
+    model.config.save_pretrained(folder)
 
 
 def _groups(tensors: Mapping[str, Any]) -> list[list[str]]:

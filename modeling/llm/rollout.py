@@ -89,6 +89,7 @@ def sample_completions(
     copies: int,
     sampling: Sampling,
     anyone_goes_on: Callable[[bool], bool] = bool,
+    draws: torch.Tensor | None = None,
 ) -> list[list[int]]:
     """`copies` for each prompt in turn, with their end token if they reached one.
 
@@ -97,7 +98,8 @@ def sample_completions(
     """
     call = CachedCall(model)
     tokens, mask = pad_prompts(prompts, call.device)
-    draws = sampling.draws(len(prompts) * copies, call.device)
+    if draws is None:
+        draws = sampling.draws(len(prompts) * copies, call.device)
     completions: list[list[int]] = [[] for _ in draws]
     running = list(range(len(completions)))
     cache = None

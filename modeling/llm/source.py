@@ -27,8 +27,9 @@ from transformers import (
 
 from modeling.byte_tokenizer import new_byte_tokenizer
 from modeling.hub_kernels import forbid_unasked_kernels
-from modeling.llm import stored_weights
+from modeling.llm import stored_weights, text_part
 from modeling.llm.adapters import accepting_stored_values, untie_head
+from modeling.llm.base_files import BaseFiles
 from modeling.llm.deferred import CPU, deferred_parameters, posing_as_loaded, settle
 from modeling.model_source import find_model, hub_revision
 from trainyard.errors import UserError
@@ -55,6 +56,7 @@ class ModelSource:
     """This maps a hub id to the commit that the base model or the adapter comes from."""
     generation_config: Any = None
     """The base model's, if it has a file for that."""
+    base_files: BaseFiles = field(default_factory=BaseFiles)
 
     @classmethod
     def open(cls, name: str, trust_remote_code: bool = False, pinned: Mapping[str, str] | None = None) -> "ModelSource":
@@ -78,9 +80,8 @@ class ModelSource:
             tokenizer_folder = folder if (folder / "tokenizer_config.json").is_file() else base
             tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder, trust_remote_code=trust_remote_code)
         generation_config = None
-        with suppress(
-            OSError
-        ):  # as in transformers, the model's config stands in for a file that is missing or unreadable
+        # As in transformers, the model's config stands in for a file that is missing or unreadable.
+        with suppress(OSError):
             generation_config = GenerationConfig.from_pretrained(base)
         if tokenizer.eos_token is None or not tokenizer("a", add_special_tokens=False).input_ids:
             raise UserError(f"--model: {tokenizer_folder} has no tokenizer, or one without an end token")
@@ -93,6 +94,7 @@ class ModelSource:
             trust_remote_code,
             revisions=revisions,
             generation_config=generation_config,
+            base_files=BaseFiles.read(base, config, tokenizer_folder),
         )
 
     @classmethod
@@ -191,12 +193,16 @@ class ModelSource:
             model.generation_config = copy.deepcopy(self.generation_config)
         return model
 
+    def stored_weights_for(self, model: Any) -> stored_weights.StoredWeights:
+        with _explained(self.base_name):
+            return stored_weights.StoredWeights(self.fetch_weights(), model)
+
     def deferred_base(self, dtype: torch.dtype) -> Any:
         """What `load_base` gives, but each parameter stays in its file until it is read."""
         assert self.base_name is not None
         model = self.skeleton(dtype).eval()
+        stored = self.stored_weights_for(model)
         with _explained(self.base_name):
-            stored = stored_weights.StoredWeights(self.fetch_weights(), model)
             if stored_weights.has_head_of_its_own(model, stored):
                 untie_head(model)
             missing = stored_weights.attach(model, stored)
@@ -259,8 +265,15 @@ class ModelSource:
                     config.init_lora_weights = True
             if self.gives_rewards and not self.holds_reward_head:  # a language model's adapter, without its head
                 config.task_type = None
+            our_names = {whole: own for own, whole in text_part.names_in_whole_model(base, self.config).items()}
+            text_part.rename_in_adapter_config(config, our_names)
             return PeftModel.from_pretrained(
-                base, self.adapter, is_trainable=trainable, config=config, torch_device="cpu"
+                base,
+                self.adapter,
+                is_trainable=trainable,
+                config=config,
+                torch_device="cpu",
+                key_mapping=text_part.as_patterns(our_names) or None,
             )
 
     @property

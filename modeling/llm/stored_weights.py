@@ -61,6 +61,7 @@ class StoredWeights:
             headers.update(tensors)
             self._files.update(dict.fromkeys(tensors, file))
 
+        self._headers = headers
         self.unused_keys: list[str] = []
         self.shapes: dict[str, torch.Size] = {}
         self._recipes: dict[str, _Recipe] = {}
@@ -77,6 +78,15 @@ class StoredWeights:
 
     def read(self, name: str, dtype: torch.dtype) -> torch.Tensor:
         return self._convert(self._recipes[name], lambda key: self._read_key(key).to(dtype))[name].contiguous()
+
+    def other_parts(self) -> dict[str, torch.Tensor]:
+        """The stored tensors that the model has no place for, such as a vision tower's, as deferred parameters."""
+        parts: dict[str, torch.Tensor] = {}
+        for key in self.unused_keys:
+            if not _matches(key, _DERIVED_KEYS):
+                parts[key] = parameter = torch.nn.Parameter(self._headers[key], requires_grad=False)
+                defer(parameter, partial(self._read_key, key))
+        return parts
 
     def _plan(self, conversions: list[Any]) -> list[_Recipe]:
         renamings = [each for each in conversions if isinstance(each, WeightRenaming)]

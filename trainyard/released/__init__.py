@@ -14,6 +14,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from trainyard.shipped import ROOT
+
 _FOLDER = Path(__file__).parent
 _MIRRORED_PACKAGES = {path.name for path in _FOLDER.iterdir()}
 
@@ -39,7 +41,7 @@ class _MirrorFinder:
         if path is None or name.partition(".")[0] not in _MIRRORED_PACKAGES:
             return None
         mirror = _mirror_of(name)
-        if mirror is None:
+        if mirror is None or not _is_our_package(name.rpartition(".")[0], path):
             return None
         spec = PathFinder.find_spec(name, path)
         # A folder that holds only stale bytecode is found too, but without an origin.
@@ -47,6 +49,14 @@ class _MirrorFinder:
             return importlib.util.spec_from_file_location(name, mirror)
         spec.loader = _WithReleasedNames(name, spec.origin)
         return spec
+
+
+def _is_our_package(package: str, path: Sequence[str]) -> bool:
+    """A program that imports Trainyard may have a `training` or `modeling` of its own."""
+    if package.partition(".")[0] == "trainyard":
+        return True
+    ours = [root.joinpath(*package.split(".")).resolve() for root in (ROOT, _FOLDER)]
+    return any(Path(folder).resolve() in ours for folder in path)
 
 
 def _mirror_of(module_name: str) -> Path | None:

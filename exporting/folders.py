@@ -1,0 +1,145 @@
+"""Makes a model from finished ones: their mean, another dtype, or an adapter merged into its base."""
+
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from exporting.mean import MeanWeights, Weights
+from exporting.own_models import copy_model_files
+from exporting.request import DTYPES, Request, converted
+from modeling import exported
+from modeling.llm import base_files
+from modeling.llm.export import copy_tokenizer, save_merged
+from modeling.llm.model_files import write_tensors
+from modeling.llm.source import ADAPTER_CONFIG, ModelSource
+from modeling.torch_files import read_state_dict, write_state_dict
+from trainyard import durable
+from trainyard.errors import UserError
+
+_ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_SINGLE_FILES = (_ADAPTER_WEIGHTS, "llm.pt", "flow.pt", "hift.pt")
+_INDEX = "model.safetensors.index.json"
+_MUST_AGREE = (
+    "config.json", ADAPTER_CONFIG, "flow.json", "hift.json", "tokenizer.json", "phone_id_map.txt", "codec.safetensors",
+)  # fmt: skip
+"""Weights can be averaged only if they mean the same, which these files decide."""
+_MAY_DIFFER = ("transformers_version", "peft_version", "torch_dtype", "dtype", "_name_or_path")
+
+
+class _FileTensors(Mapping[str, torch.Tensor]):
+    """The tensors of safetensors files. Each is read when it is asked for."""
+
+    def __init__(self, files: Sequence[Path]) -> None:
+        self._files: dict[str, Path] = {}
+        for file in files:
+            try:
+                with safe_open(file, "pt") as opened:
+                    self._files.update(dict.fromkeys(opened.keys(), file))
+            except SafetensorError as error:
+                raise UserError(f"--model: {file} is damaged: {error}") from None
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        with safe_open(self._files[name], "pt") as opened:
+            return opened.get_tensor(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+
+def export_folders(sources: Sequence[Path], request: Request, folder: Path) -> None:
+    """All files but the weights come from the last source."""
+    for source in sources:
+        if not any((source / name).is_file() for name in _SINGLE_FILES) and not _model_files(source):
+            raise UserError(
+                f"--model: {source} is neither a checkpoint nor a model in safetensors.{exported.hint_at_final(source)}"
+            )
+        _check_same_model(source, sources[-1])
+    is_adapter = (sources[-1] / ADAPTER_CONFIG).is_file()
+    if not is_adapter:
+        request.refuse_merging(sources[-1])
+        _write_mean(sources, request, folder)
+    elif request.merge_lora:
+        with ExitStack() as cleanup:
+            adapter = sources[-1]
+            if len(sources) > 1:
+                adapter = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+                _write_mean(sources, Request(), adapter)
+            _merge(adapter, request, folder)
+    elif request.dtype:
+        raise UserError("an adapter is kept in fp32, so --dtype needs --merge_lora true")
+    else:
+        _write_mean(sources, request, folder)
+
+
+def _model_files(source: Path) -> list[Path]:
+    return sorted(source.glob("model*.safetensors"))
+
+
+def _check_same_model(one: Path, other: Path) -> None:
+    for name in _MUST_AGREE:
+        if one != other and _meaning(one / name) != _meaning(other / name):
+            raise UserError(f"{one} and {other} are different models, which have no mean: see their {name}")
+
+
+def _meaning(file: Path) -> object:
+    if file.suffix != ".json":
+        return file.is_file() and file.read_bytes()
+    settings = {key: value for key, value in durable.read_object(file).items() if key not in _MAY_DIFFER}
+    if isinstance(settings.get("target_modules"), list):  # peft writes a set, in any order
+        settings["target_modules"].sort()
+    return settings
+
+
+def _write_mean(sources: Sequence[Path], request: Request, folder: Path) -> None:
+    last = sources[-1]
+    # The files of the weights are written anew, and those that hold them in another format would be stale.
+    others = [*last.glob("adapter/*"), *last.glob("pytorch_model*"), *last.glob("flow.*.*"), *last.glob("onnx/*")]
+    others += last.glob("model.onnx*")
+    rewritten = [path.relative_to(last).as_posix() for path in (*_model_files(last), *others)]
+    copy_model_files(last, folder, without=(*rewritten, *_SINGLE_FILES, _INDEX))
+
+    if _model_files(last):
+        mean = MeanWeights({str(source): _FileTensors(_model_files(source)) for source in sources})
+        layout = _FileTensors(_model_files(last))
+        shapes = {name: converted(name, layout[name].to("meta"), request.dtype) for name in layout}
+        write_tensors(shapes, lambda name: converted(name, mean[name], request.dtype), folder)
+    for name in _SINGLE_FILES:
+        if (last / name).is_file():
+            mean = MeanWeights({str(source): _read(source / name) for source in sources})
+            write = exported.write_weights if name == _ADAPTER_WEIGHTS else write_state_dict
+            write({key: converted(key, mean[key], request.dtype) for key in mean}, folder / name)
+
+    config = durable.read_object(folder / base_files.CONFIG)
+    if request.dtype and "quantization_config" in config:
+        raise UserError(f"--dtype: {last} is stored quantized")
+    if request.dtype and "architectures" in config:
+        base_files.set_dtype(config, str(DTYPES[request.dtype]).removeprefix("torch."))
+        base_files.write_json(folder / base_files.CONFIG, config)
+
+
+def _read(file: Path) -> Weights:
+    if not file.is_file():
+        raise UserError(f"--model: {file.parent} lacks {file.name}, which another of the models has")
+    return _FileTensors([file]) if file.suffix == ".safetensors" else read_state_dict(file)
+
+
+def _merge(adapter: Path, request: Request, folder: Path) -> None:
+    source = ModelSource.open(str(adapter), request.trust_remote_code)
+    if getattr(source.config, "quantization_config", None):
+        raise UserError(f"--merge_lora: {source.base_name} is stored quantized, so nothing can be merged into it")
+    if source.holds_reward_head:
+        source = source.as_reward_model()
+    stored_dtype = source.config.dtype or torch.float32
+    dtype = DTYPES[request.dtype] if request.dtype else stored_dtype
+    save_merged(source, adapter, on_earlier_adapter=False, dtype=dtype, folder=folder)
+    base_files.write_files(source.base_files.side_files, folder)
+    if source.generation_config and not source.gives_rewards:
+        source.generation_config.to_json_file(folder / "generation_config.json")
+    copy_tokenizer(adapter, folder)

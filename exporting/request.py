@@ -1,0 +1,33 @@
+"""What the user wants of an export, beyond its source."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from trainyard.errors import UserError
+
+Dtype = Literal["fp32", "bf16", "fp16"]
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Request:
+    """None stands for what the run or the model has."""
+
+    merge_lora: bool | None = None
+    dtype: Dtype | None = None
+    trust_remote_code: bool = False
+
+    def refuse_merging(self, source: object) -> None:
+        if self.merge_lora:
+            raise UserError(f"--merge_lora: {source} is no adapter, so there is nothing to merge")
+
+
+def converted(name: str, tensor: torch.Tensor, dtype: Dtype | None) -> torch.Tensor:
+    if dtype is None or not tensor.is_floating_point():
+        return tensor
+    result = tensor.to(DTYPES[dtype])
+    if not tensor.is_meta and (result.isinf() & tensor.isfinite()).any():
+        raise UserError(f"{name} has values that are too large for {dtype}. Choose bf16 or fp32")
+    return result

@@ -1,0 +1,1 @@
+"""Uses trained models. `trainyard.load` and the scripts that take a trained model share this code."""

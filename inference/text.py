@@ -1,0 +1,154 @@
+"""Answers prompts with a language model: one as it is written, or many on the fast path of the rollouts."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from exporting.on_demand import as_model
+from inference.inputs import check_range
+from modeling.devices import best_device
+from modeling.llm.export import end_token_ids
+from modeling.llm.generation import continue_tokens
+from modeling.llm.rollout import Sampling, sample_completions
+from modeling.llm.source import ModelSource
+from modeling.llm.static_rollout import obstacle_to_static_cache, sample_with_static_cache
+from modeling.llm.template import ChatTemplate, UnfitConversation, read_system
+from trainyard import api
+from trainyard.errors import UserError
+from trainyard.text_files import is_unicode
+
+
+class Generator(api.TextGenerator):
+    """The weights are loaded when they are first needed, so that prompts can be checked before."""
+
+    def __init__(
+        self,
+        name: str,
+        system: str | None = None,
+        template: str | None = None,
+        chat: bool | None = None,
+        trust_remote_code: bool = False,
+        cuda_graph: bool = False,
+    ) -> None:
+        self.source = ModelSource.open(as_model(name, trust_remote_code), trust_remote_code)
+        if self.source.holds_reward_head:
+            raise UserError("--model is a reward model, which writes no text")
+        self.tokenizer = self.source.tokenizer
+        is_chat = (self.tokenizer.chat_template or template or system) if chat is None else chat
+        self._template = ChatTemplate(self.tokenizer, template, read_system(system)) if is_chat else None
+        self._cuda_graph = cuda_graph
+
+    @cached_property
+    def model(self) -> Any:
+        device = best_device()
+        has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        base = self.source.load_base(torch.bfloat16 if has_bf16 else torch.float32, device)
+        return self.source.with_adapter(base).eval()
+
+    @cached_property
+    def end_tokens(self) -> list[int]:
+        return end_token_ids(self.model.generation_config, self.tokenizer, self._template)
+
+    def __call__(
+        self,
+        prompt: api.Prompt,
+        *,
+        max_new_tokens: int = 512,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: int = 0,
+    ) -> str:
+        _check_sampling(max_new_tokens, temperature, top_p)
+        tokens = self.encode(prompt)
+        model = self.model
+        with _seeded(seed):
+            new = continue_tokens(model, tokens, self.end_tokens, max_new_tokens, temperature, top_p, streamer=None)
+        return self.decode(new)
+
+    def batch(
+        self,
+        prompts: Sequence[api.Prompt],
+        *,
+        max_new_tokens: int = 512,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: int = 0,
+        batch_size: int = 16,
+    ) -> list[str]:
+        if isinstance(prompts, str):
+            raise UserError("batch takes a list of prompts")
+        _check_sampling(max_new_tokens, temperature, top_p)
+        check_range("batch_size", batch_size, 1)
+        encoded = [self.encode(prompt) for prompt in prompts]
+        completions = dict(self.complete(encoded, max_new_tokens, temperature, top_p, seed, batch_size))
+        return [self.decode(completions[index]) for index in range(len(prompts))]
+
+    def encode(self, prompt: api.Prompt, tools: list[Any] | None = None) -> list[int]:
+        """Without a chat template, the last turn is continued as plain text."""
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [*map(dict, prompt)]
+        if not messages or not all(isinstance(turn.get("content"), str) and "role" in turn for turn in messages):
+            raise UserError("a prompt is a text, or a list of turns that each have a `role` and a text as `content`")
+        if not all(is_unicode(turn["content"]) for turn in messages):
+            raise UserError("the prompt is not UTF-8 text")
+        if not any(turn["content"].strip() for turn in messages):
+            raise UserError("the prompt is empty")
+        try:
+            text = self._template.whole(messages, tools, as_prompt=True) if self._template else messages[-1]["content"]
+        except UnfitConversation as error:
+            raise UserError(str(error)) from None
+        tokens = self.tokenizer.encode(text, add_special_tokens=not self._template)
+        if self._room_after(tokens, 1) < 1:
+            context = self.source.setting("max_position_embeddings")
+            raise UserError(f"the prompt has {len(tokens)} tokens, and the model's context holds {context}")
+        return tokens
+
+    def has_ended(self, completion: list[int]) -> bool:
+        return completion[-1] in self.end_tokens
+
+    def decode(self, completion: list[int]) -> str:
+        tokens = completion[:-1] if self.has_ended(completion) else completion
+        return self.tokenizer.decode(tokens, skip_special_tokens=True)
+
+    def complete(
+        self, prompts: Sequence[list[int]], most: int, temperature: float, top_p: float, seed: int, batch_size: int
+    ) -> Iterator[tuple[int, list[int]]]:
+        """Gives each prompt's index with its new tokens. The longest go first, so that a lack of memory shows early."""
+        longest_first = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
+        for room, group in itertools.groupby(longest_first, key=lambda index: self._room_after(prompts[index], most)):
+            sampling = Sampling(room, self.end_tokens, temperature or 1.0, top_p, top_k=0 if temperature else 1)
+            while indices := list(itertools.islice(group, batch_size)):
+                seeds = [[seed, index] for index in indices]
+                yield from zip(indices, self._sample([prompts[i] for i in indices], sampling, seeds), strict=True)
+
+    def _sample(self, prompts: list[list[int]], sampling: Sampling, seeds: list[list[int]]) -> list[list[int]]:
+        """Each row has its own random numbers, so that its sample does not depend on its batch."""
+        model = self.model
+        draws = np.stack([np.random.default_rng(seed).random(sampling.max_tokens) for seed in seeds])
+        on_device = torch.from_numpy(draws).to(model.device)
+        if obstacle_to_static_cache(model, model.config._attn_implementation):
+            return sample_completions(model, prompts, 1, sampling, draws=on_device)
+        in_cuda_graph = self._cuda_graph and model.device.type == "cuda"
+        return sample_with_static_cache(model, prompts, sampling, on_device, in_cuda_graph=in_cuda_graph)
+
+    def _room_after(self, prompt: list[int], most: int) -> int:
+        context = self.source.setting("max_position_embeddings")
+        return min(most, context - len(prompt)) if context and context > 0 else most
+
+
+def _check_sampling(max_new_tokens: int, temperature: float, top_p: float) -> None:
+    check_range("max_new_tokens", max_new_tokens, 1)
+    check_range("temperature", temperature, 0)
+    check_range("top_p", top_p, 1e-6, 1)
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """The program's own random numbers go on undisturbed."""
+    with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
+        torch.manual_seed(seed)
+        yield

@@ -1,0 +1,105 @@
+"""Makes a model to ship: from a checkpoint, as the mean of several, with its adapter merged, or as ONNX.
+
+python scripts/export_model.py --model outputs/train_llm/checkpoint-100 --output my_model
+python scripts/export_model.py --model outputs/train_cosyvoice --best 5 --output my_voice
+python scripts/export_model.py --model outputs/train_linenet/final --format onnx --output lines_onnx
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from exporting.checkpoints import export_checkpoints
+from exporting.on_demand import as_model
+from exporting.request import Dtype, Request
+from exporting.stored_run import best_checkpoints
+from modeling.cosyvoice.official import RUNTIME_FILES
+from modeling.model_source import find_model
+from training.command_line import option, run_command
+from trainyard import durable, run_folder
+from trainyard.errors import UserError
+
+_HUB_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.npy", "*.safetensors", "llm.pt", *RUNTIME_FILES)
+
+
+@dataclass
+class Options:
+    model: list[str] = option([], "Checkpoints, final/ folders or hub ids. Several give their mean", is_path=True)
+    output: str = option("", "The folder to make")
+    best: int | None = option(None, "Take the mean of this many best checkpoints of the run in --model", at_least=1)
+    metric: str | None = option(None, "What --best ranks by (default: the run's --metric_for_best_model)")
+    merge_lora: bool | None = option(None, "Merge an adapter into its base (default: as the run did)")
+    dtype: Dtype | None = option(None, "Of the stored weights (default: as the run's, or the base model's)")
+    format: Literal["safetensors", "onnx"] = option("safetensors", "onnx is for LineNet and GraphDoc")
+    overwrite: bool = option(False, "Replace an earlier export at --output")
+    trust_remote_code: bool = option(False, "Run the Python code that comes with the base model")
+
+    def __post_init__(self) -> None:
+        if not self.model or not self.output:
+            raise UserError("--model and --output are needed")
+        if self.best and len(self.model) > 1:
+            raise UserError("--best takes one run's folder as --model")
+        if self.metric and not self.best:
+            raise UserError("--metric does nothing without --best")
+        if len(set(self.model)) < len(self.model):
+            raise UserError("--model names the same path twice")
+        if self.format == "onnx" and (self.dtype not in (None, "fp32") or self.merge_lora):
+            raise UserError("--format onnx cannot go with --dtype or --merge_lora")
+
+
+def find_sources(options: Options) -> list[Path]:
+    if options.best:
+        sources = best_checkpoints(Path(options.model[0]), options.best, options.metric)
+        print(f"The best checkpoints are {', '.join(source.name for source in sources)}")
+        return sources
+    sources = [find_model(name, _HUB_FILES) for name in options.model]
+    for source in sources:
+        if run_folder.checkpoint_steps(source):
+            raise UserError(f"--model: {source} is a run. Name its final/ or its checkpoints, or add --best N")
+    return sources
+
+
+def check_output(output: Path, sources: list[Path], overwrite: bool) -> None:
+    """The whole folder is replaced, so it must be nothing but an earlier model."""
+    for source in map(Path.resolve, sources):
+        if source.is_relative_to(output) or output.is_relative_to(source):
+            raise UserError(f"--output {output} would change {source}, which is being read")
+    if not output.exists() or (output.is_dir() and not any(output.iterdir())):
+        return
+    if not overwrite:
+        raise UserError(f"{output} exists. Choose another --output, or add --overwrite true")
+    is_model = any(any(output.glob(pattern)) for pattern in ("*model*.safetensors", "model.onnx", "flow.pt", "hift.pt"))
+    if not is_model or run_folder.is_checkpoint(output):
+        raise UserError(f"{output} is not an earlier export, so it is not replaced. Choose another --output")
+
+
+def write_safetensors(sources: list[Path], request: Request, folder: Path) -> None:
+    if all(map(run_folder.is_checkpoint, sources)):
+        export_checkpoints(sources, request, folder)
+        return
+    from exporting.folders import export_folders  # It loads transformers, which our own checkpoints do without.
+
+    export_folders([Path(as_model(str(source), request.trust_remote_code)) for source in sources], request, folder)
+    card = sources[-1] / "README.md"
+    if len(sources) == 1 and card.is_file() and not request.merge_lora:  # Otherwise it describes another model.
+        (folder / card.name).write_bytes(card.read_bytes())
+
+
+def main(options: Options) -> None:
+    sources = find_sources(options)
+    output = Path(options.output).expanduser().resolve()
+    check_output(output, sources, options.overwrite)
+    try:
+        with durable.new_folder(output) as draft:
+            write_safetensors(sources, Request(options.merge_lora, options.dtype, options.trust_remote_code), draft)
+            if options.format == "onnx":
+                from exporting.onnx_files import convert_to_onnx
+
+                convert_to_onnx(draft)
+    except OSError as error:
+        raise UserError(f"{output} cannot be written: {error}") from None
+    print(f"Wrote {output}")
+
+
+if __name__ == "__main__":
+    run_command(Options, main, __doc__)

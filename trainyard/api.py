@@ -1,0 +1,173 @@
+"""What `trainyard.load` gives: a callable for each kind of model. docs/shipping.md has examples.
+
+A mistake in a path or an argument raises `trainyard.UserError`.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from os import PathLike
+from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypeAlias, TypedDict, TypeVar, overload
+
+from trainyard.arrays import Array
+from trainyard.bundled import import_bundled
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+
+@dataclass(frozen=True)
+class Speech:
+    samples: Array
+    """float32, with a full scale of 1. The shape is [samples], or [samples, channels] for an edit of several."""
+    sample_rate: int
+    speech_tokens: list[int] = field(default_factory=list)
+
+
+FilePath: TypeAlias = str | PathLike[str]
+AudioInput: TypeAlias = FilePath | tuple[Array, int] | Speech
+"""A tuple is the samples, as [samples] or [samples, channels], and their rate."""
+ImageInput: TypeAlias = "FilePath | Array | Image"
+"""An array is [height, width] or [height, width, channels] in RGB order: bytes, or floats from 0 to 1."""
+Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
+"""A text, or a conversation as a list of turns with `role` and `content`."""
+
+
+class Lines(TypedDict):
+    """Points are x and y, in the image's pixels. The best segment is first."""
+
+    junctions: list[list[float]]
+    junction_scores: list[float]
+    segments: list[list[float]]
+    scores: list[float]
+    connectivity: list[list[int]]
+
+
+class Region(TypedDict):
+    text: str
+    box: list[float]
+    label: NotRequired[str]
+    score: NotRequired[float]
+    words: NotRequired[list[dict[str, Any]]]
+    id: NotRequired[int]
+    linking: NotRequired[list[list[int]]]
+
+
+class Pair(TypedDict):
+    key: str
+    value: str
+    key_id: int
+    value_id: int
+    score: float
+
+
+class Document(TypedDict):
+    regions: list[Region]
+    label: NotRequired[str]
+    """This and the scores are given by a model that classifies pages."""
+    score: NotRequired[float]
+    scores: NotRequired[dict[str, float]]
+    pairs: NotRequired[list[Pair]]
+    """These are given by a model that links regions."""
+
+
+# The package `inference` implements these five. They are not abstract, which type checkers would refuse as a `kind`.
+class TextGenerator:
+    def __call__(
+        self, prompt: Prompt, *, max_new_tokens: int = 512, temperature: float = 0.0, top_p: float = 1.0, seed: int = 0
+    ) -> str:
+        """Answers one prompt. A temperature of 0 takes the likeliest token each time."""
+        raise NotImplementedError
+
+    def batch(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        max_new_tokens: int = 512,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: int = 0,
+        batch_size: int = 16,
+    ) -> list[str]:
+        """Answers many prompts, several at a time."""
+        raise NotImplementedError
+
+
+class SpeechSynthesizer:
+    def __call__(
+        self,
+        text: str,
+        *,
+        speaker: str | None = None,
+        prompt_audio: AudioInput | None = None,
+        prompt_text: str = "",
+        instruct: str = "",
+        speed: float = 1.0,
+        seed: int = 0,
+    ) -> Speech:
+        """Speaks in a stored voice, or in that of `prompt_audio`, whose words are `prompt_text`."""
+        raise NotImplementedError
+
+    def stream(
+        self,
+        text: str,
+        *,
+        speaker: str | None = None,
+        prompt_audio: AudioInput | None = None,
+        prompt_text: str = "",
+        instruct: str = "",
+        seed: int = 0,
+    ) -> Iterator[Speech]:
+        """Gives the speech in pieces, each as soon as it is made."""
+        raise NotImplementedError
+
+
+class SpeechEditor:
+    def __call__(
+        self,
+        audio: AudioInput,
+        text: str = "",
+        new_text: str = "",
+        *,
+        textgrid: FilePath | None = None,
+        task: Literal["edit", "continue"] = "edit",
+        lexicon: Sequence[FilePath] = (),
+        duration_scale: float = 1.0,
+    ) -> Speech:
+        """Makes a recording of `text` say `new_text`. A `textgrid` takes the place of `text`."""
+        raise NotImplementedError
+
+
+class DocumentLabeller:
+    classes: list[str]
+
+    def __call__(
+        self, image: ImageInput, regions: Sequence[Mapping[str, Any]] | None = None, *, ocr_language: str = "eng"
+    ) -> Document:
+        """Each region has a `text` and a `box`. Without them, a path's OCR file or else Tesseract gives the regions."""
+        raise NotImplementedError
+
+    def sentence_vectors(self, texts: Sequence[str]) -> Array:
+        """[texts, size] in float32, which an ONNX export takes as `sentences`."""
+        raise NotImplementedError
+
+
+class LineDetector:
+    def __call__(self, image: ImageInput, *, threshold: float = 0.5) -> Lines:
+        """Gives the segments whose score is at least `threshold`."""
+        raise NotImplementedError
+
+
+Model: TypeAlias = TextGenerator | SpeechSynthesizer | SpeechEditor | DocumentLabeller | LineDetector
+Kind = TypeVar("Kind", bound=Model)
+
+
+@overload
+def load(path: FilePath, *, trust_remote_code: bool = False) -> Model: ...
+@overload
+def load(path: FilePath, kind: type[Kind], *, trust_remote_code: bool = False) -> Kind: ...
+def load(path: FilePath, kind: type[Model] | None = None, *, trust_remote_code: bool = False) -> Model:
+    """Opens a `final/`, a checkpoint, an export or a hub id, on the GPU if there is one.
+
+    With `kind`, any other kind of model is refused, and a type checker knows what comes back.
+    """
+    return import_bundled("inference.loading").load_model(path, kind, trust_remote_code)
