@@ -36,6 +36,7 @@ $(VENV)/.installed: requirements.txt pyproject.toml
 	"$(VENV)/bin/pip" install -r requirements.txt
 	touch "$@"
 
-$(VENV)/.installed-dev: $(VENV)/.installed requirements-dev.txt
+$(VENV)/.installed-dev: $(VENV)/.installed requirements-dev.txt requirements-transformers4.txt
 	"$(VENV)/bin/pip" install -r requirements-dev.txt
+	"$(VENV)/bin/pip" install --no-deps --upgrade --target "$(VENV)/transformers4" -r requirements-transformers4.txt
 	touch "$@"

@@ -19,11 +19,14 @@ from modeling.exported import read_weights
 from modeling.llm.adalora import ADAPTER
 from modeling.llm.adapters import untie_head
 from modeling.llm.deferred import CPU, reader_of
-from modeling.llm.export import copy_tokenizer
+from modeling.llm.export import copy_tokenizer, save_tokenizer
 from modeling.llm.source import ModelSource
+from modeling.llm.template import ChatTemplate, read_system
 from training.command_line import fields_of
 from training.resume import Course
+from trainyard import durable
 from trainyard.errors import UserError
+from trainyard.run_folder import DATA_REPORT
 
 
 def export_language_model(run: StoredRun, course: Course, weights: Weights, request: Request, folder: Path) -> str:
@@ -63,7 +66,12 @@ def export_language_model(run: StoredRun, course: Course, weights: Weights, requ
     if missing:
         raise UserError(f"the checkpoint lacks {missing[0]}, so it does not fit the config.yaml in {run.path}")
     exporter.write(weights, folder)
-    copy_tokenizer(run.kit, folder)
+    if run.kit:
+        copy_tokenizer(run.kit, folder)
+    else:
+        has_conversations = durable.read_object(run.path / DATA_REPORT).get("has_conversations", True)
+        template = ChatTemplate(source.tokenizer, options.template, read_system(options.system), version=1)
+        save_tokenizer(model, source.tokenizer, template if has_conversations else None, folder, source.base_files)
     return describe(source, is_adapter and not merges)
 
 
@@ -112,6 +120,6 @@ def _whole_model(source: ModelSource, options: LanguageModelOptions, weights: We
 def _pissa_start(run: StoredRun, options: LanguageModelOptions, source: ModelSource) -> Weights:
     if not options.init_weights.startswith("pissa") or continues_adapter(options, source):
         return {}
-    if not (run.kit / PISSA_START).is_file():
+    if run.kit is None or not (run.kit / PISSA_START).is_file():
         raise UserError(f"{run.path} did not keep the factors that PiSSA started from, so only its final/ can be used")
     return read_weights(run.kit / PISSA_START)

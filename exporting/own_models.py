@@ -9,16 +9,27 @@ from exporting.request import Request, converted
 from exporting.stored_run import StoredRun
 from modeling import exported
 from modeling.cosyvoice import official
+from modeling.cosyvoice.folder import ModelFolder
 from modeling.hift import files as hift_files
 from modeling.torch_files import write_state_dict
 from training import export_kit
+from trainyard.errors import UserError
+from trainyard.run_folder import EXPORT_KIT, FINAL
 
 STALE_FILES = (export_kit.MANIFEST, "README.md", "sample.wav")
 """These say nothing true about other weights."""
 
 
 def export_from_kit(run: StoredRun, weights: Weights, request: Request, folder: Path) -> None:
-    copy_model_files(run.kit, folder)
+    if run.kit:
+        copy_model_files(run.kit, folder)
+    elif run.script == "train_cosyvoice" and run.config["model"]:
+        ModelFolder.open(run.config["model"]).export({}, folder)
+    else:
+        raise UserError(
+            f"{run.path} has neither {EXPORT_KIT}/ nor {FINAL}/. Start the run again with its own command, and it "
+            "writes the first of these before its next step"
+        )
     WRITERS[run.script]({name: converted(name, weights[name], request.dtype) for name in weights}, folder)
 
 

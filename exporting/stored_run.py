@@ -19,8 +19,8 @@ class StoredRun:
     path: Path
     record: dict[str, Any]
     config: dict[str, Any]
-    kit: Path
-    """The run's `export_kit/`. For a run of the first release, its `final/` has the same files."""
+    kit: Path | None
+    """The run's `export_kit/`. A run of the first release has none, but its `final/` holds the same files."""
     description: str
 
     @classmethod
@@ -33,19 +33,15 @@ class StoredRun:
                 f"{run_folder.CONFIG} and {run_folder.EXPORT_KIT}/ along with it"
             )
         kits = [path / name for name in (run_folder.EXPORT_KIT, run_folder.FINAL) if (path / name).is_dir()]
-        if not kits:
-            raise UserError(
-                f"{path} has neither {run_folder.EXPORT_KIT}/ nor {run_folder.FINAL}/. Start the run again with its "
-                "own command, and it writes the first of these before its next step"
-            )
-        manifest = durable.read_object(kits[0] / export_kit.MANIFEST)
+        kit = kits[0] if kits else None
+        manifest = durable.read_object(kit / export_kit.MANIFEST) if kit else {}
         if manifest.get("format_version", 1) > export_kit.FORMAT_VERSION:
-            raise UserError(f"{kits[0]} was made by a newer Trainyard: upgrade")
+            raise UserError(f"{kit} was made by a newer Trainyard: upgrade")
         try:
             config = dict(yaml.safe_load(read_text(path / run_folder.CONFIG)))
         except (yaml.YAMLError, TypeError, ValueError):
             raise UserError(f"{path / run_folder.CONFIG} is damaged") from None
-        return cls(path, record, config, kits[0], manifest.get("description", ""))
+        return cls(path, record, config, kit, manifest.get("description", ""))
 
     @property
     def script(self) -> str:

@@ -71,7 +71,7 @@ def open_reference(run: Run[Any], policy: ModelSource) -> ModelSource | None:
 
 
 def _reference_of_training(model: Path) -> str | None:
-    """A `final/` or checkpoint that still lies in the folder of its alignment run is evaluated against that run's reference."""
+    """A model that still lies in the folder of its alignment run is evaluated against that run's reference."""
     if model.name != run_folder.FINAL and not run_folder.is_checkpoint(model):
         return None
     config_path = model.with_name(run_folder.CONFIG)

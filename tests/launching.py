@@ -39,6 +39,7 @@ GRAPHDOC = ROOT / "scripts/train_graphdoc.py"
 LABEL = ROOT / "scripts/label_documents.py"
 LINENET = ROOT / "scripts/train_linenet.py"
 DETECT = ROOT / "scripts/detect_lines.py"
+EXPORT = ROOT / "scripts/export_model.py"
 TOY = ROOT / "tests/toy_script.py"
 TIMEOUT = 240
 

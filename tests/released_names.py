@@ -8,7 +8,17 @@ import json
 import sys
 from pathlib import Path
 
-PACKAGES = ("data_prep", "llm_training", "modeling", "scripts", "training", "trainyard", "webui")
+PACKAGES = (
+    "data_prep",
+    "exporting",
+    "inference",
+    "llm_training",
+    "modeling",
+    "scripts",
+    "training",
+    "trainyard",
+    "webui",
+)
 
 
 def describe_function(node):

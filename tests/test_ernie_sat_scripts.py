@@ -8,6 +8,7 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import trainyard
 from data_prep.ernie_sat.edit_plan import speaking_rate
 from data_prep.ernie_sat.prepare import SAMPLE
 from modeling.ernie_sat.editing import Segment
@@ -86,6 +87,14 @@ def test_a_continuation_is_only_the_new_speech(edit, tmp_path):
     _, continued = edit("k d", task="continue", mel_output=str(tmp_path / "mel.npy"))
     assert heard(continued) == "KD" and np.load(tmp_path / "mel.npy").shape == (16, 80)
     assert len(edit("k d", task="continue", duration_scale=2)[1]) == 2 * len(continued)
+
+
+def test_the_api_edits_an_array_as_the_script_edits_a_file(tones, edit, tmp_path):
+    recording, expected = edit("b d b s b")
+    editor = trainyard.load(tones.path / "checkpoint-120", trainyard.SpeechEditor)
+    files = {"textgrid": tmp_path / "in.TextGrid", "lexicon": [tones.path.parent / "words.dict"]}
+    edited = editor((recording, RATE), new_text="b d b s b", **files)
+    assert edited.sample_rate == RATE and np.abs(edited.samples * 32768 - expected).max() <= 2
 
 
 def test_the_speaking_rate_is_a_trimmed_mean():

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from tests.launching import LLM, assert_layout, assert_same_run, run
+from tests.promises import assert_last_checkpoint_exports_as_final
 from tests.tiny_llms import make_tokenizer, padded_batch, reload, save_model, uneven_chats, write_rows
 
 STEPS = 6
@@ -90,6 +91,7 @@ def test_a_tuner_moves_its_weights_resumes_and_reloads(name, settings, trained, 
 
     run(LLM, tmp_path, stop_at_step=3, **settings, **options)
     assert_same_run(run(LLM, tmp_path, **settings, **options), unbroken)
+    assert_last_checkpoint_exports_as_final(unbroken)
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,28 @@ PACKAGES = (
     "webui",
 )
 
+PROGRAM_WITH_THE_API = """
+import sys
+from pathlib import Path
+
+import training.step
+import trainyard
+
+stored = Path(sys.argv[1])
+assert "site-packages" in trainyard.__file__ and "torch" not in sys.modules
+assert len(trainyard.load("outputs/train_cosyvoice/checkpoint-3")("Hi.").samples)
+assert isinstance(trainyard.load("outputs/train_llm/checkpoint-1")("Hi.", max_new_tokens=2), str)
+assert isinstance(trainyard.load(stored / "ernie_sat/final"), trainyard.SpeechEditor)
+assert trainyard.load(stored / "graphdoc/final")(min(stored.glob("graphdoc/data/*/*.png")))["regions"]
+assert "segments" in trainyard.load(stored / "linenet/final")(min(stored.glob("linenet/data/images/*")))
+assert "deepspeed" not in sys.modules and "modeling" not in sys.modules
+assert training.step.MINE
+try:
+    import training.reference
+except ModuleNotFoundError:
+    print("ok")
+"""
+
 
 def call(*command, **settings):
     result = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT, **settings)
@@ -78,6 +100,11 @@ def test_the_command_works_from_a_git_url_in_a_folder_with_clashing_names(tmp_pa
     call(command, "train_llm", "--max_steps", "1", **settings)
     assert RunFolder(home / "outputs/train_llm").status["state"] == "finished"
 
+    (home / "training/__init__.py").write_text("")
+    (home / "training/step.py").write_text("MINE = True")
+    (home / "program.py").write_text(PROGRAM_WITH_THE_API)
+    assert call(environment / "bin/python", "program.py", ROOT / "tests/stored/format-1", **settings).endswith("ok\n")
+
 
 def test_the_image_installs_every_extra():
     install = re.search(r"pip install .*-r pinned\.txt.*", (ROOT / "Dockerfile").read_text())[0]
@@ -93,9 +120,22 @@ def test_the_image_installs_every_extra():
 @pytest.mark.parametrize(
     ("package", "forbidden"),
     [
-        ("trainyard", {"training", "modeling", "data_prep", "llm_training", "scripts", "torch", "numpy"}),
+        (
+            "trainyard",
+            {
+                "exporting",
+                "inference",
+                "training",
+                "modeling",
+                "data_prep",
+                "llm_training",
+                "scripts",
+                "torch",
+                "numpy",
+            },
+        ),
         ("webui", {"modeling", "data_prep", "llm_training", "scripts", "accelerate", "deepspeed"}),
-        ("training", {"modeling", "data_prep", "llm_training", "scripts"}),
+        ("training", {"exporting", "inference", "modeling", "data_prep", "llm_training", "scripts"}),
         ("modeling", {"training", "data_prep", "llm_training", "scripts", "accelerate", "datasets", "deepspeed"}),
         ("data_prep", {"training", "llm_training", "scripts", "accelerate", "deepspeed"}),
     ],

@@ -1,4 +1,4 @@
-"""The built-in sample: railway forms that are drawn on first use, in class folders, with labelled and linked regions."""
+"""The built-in sample: railway forms that are drawn on first use, in class folders, with labels and links."""
 
 import json
 import random
