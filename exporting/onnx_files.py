@@ -5,6 +5,7 @@ import json
 import logging
 import warnings
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -47,6 +48,14 @@ def convert_to_onnx(folder: Path) -> None:
         raise UserError("--format onnx is for LineNet and GraphDoc models")
 
 
+def _stable_sort(values: Any, stable: bool | None = None, dim: int = -1, descending: bool = False) -> Any:
+    """torch has no translation for this. ONNX defines its TopK to keep equal values in their order."""
+    from onnxscript import opset20
+
+    length = opset20.Gather(opset20.Shape(values), opset20.Constant(value_ints=[dim]))
+    return opset20.TopK(values, length, axis=dim, largest=descending)
+
+
 def _write(
     graph: nn.Module,
     inputs: dict[str, tuple[torch.Tensor, dict[int, str]]],
@@ -65,6 +74,7 @@ def _write(
             input_names=list(inputs),
             output_names=outputs,
             dynamic_shapes=[axes for _, axes in inputs.values()],
+            custom_translation_table={torch.ops.aten.sort.stable: _stable_sort},
             opset_version=_OPSET,
             dynamo=True,
             verbose=False,

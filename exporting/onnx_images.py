@@ -1,4 +1,8 @@
-"""Pillow's bilinear resizing as tensor operations, to the last bit, so that an ONNX graph takes any image."""
+"""Pillow's bilinear resizing as tensor operations, so that an ONNX graph takes any image.
+
+The result is the same to the last bit, except where Pillow swaps its two passes, as it may for a tall image that
+shrinks. A value can then be off by 1.
+"""
 
 import torch
 

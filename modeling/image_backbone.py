@@ -3,7 +3,6 @@
 No layer uses batch statistics, so an image's features do not depend on its batch.
 """
 
-import math
 import re
 from dataclasses import dataclass, replace
 from functools import partial
@@ -120,13 +119,14 @@ class Smoothing(nn.Conv2d):
         if boxes is None:
             return super().forward(level)
         images, channels, rows, columns = level.shape
+        count = boxes.shape[0]  # `len` would fix the number in an ONNX graph.
         # A batched product wants groups of one size and one image each. The list of boxes is cut at each multiple of
         # the mean count and at each new image. That at most doubles the work, however uneven the counts are.
-        group_size = max(math.ceil(len(boxes) / images), 1)
+        group_size = max((count + images - 1) // images, 1)
         groups = 2 * images - 1
-        index = torch.arange(len(boxes), device=boxes.device)
+        index = torch.arange(count, device=boxes.device)
         group_of_box = index // group_size + boxes[:, 0]
-        slots = group_of_box * group_size + index % group_size
+        slots = index + boxes[:, 0] * group_size
         image_of_group = boxes.new_zeros(groups).scatter_(0, group_of_box, boxes[:, 0])
 
         def in_groups(shares: torch.Tensor) -> torch.Tensor:

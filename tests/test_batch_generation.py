@@ -40,7 +40,7 @@ def plain_answer(folder, messages):
     return tokenizer.decode(tokens, skip_special_tokens=True)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "mamba"])
+@pytest.mark.parametrize("architecture", ["llama", "lfm2"])
 def test_batches_give_what_one_prompt_at_a_time_gives(architecture, answer, tmp_path):
     folder = save_model(tmp_path / "model", architecture)
     rows = uneven_chats()[:5]
