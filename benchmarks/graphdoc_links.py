@@ -50,7 +50,7 @@ def nearest_questions(boxes: Sequence[Box], labels: Sequence[str | None]) -> lis
 
 
 def compare(final: Path, forms: Path) -> None:
-    """The rule cannot link a header to its questions, so the links from a question to an answer are also scored alone."""
+    """The rule cannot link a header to its questions, so links from questions to answers are also scored alone."""
     labeller = trainyard.load(final, trainyard.DocumentLabeller)
     pages: dict[tuple[str, str], list[tuple[list[Link], list[Link]]]] = {}
     for path in sorted(forms.glob("*.json")):

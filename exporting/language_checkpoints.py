@@ -10,11 +10,11 @@ from exporting.mean import Weights
 from exporting.request import DTYPES, Request
 from exporting.stored_run import StoredRun
 from llm_training.export import PISSA_START, Exporter, describe
-from llm_training.loading import quiet_peft, with_adapter_merged
+from llm_training.loading import quiet_peft, stretched, with_adapter_merged
 from llm_training.model import continues_adapter
 from llm_training.options import ADAPTERS, LanguageModelOptions
 from llm_training.run_models import REVISIONS
-from llm_training.tuners import apply_tuner
+from llm_training.tuners import apply_tuner, has_frozen_parts
 from modeling.exported import read_weights
 from modeling.llm.adalora import ADAPTER
 from modeling.llm.adapters import untie_head
@@ -36,17 +36,18 @@ def export_language_model(run: StoredRun, course: Course, weights: Weights, requ
     source = _open_source(run, options, request.trust_remote_code)
     is_adapter = options.train_type in ADAPTERS
     is_on_earlier_adapter = bool(source.adapter) and not continues_adapter(options, source)
+    fits_no_base = is_on_earlier_adapter or bool(options.rope_scaling)
     if not is_adapter:
         request.refuse_merging(run.path)
-    elif is_on_earlier_adapter and request.merge_lora is False:
-        raise UserError("this adapter was trained on top of a merged one, so it fits no base and must be merged too")
+    elif fits_no_base and request.merge_lora is False:
+        raise UserError("this adapter was trained on a merged one or with --rope_scaling, so it must be merged too")
     wants_merge = options.merge_lora if request.merge_lora is None else request.merge_lora
-    merges = is_adapter and (wants_merge or is_on_earlier_adapter)
+    merges = is_adapter and (wants_merge or fits_no_base)
     if request.dtype and is_adapter and not merges:
         raise UserError("an adapter is kept in fp32, so --dtype needs --merge_lora true")
 
     trained_on = course.frozen_models.get("model")
-    reads_base = merges or (not is_adapter and options.has_frozen_parts)
+    reads_base = merges or (not is_adapter and has_frozen_parts(source, options))
     if reads_base and trained_on and source.fingerprint != trained_on:
         raise UserError(f"{options.model} has changed since the run, and the export needs its frozen weights")
 
@@ -89,6 +90,8 @@ def _open_source(run: StoredRun, options: LanguageModelOptions, trust_remote_cod
     else:
         assert options.hidden_size and options.num_hidden_layers and options.num_attention_heads
         source = ModelSource.new(options.hidden_size, options.num_hidden_layers, options.num_attention_heads)
+    source = stretched(source, options)
+    source.sees_images = durable.read_object(run.path / DATA_REPORT).get("has_images", False)
     return source.as_reward_model() if run.config.get("method") == "rm" else source
 
 
@@ -106,7 +109,7 @@ def _adapter_skeleton(source: ModelSource, options: LanguageModelOptions, course
 
 def _whole_model(source: ModelSource, options: LanguageModelOptions, weights: Weights) -> Any:
     dtype = torch.float32 if options.train_type == "full" else DTYPES[options.precision or "fp32"]
-    if not options.has_frozen_parts:
+    if not has_frozen_parts(source, options):
         model = source.skeleton(dtype)
         names = [name for name, _ in model.named_parameters(remove_duplicate=False) if name in weights]
         if len(names) > len(list(model.parameters())):  # The run found a head of its own in the base's files.

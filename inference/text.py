@@ -3,24 +3,34 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 
+from data_prep.llm.image_processor import ImageProcessor
+from data_prep.llm.row_images import with_marks
 from exporting.on_demand import as_model
-from inference.inputs import check_range
+from inference.inputs import as_image, as_user_errors, check_range
 from modeling.devices import best_device
 from modeling.llm.export import end_token_ids
 from modeling.llm.generation import continue_tokens
 from modeling.llm.rollout import Sampling, sample_completions
 from modeling.llm.source import ModelSource
 from modeling.llm.static_rollout import obstacle_to_static_cache, sample_with_static_cache
-from modeling.llm.template import ChatTemplate, UnfitConversation, read_system
+from modeling.llm.template import ChatTemplate, Message, UnfitConversation, read_system
 from trainyard import api
 from trainyard.errors import UserError
 from trainyard.text_files import is_unicode
+
+
+@dataclass
+class Encoded:
+    tokens: list[int]
+    image_inputs: dict[str, Any] = field(default_factory=dict)
 
 
 class Generator(api.TextGenerator):
@@ -38,9 +48,11 @@ class Generator(api.TextGenerator):
         self.source = ModelSource.open(as_model(name, trust_remote_code), trust_remote_code)
         if self.source.holds_reward_head:
             raise UserError("--model is a reward model, which writes no text")
+        self.source.sees_images = self.source.takes_images
         self.tokenizer = self.source.tokenizer
         is_chat = (self.tokenizer.chat_template or template or system) if chat is None else chat
         self._template = ChatTemplate(self.tokenizer, template, read_system(system)) if is_chat else None
+        self._images = ImageProcessor.of(self.source, self._template) if self._template else None
         self._cuda_graph = cuda_graph
 
     @cached_property
@@ -54,21 +66,34 @@ class Generator(api.TextGenerator):
     def end_tokens(self) -> list[int]:
         return end_token_ids(self.model.generation_config, self.tokenizer, self._template)
 
+    @as_user_errors()
     def __call__(
         self,
         prompt: api.Prompt,
         *,
+        images: Sequence[api.ImageInput] = (),
         max_new_tokens: int = 512,
         temperature: float = 0.0,
         top_p: float = 1.0,
         seed: int = 0,
     ) -> str:
         _check_sampling(max_new_tokens, temperature, top_p)
-        tokens = self.encode(prompt)
+        if not isinstance(images, list | tuple):
+            raise UserError("images takes a list")
+        messages = as_messages(prompt)
+        if images:
+            messages = with_marks(messages, len(images))
+        encoded = self.encode(messages, images=[as_image(image) for image in images])
+        return self.decode(self.continue_one(encoded, max_new_tokens, temperature, top_p, seed))
+
+    def continue_one(
+        self, prompt: Encoded, most: int, temperature: float, top_p: float, seed: int, streamer: Any = None
+    ) -> list[int]:
         model = self.model
         with _seeded(seed):
-            new = continue_tokens(model, tokens, self.end_tokens, max_new_tokens, temperature, top_p, streamer=None)
-        return self.decode(new)
+            return continue_tokens(
+                model, prompt.tokens, self.end_tokens, most, temperature, top_p, streamer, prompt.image_inputs
+            )
 
     def batch(
         self,
@@ -84,15 +109,16 @@ class Generator(api.TextGenerator):
             raise UserError("batch takes a list of prompts")
         _check_sampling(max_new_tokens, temperature, top_p)
         check_range("batch_size", batch_size, 1)
-        encoded = [self.encode(prompt) for prompt in prompts]
+        encoded = [self.encode(as_messages(prompt)).tokens for prompt in prompts]
         completions = dict(self.complete(encoded, max_new_tokens, temperature, top_p, seed, batch_size))
         return [self.decode(completions[index]) for index in range(len(prompts))]
 
-    def encode(self, prompt: api.Prompt, tools: list[Any] | None = None) -> list[int]:
-        """Without a chat template, the last turn is continued as plain text."""
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [*map(dict, prompt)]
-        if not messages or not all(isinstance(turn.get("content"), str) and "role" in turn for turn in messages):
-            raise UserError("a prompt is a text, or a list of turns that each have a `role` and a text as `content`")
+    def encode(
+        self, messages: list[Message], tools: list[Any] | None = None, images: Sequence[Image.Image] = ()
+    ) -> Encoded:
+        """The messages have a mark for each image. Without a chat template, the last turn is plain text."""
+        if images and not self._images:
+            raise UserError("--model takes no images" if self._template else "images need a chat template")
         if not all(is_unicode(turn["content"]) for turn in messages):
             raise UserError("the prompt is not UTF-8 text")
         if not any(turn["content"].strip() for turn in messages):
@@ -101,11 +127,20 @@ class Generator(api.TextGenerator):
             text = self._template.whole(messages, tools, as_prompt=True) if self._template else messages[-1]["content"]
         except UnfitConversation as error:
             raise UserError(str(error)) from None
-        tokens = self.tokenizer.encode(text, add_special_tokens=not self._template)
+        image_inputs = {}
+        if images and self._images:
+            try:
+                image_inputs = self._images.process([text], [[self._images.within_limit(image) for image in images]])
+            except ValueError as error:
+                raise UserError(f"the model's processor fails on the prompt: {error}") from None
+            image_inputs.pop("attention_mask", None)
+            tokens = image_inputs.pop("input_ids")[0].tolist()
+        else:
+            tokens = self.tokenizer.encode(text, add_special_tokens=not self._template)
         if self._room_after(tokens, 1) < 1:
             context = self.source.setting("max_position_embeddings")
             raise UserError(f"the prompt has {len(tokens)} tokens, and the model's context holds {context}")
-        return tokens
+        return Encoded(tokens, image_inputs)
 
     def has_ended(self, completion: list[int]) -> bool:
         return completion[-1] in self.end_tokens
@@ -138,6 +173,13 @@ class Generator(api.TextGenerator):
     def _room_after(self, prompt: list[int], most: int) -> int:
         context = self.source.setting("max_position_embeddings")
         return min(most, context - len(prompt)) if context and context > 0 else most
+
+
+def as_messages(prompt: api.Prompt) -> list[Message]:
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [*map(dict, prompt)]
+    if not messages or not all(isinstance(turn.get("content"), str) and "role" in turn for turn in messages):
+        raise UserError("a prompt is a text, or a list of turns that each have a `role` and a text as `content`")
+    return messages
 
 
 def _check_sampling(max_new_tokens: int, temperature: float, top_p: float) -> None:

@@ -9,10 +9,12 @@ from typing import Any
 
 from data_prep.llm.columns import IGNORED, Purpose, parse_renames
 from data_prep.llm.encoding import Encoding
+from data_prep.llm.image_processor import ImageProcessor
 from data_prep.llm.prepare import PROMPT_SAMPLE, SAMPLE, DataSettings, prepare
 from data_prep.llm.summary import log_report, show_example
 from data_prep.prepared import PreparedData, train_fingerprint
 from llm_training.options import LanguageModelOptions
+from llm_training.run_models import models_of
 from modeling.llm.source import ModelSource
 from modeling.llm.template import VERSION, ChatTemplate, LossScale, read_system
 from training.run import Run
@@ -34,6 +36,8 @@ class TextData:
     template: ChatTemplate | None
     """None if there was no conversation to render."""
     tokenizer: Any = field(default=None, kw_only=True)
+    images: ImageProcessor | None = field(default=None, kw_only=True)
+    """None unless some row has an image."""
 
     def show_example(self, row: dict[str, Any]) -> dict[str, Any]:
         """For `Task.show_example`."""
@@ -72,6 +76,9 @@ def load_data(
         **script_settings,
     )
 
+    # Reward models and rollouts get no images.
+    images = None if purpose == "prompts" else ImageProcessor.of(source, template, options.image_processor_settings)
+
     def prepared_with(version: int) -> Path:
         rules = template if version == template.version else template_of(version)
         return prepare(
@@ -81,10 +88,20 @@ def load_data(
             options.cache_dir,
             options.preprocessing_num_workers,
             whole_hub_splits=_draws_from_whole_hub_splits(run),
+            images=images,
+            image_dir=options.image_dir,
+            max_samples=options.max_samples,
         )
 
     data = PreparedData.open(run.prepare(lambda: _prepared_as_the_run_began(run, prepared_with)))
     has_conversations = data.report["has_conversations"]
+    if data.report.get("has_images"):
+        _prepare_models_for_images(run, source)
+    else:
+        images = None
+        for name in sorted(options.options_in("images")):
+            if not options.is_default(name):
+                logger.warning("--%s does nothing, since no row has an image", name)
     if run.world.is_main:
         if has_conversations:
             logger.info("Chat template: %s. Answers end with %s", template.name, template.end_token)
@@ -95,7 +112,17 @@ def load_data(
         data.report,
         template if has_conversations else None,
         tokenizer=source.tokenizer,
+        images=images,
     )
+
+
+def _prepare_models_for_images(run: Run[Any], policy: ModelSource) -> None:
+    """Only the data shows whether the models need their vision towers."""
+    policy.sees_images = True
+    for option, source in models_of(run).sources.items():
+        if not source.takes_images:
+            raise UserError(f"the rows have images, and --{option} takes none")
+        source.sees_images = True
 
 
 def _prepared_as_the_run_began(run: Run[Any], prepared_with: Callable[[int], Path]) -> Path:
@@ -151,5 +178,5 @@ def max_length(options: LanguageModelOptions, source: ModelSource, room: int = 0
             wanted += f" with --max_completion_length {room}"
         if not source.setting("rope_parameters"):
             raise UserError(f"{wanted} is more than the model's {context} positions")
-        logger.info("%s goes beyond the model's context of %d", wanted, context)
+        logger.info("%s goes beyond the model's context of %d. --rope_scaling would stretch that", wanted, context)
     return length

@@ -11,6 +11,7 @@ import torch
 from llm_training.loading import quiet_peft
 from llm_training.model import TunedModel
 from modeling.exported import write_weights
+from modeling.llm.base_files import update_image_processor
 from modeling.llm.deferred import Reader
 from modeling.llm.export import save_adapter, save_merged, save_model, save_tokenizer
 from modeling.llm.source import ModelSource
@@ -86,12 +87,19 @@ def _export(
         pissa_start=tuned.pissa_start,
     )
     exporter.write(weights, folder)
-    save_tokenizer(tuned.model, tuned.source.tokenizer, template, folder, tuned.source.base_files)
+    _write_side_files(tuned, template, folder)
     _check_base_is_unchanged(tuned)
 
 
-def _write_kit(tuned: TunedModel, template: ChatTemplate | None, folder: Path) -> None:
+def _write_side_files(tuned: TunedModel, template: ChatTemplate | None, folder: Path) -> None:
     save_tokenizer(tuned.model, tuned.source.tokenizer, template, folder, tuned.source.base_files)
+    settings = tuned.options.image_processor_settings
+    if settings and tuned.source.sees_images:
+        update_image_processor(folder, settings)
+
+
+def _write_kit(tuned: TunedModel, template: ChatTemplate | None, folder: Path) -> None:
+    _write_side_files(tuned, template, folder)
     if tuned.pissa_start:  # Another machine's decomposition would not give the same factors.
         write_weights(tuned.pissa_start, folder / PISSA_START)
 
@@ -116,6 +124,8 @@ def describe(source: ModelSource, is_adapter: bool) -> str:
             "An adapter for a language model. Open its base with `transformers.AutoModelForImageTextToText`, and then "
             "call `peft.PeftModel.from_pretrained(base, path)`."
         )
+    if source.needs_vision_class:
+        return "A vision-language model. Open it with `transformers.AutoModelForImageTextToText.from_pretrained(path)`."
     loader = "peft.AutoPeftModel" if is_adapter else "transformers.AutoModel"
     if not source.gives_rewards:
         return f"A causal language model. Open it with `{loader}ForCausalLM.from_pretrained(path)`."

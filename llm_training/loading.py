@@ -15,12 +15,14 @@ from exporting.on_demand import as_starting_model
 from llm_training.run_models import models_of, open_pinned
 from llm_training.tuners import quantization, shrink_as_if_quantized
 from modeling.chunked_head import LogitShape
-from modeling.llm.adapters import merged, untie_head
+from modeling.llm.adapters import is_tied, merged, untie_head
 from modeling.llm.cut_down import cut_down
 from modeling.llm.deferred import CPU
 from modeling.llm.forward import Forward
 from modeling.llm.probe import choose_forward
+from modeling.llm.rope import with_longer_context
 from modeling.llm.source import ModelSource
+from modeling.llm.vision import set_attention
 from modeling.packed_attention import PACKED
 from training.options import DTYPES
 from training.run import Run
@@ -41,7 +43,16 @@ def open_source(run: Run[Any], gives_rewards: bool = False) -> ModelSource:
             models_of(run).sources["model"] = source
     else:
         source = ModelSource.new(options.hidden_size, options.num_hidden_layers, options.num_attention_heads)
+    source = stretched(source, options)
     return source.as_reward_model() if gives_rewards else source
+
+
+def stretched(source: ModelSource, options: Any) -> ModelSource:
+    if not options.rope_scaling:
+        return source
+    source = replace(source, config=with_longer_context(source.config, options.rope_scaling, options.max_length))
+    logger.info("With --rope_scaling, the context holds %d tokens", source.setting("max_position_embeddings"))
+    return source
 
 
 def open_named(run: Run[Any], option: str, may_give_rewards: bool = False, name: str | None = None) -> ModelSource:
@@ -122,19 +133,16 @@ def _load_on_main(run: Run[Any], source: ModelSource, dtype: torch.dtype) -> Any
         model = source.deferred_base(dtype)
     else:
         model = source.load_base(dtype, CPU)
-    is_tied = run.world.on_main(lambda: _is_tied(model))
-    if _is_tied(model) and not is_tied:  # Only the stored weights show this.
+    is_tied_on_main = run.world.on_main(lambda: is_tied(model))
+    if is_tied(model) and not is_tied_on_main:  # Only the stored weights show this.
         untie_head(model)
     return model
 
 
-def _is_tied(model: Any) -> bool:
-    return bool(getattr(model.config.get_text_config(), "tie_word_embeddings", False))
-
-
 def _probe(run: Run[Any], model: Any, is_off_device: bool) -> tuple[Forward, str, str]:
     probed = cut_down(model, run.world.device) if is_off_device else model
-    forward, attention = choose_forward(probed, run.options.attn_impl)
+    image_batch = models_of(run).image_batch
+    forward, attention = choose_forward(probed, run.options.attn_impl, image_batch() if image_batch else None)
     # Decoding from a cache needs masks, which packed attention does not take.
     cached_attention = probed.config._attn_implementation if attention == PACKED else attention
     return forward, attention, cached_attention
@@ -152,7 +160,7 @@ def load_frozen(run: Run[Any], source: ModelSource, sharded: bool) -> tuple[Any,
     """Loads a reward model or a reference. A reference is quantized like the policy, so that the two start alike."""
     quantized = not source.gives_rewards
     model, forward, attention, _ = load(run, source, DTYPES[run.options.precision], sharded, quantized)
-    model.set_attn_implementation(attention)
+    set_attention(model, attention)
     with quiet_peft():
         model = source.with_adapter(model, device=run.world.device).requires_grad_(False)
     if quantized and models_of(run).loading == "skeleton":

@@ -1,7 +1,7 @@
 """The language model of one run: it is checked first, and later loaded and tuned on each rank."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypedDict
 
@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from data_prep.llm.collator import sides
+from data_prep.llm.collator import collate, sides
+from data_prep.llm.image_processor import ImageProcessor
 from llm_training import tuners
 from llm_training.adalora import AdaLoraStep
 from llm_training.data import TextData
@@ -22,6 +23,7 @@ from modeling.llm.blocks import find_blocks, switch_off_dropout
 from modeling.llm.deferred import Reader, deferred_parameters, reader_of, settle
 from modeling.llm.forward import Forward, plain_head, prefixes_worth_sharing, without_peft
 from modeling.llm.source import ModelSource
+from modeling.llm.vision import set_attention
 from training.options import DTYPES
 from training.run import Run
 from training.task import Batch, Split, Sums, UpdateRule, Weights
@@ -64,7 +66,8 @@ class TunedModel:
         if self._adalora:
             self.update_rule.apply_gradients = self._adalora.apply_gradients
 
-        # `building_fields` sets these two.
+        # `building_fields` sets these three.
+        self._images: ImageProcessor | None = None
         self.fingerprints: dict[str, str] = {}
         self._shares_prefixes: bool | None = None
 
@@ -90,16 +93,22 @@ class TunedModel:
 
     @property
     def merges_adapter(self) -> bool:
-        """A new adapter on top of a merged one would fit no published base, so `final/` is merged then too."""
-        return self.options.merge_lora or (self.is_adapter and self.is_on_earlier_adapter)
+        """An adapter on a merged one, or on stretched positions, fits no published base, and is merged in any case."""
+        fits_no_base = self.is_on_earlier_adapter or bool(self.options.rope_scaling)
+        return self.options.merge_lora or (self.is_adapter and fits_no_base)
 
     @property
     def has_frozen_parts(self) -> bool:
-        return self.options.has_frozen_parts
+        return tuners.has_frozen_parts(self.source, self.options)
 
     @property
     def has_side_losses(self) -> bool:
         return bool(self.side_loss_weights)
+
+    def collate(self, rows: Sequence[dict[str, Any]]) -> Batch:
+        """All ranks must run the vision tower in every batch if it has gradients to sum, or weights to gather."""
+        trains_vision = not (self.options.freeze_vit and self.options.freeze_aligner)
+        return collate(rows, self._images, needs_an_image=bool(self._images) and (self.is_sharded or trains_vision))
 
     def side_counts(self, batch: Batch) -> dict[str, float]:
         counts = {"router_loss": len(batch["tokens"]), "orthogonality_loss": len(batch["lengths"])}
@@ -126,12 +135,15 @@ class TunedModel:
         each row stands in a batch.
         """
         build_model = build_model or self.build
+        self._images = data.images
+        if data.images:
+            self._models.image_batch = partial(_batch_to_probe, data.images)
         fetch_all_weights(self._run)
         if not (self.options.prepare_only or self.options.eval_only):
             self.fingerprints = frozen_fingerprints(self._run, self.has_frozen_parts)
         split = data.train or data.eval
         if split:
-            self._shares_prefixes = _have_common_prefixes(split, copies)
+            self._shares_prefixes = not data.images and _have_common_prefixes(split, copies)
         return BuildingFields(
             build_model=partial(self._build_with_deferred_weights, build_model),
             skeleton=partial(self._build_skeleton, build_model),
@@ -217,7 +229,7 @@ class TunedModel:
     def _set_up_for_training(self, attention: str) -> None:
         options = self.options
         base = without_peft(self.model)
-        base.set_attn_implementation(attention)
+        set_attention(base, attention)
         if self._without_dropout:
             switch_off_dropout(self.model, spare_adapter=not self.continues_adapter)
         has_plain_head = self.forward.logit_shape and plain_head(self.model)
@@ -297,6 +309,13 @@ def _have_common_prefixes(split: Split, copies: int) -> bool:
     positions = np.unique(np.linspace(0, len(split.lengths) - 1, _ROWS_TO_COMPARE).astype(int))
     rows = [np.asarray(side["tokens"]) for position in positions for side in sides(split.rows[int(position)])]
     return prefixes_worth_sharing(rows) is not None
+
+
+def _batch_to_probe(images: ImageProcessor) -> Batch:
+    """A row with an image, and a shorter one without. All their tokens are scored."""
+    tokens, image = images.probe_row()
+    rows = [{"tokens": tokens, "images": [image]}, {"tokens": tokens[-3:]}]
+    return collate([{**row, "trained": [1, len(row["tokens"])]} for row in rows], images)
 
 
 def _blocks(model: Any) -> nn.ModuleList:

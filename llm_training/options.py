@@ -1,21 +1,27 @@
 """The options of every script that trains a language model. Names are ms-swift's where it has one."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any, Literal
 
+import yaml
+
 from data_prep.llm.encoding import Truncation
+from data_prep.llm.image_processor import MAX_PIXELS_KEY
 from data_prep.llm.records import TextRows
 from data_prep.llm.sources import with_absolute_path
+from llm_training.foreign.translation import translate
 from modeling.llm.galore import Projection
+from modeling.llm.rope import RopeScaling
 from modeling.model_source import check_new_shape
 from training.command_line import default_of, fields_of, option
 from training.options import NEW_MODEL_GROUP, CompilingOptions, Precision
 from trainyard.errors import UserError
 
 TrainType = Literal["full", "lora", "adalora", "vera", "boft", "fourierft", "ia3", "miss", "llamapro"]
+Optimizer = Literal["adamw", "adam", "adamw_torch", "adamw_torch_fused", "adamw_8bit"]
 ADAPTERS = ("lora", "adalora", "vera", "boft", "fourierft", "ia3", "miss")
 NEW_MODEL = {"hidden_size": 128, "num_hidden_layers": 3, "num_attention_heads": 4}
 _TRAIN_TYPES_OF_GROUP = {
@@ -46,6 +52,7 @@ _quantization = partial(option, group="quantization")
 _adalora = partial(option, group="AdaLoRA", at_least=0)
 _llamapro = partial(option, group="LLaMA-Pro", at_least=1)
 _freezing = partial(option, group="freezing")
+_images = partial(option, group="images")
 _galore = partial(option, group="GaLore")
 
 
@@ -55,7 +62,9 @@ class LanguageModelOptions(CompilingOptions):
     max_length: int | None = option(None, "Most tokens in a row (default: the context, up to 4096)", at_least=4)
 
     truncation_strategy: Truncation = _text("delete", "A longer conversation is left out, or cut on this side")
-    template: str | None = _text(None, "plain, chatml or a Jinja file (default: the tokenizer's)", is_path=True)
+    template: str | None = _text(
+        None, "plain, chatml, a Jinja file or the model's family (default: the tokenizer's)", is_path=True
+    )
     system: str | None = _text(None, "System prompt for rows without one, or a .txt file that holds it")
     columns: list[str] = _text([], "Renames such as question=query; NAME=_ ignores a column", sets_course=False)
     txt_rows: TextRows = _text("line", "What one document is in a .txt file")
@@ -132,6 +141,25 @@ class LanguageModelOptions(CompilingOptions):
     galore_target_modules: list[str] = _galore([], "Ends of layer names (default: all linear layers but the head)")
     galore_with_embedding: bool = _galore(False, "Project the embedding and the head too")
 
+    optim: Optimizer = option(  # type: ignore[assignment]
+        "adamw", "adamw_8bit keeps its state in 8 bits; adamw_torch and its fused form mean adamw", group="optimisation"
+    )
+
+    _: KW_ONLY
+    max_samples: int | None = _text(None, "Read only this many rows from the start of each --train_data", at_least=1)
+    rope_scaling: RopeScaling | None = _model(None, "Stretch the model's context to --max_length, by this method")
+    freeze_vit: bool = _images(True, "false lets the vision tower train, or take adapters")
+    freeze_aligner: bool = _images(True, "The same for the projector between the tower and the language model")
+    max_pixels: int | None = _images(None, "Larger images are shrunk to this (default: 1024 x 1024)", at_least=784)
+    image_settings: list[str] = _images([], "For the model's image processor, such as do_image_splitting=false")
+    image_dir: str | None = _images(
+        None, "Where the rows' image paths start (default: beside the data file)", is_path=True, sets_course=False
+    )
+
+    @classmethod
+    def translate_arguments(cls, arguments: Sequence[str]) -> Sequence[str]:
+        return translate(cls, arguments)
+
     @classmethod
     def defaults_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         if "model" not in given:
@@ -155,10 +183,25 @@ class LanguageModelOptions(CompilingOptions):
         self._check_new_model()
         self._check_options_are_used()
         self._check_tuner()
+        if self.rope_scaling and not self.max_length:
+            raise UserError("--rope_scaling needs --max_length, which is the context to reach")
 
     @property
     def has_frozen_parts(self) -> bool:
         return self.train_type != "full" or bool(self.freeze_parameters or self.freeze_parameters_ratio)
+
+    @property
+    def image_processor_settings(self) -> dict[str, Any]:
+        settings: dict[str, Any] = {MAX_PIXELS_KEY: self.max_pixels} if self.max_pixels else {}
+        for item in self.image_settings:
+            name, _, text = item.partition("=")
+            try:
+                settings[name] = yaml.safe_load(text)
+            except yaml.YAMLError:
+                text = ""
+            if not text:
+                raise UserError(f"--image_settings takes NAME=VALUE, with a value as in JSON, not {item}")
+        return settings
 
     def is_default(self, name: str) -> bool:
         return getattr(self, name) == default_of(fields_of(self)[name])
@@ -192,6 +235,8 @@ class LanguageModelOptions(CompilingOptions):
         if self.use_galore and self.lisa_activated_layers:
             raise UserError("--use_galore and --lisa_activated_layers exclude each other")
         has_own_optimizer = self.use_galore or self.lisa_activated_layers
+        if self.optim == "adamw_8bit" and self.amsgrad:
+            raise UserError("--optim adamw_8bit cannot go with --amsgrad")
         if has_own_optimizer and (self.optim != "adamw" or self.amsgrad):
             raise UserError("GaLore and LISA need --optim adamw, without --amsgrad")
         if self.target_regex and not self.is_default("target_modules"):

@@ -1,7 +1,7 @@
 """The stored models that one run has opened: which revisions it keeps to, and which content it depends on."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,6 +23,8 @@ class RunModels:
     sources: dict[str, ModelSource] = field(default_factory=dict)
     """The keys are the options that name them."""
     start_is_reference: bool = False
+    image_batch: Callable[[], dict[str, Any]] | None = None
+    """Makes a small batch with an image, on which each model is probed, if the data has images."""
     loading: Loading = "whole"
     """How `load` makes a model. Only a task that gives the engine a `stored_weight` may have them deferred."""
 

@@ -22,6 +22,7 @@ from modeling.llm.galore import GaLore, projected_weights
 from modeling.llm.lisa import Lisa
 from modeling.llm.llamapro import deepen
 from modeling.llm.source import ModelSource
+from modeling.llm.vision import vision_parts
 from training.options import DTYPES
 from training.task import UpdateRule
 from trainyard.errors import UserError
@@ -36,6 +37,11 @@ def check_device_and_stage(options: LanguageModelOptions, device: torch.device, 
         raise UserError(
             "GaLore and LISA cannot run under DeepSpeed, which flattens a fixed set of parameters. Drop --deepspeed"
         )
+    if zero_stage is not None and options.optim == "adamw_8bit":
+        raise UserError(
+            "--optim adamw_8bit cannot run under DeepSpeed: its blocks of moments would depend on how the weights are "
+            "split, and the layout would change the result. ZeRO saves that memory with --optim adamw"
+        )
     if zero_stage == 3 and options.quant_bits:
         raise UserError("ZeRO-3 cannot partition quantized weights: use --deepspeed zero2, or drop --quant_bits")
     flash_package = _FLASH_PACKAGES.get(options.attn_impl or "")
@@ -49,6 +55,7 @@ def check_device_and_stage(options: LanguageModelOptions, device: torch.device, 
             raise UserError(f"{flag} needs a CUDA device")
     packages = {
         "--quant_bits": "bitsandbytes" if options.quant_bits else None,
+        "--optim adamw_8bit": "bitsandbytes" if options.optim == "adamw_8bit" else None,
         "--use_liger_kernel": "liger_kernel" if options.use_liger_kernel else None,
         "--attn_impl": flash_package,
     }
@@ -94,6 +101,9 @@ def apply_tuner(
         return deepen(model, source, new_blocks, options.llamapro_num_groups or new_blocks, device)
     if options.train_type == "full":
         model.requires_grad_(True)
+        for module in frozen_vision_modules(model, source, options):
+            for parameter in module.parameters(recurse=False):
+                parameter.requires_grad_(False)
         freeze(model, options.freeze_parameters, options.freeze_parameters_ratio, options.trainable_parameters)
         if options.use_galore:
             projected_weights(model, options.galore_target_modules, options.galore_with_embedding)
@@ -109,7 +119,7 @@ def apply_tuner(
             posing_as_loaded(model, device),
             with_base_values(device) if is_pissa or options.use_dora else nullcontext(),
         ):
-            model = peft.get_peft_model(model, _adapter_config(model, options, total_steps))
+            model = peft.get_peft_model(model, _adapter_config(model, source, options, total_steps))
         if is_pissa and any(isinstance(part, ParamWrapper) for part in model.modules()):
             raise ValueError("PiSSA cannot split the weights of experts (ParamWrapper)")
     except (ValueError, TypeError, re.error) as error:
@@ -149,9 +159,18 @@ def update_rule(options: LanguageModelOptions) -> UpdateRule:
             with_embedding=options.galore_with_embedding,
         )
         return UpdateRule(optimizer=galore)
+    rule = UpdateRule()
     if options.lorap_lr_ratio is not None:
-        return UpdateRule(learning_rate_factor=partial(_lora_plus_factor, options.lorap_lr_ratio))
-    return UpdateRule()
+        rule.learning_rate_factor = partial(_lora_plus_factor, options.lorap_lr_ratio)
+    if options.optim == "adamw_8bit":
+        rule.optimizer = _new_adam_8bit
+    return rule
+
+
+def _new_adam_8bit(*arguments: Any, **settings: Any) -> torch.optim.Optimizer:
+    from modeling.llm.adam_8bit import Adam8Bit  # bitsandbytes is an extra.
+
+    return Adam8Bit(*arguments, **settings)
 
 
 def _lora_plus_factor(ratio: float, parameter_name: str) -> float:
@@ -168,6 +187,38 @@ def _check_names(model: Any, options: LanguageModelOptions) -> None:
             if name != "all-linear" and not any(full.endswith(f".{name}") for full in known):
                 ends = dict.fromkeys(name.split(".")[-2] for name in known if name.endswith(".weight"))
                 raise UserError(f"--{flag} {name} is not in this model, which has: {', '.join(ends)}")
+
+
+def has_frozen_parts(source: ModelSource, options: LanguageModelOptions) -> bool:
+    trains_all_of_vision = source.sees_images and not options.freeze_vit and not options.freeze_aligner
+    return options.has_frozen_parts or (source.needs_vision_class and not trains_all_of_vision)
+
+
+def frozen_vision_modules(model: Any, source: ModelSource, options: LanguageModelOptions) -> set[torch.nn.Module]:
+    if not source.needs_vision_class:
+        return set()
+    tower, projector = vision_parts(model)
+    frozen = set()
+    if options.freeze_vit or not source.sees_images:
+        frozen |= tower
+    if options.freeze_aligner or not source.sees_images:
+        frozen |= projector
+    return frozen
+
+
+def _vision_targets(model: Any, source: ModelSource, options: LanguageModelOptions) -> list[str] | str:
+    """Whole names, since the tower's layers may end like the decoder's."""
+    if options.target_regex:
+        return options.target_regex
+    frozen = frozen_vision_modules(model, source, options)
+    ends = tuple(f".{target}" for target in options.target_modules)
+    takes_all = "all-linear" in options.target_modules
+    targets = []
+    for name, module in model.named_modules():
+        is_linear = isinstance(module, torch.nn.Linear) and module is not model.get_output_embeddings()
+        if module not in frozen and (f".{name}".endswith(ends) or (takes_all and is_linear)):
+            targets.append(name)
+    return targets
 
 
 def _targets(model: Any, options: LanguageModelOptions) -> list[str] | str:
@@ -189,10 +240,12 @@ def _targets(model: Any, options: LanguageModelOptions) -> list[str] | str:
     return sorted(targets)
 
 
-def _adapter_config(model: Any, options: LanguageModelOptions, total_steps: int) -> Any:
+def _adapter_config(model: Any, source: ModelSource, options: LanguageModelOptions, total_steps: int) -> Any:
     shared: dict[str, Any] = {
         "task_type": "SEQ_CLS" if is_reward_model(model) else "CAUSAL_LM",
-        "target_modules": _targets(model, options),
+        "target_modules": _vision_targets(model, source, options)
+        if source.needs_vision_class
+        else _targets(model, options),
         "modules_to_save": options.modules_to_save or None,
     }
     lora = {"lora_alpha": options.lora_alpha, "lora_dropout": options.lora_dropout, "bias": options.lora_bias}

@@ -12,21 +12,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from tqdm import tqdm
 from transformers import TextStreamer
 
+from data_prep import images
 from data_prep.data_warnings import logging_warnings
 from data_prep.llm.columns import parse_renames
 from data_prep.llm.questions import Question, read_questions
 from data_prep.llm.records import TextRows
+from data_prep.llm.row_images import TAG, with_marks
 from data_prep.llm.sources import resolve
-from data_prep.rows import LeftOut
-from inference.text import Generator
+from data_prep.rows import LeftOut, blaming
+from inference.inputs import as_image
+from inference.text import Encoded, Generator
 from inference.text_scoring import Answer, add_scores, columns_of, mean_scores
 from llm_training.reward_functions import RewardFunction
-from modeling.llm.generation import continue_tokens
-from modeling.llm.template import Message
+from modeling.llm.template import IMAGE_MARK, Message
 from training.command_line import option, run_command
 from training.logs import escape_unprintable
 from trainyard.errors import UserError
@@ -57,6 +58,8 @@ class Options:
     compare_with: str | None = option(None, "A second model to score, or base for an adapter's own", is_path=True)
     batch_size: int = option(16, "Rows of --input that are answered at once", at_least=1)
     cuda_graph: bool = option(False, "On a GPU, replay each token's kernels for --input from a CUDA graph")
+    images: list[str] = option([], "For a vision-language model: they go with the first prompt", is_path=True)
+    image_dir: str | None = option(None, "Where the image paths of --input start (default: beside it)", is_path=True)
 
     def __post_init__(self) -> None:
         if not self.model:
@@ -65,8 +68,8 @@ class Options:
             raise UserError("--prompt is empty")
         if self.chat is False and (self.system or self.template):
             raise UserError("--system and --template do nothing with --chat false")
-        if self.input and self.prompt:
-            raise UserError("give either --prompt or --input")
+        if self.input and (self.prompt or self.images):
+            raise UserError("--input cannot go with --prompt or --images")
         if not self.input and (self.columns or self.reward_funcs or self.compare_with):
             raise UserError("--columns, --reward_funcs and --compare_with need --input")
         if self.input and not (self.output or "").lower().endswith(".jsonl"):
@@ -87,7 +90,8 @@ class Speaker:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._generator = open_generator(options, options.model)
-        self._model = self._generator.model
+        with blaming("--images"):
+            self._images = [as_image(path) for path in options.images]
         self._messages: list[Message] = []
 
     def answer(self, prompt: str) -> str:
@@ -95,10 +99,14 @@ class Speaker:
         options = self._options
         generator = self._generator
         self._messages.append({"role": "user", "content": prompt})
-        tokens = generator.encode(self._messages)
+        with blaming("--images"):
+            messages = with_marks(self._messages, len(self._images)) if self._images else self._messages
+        encoded = generator.encode(messages, images=self._images)
         streamer = TextStreamer(generator.tokenizer, skip_prompt=True, skip_special_tokens=True)
-        sampling = (options.max_new_tokens, options.temperature, options.top_p)
-        new = continue_tokens(self._model, tokens, generator.end_tokens, *sampling, streamer)
+        seed = options.seed + len(self._messages) // 2  # Each turn draws other numbers.
+        new = generator.continue_one(
+            encoded, options.max_new_tokens, options.temperature, options.top_p, seed, streamer
+        )
         if not generator.has_ended(new):
             print(f"(cut off after {len(new)} tokens)", file=sys.stderr)
         answer = generator.decode(new)
@@ -138,12 +146,13 @@ def read_rows(options: Options, generators: list[Generator]) -> list[Question | 
     output = Path(options.output or "").expanduser().resolve()
     if any(Path(file).resolve() == output for file in source.files):
         raise UserError("--output is one of the files of --input. Choose another")
+    image_folders = list(filter(None, [options.image_dir])) if generators[0].source.takes_images else None
     rows: list[Question | LeftOut] = []
-    for row in read_questions(source, parse_renames(options.columns, "prompts"), options.txt_rows):
+    for row in read_questions(source, parse_renames(options.columns, "prompts"), options.txt_rows, image_folders):
         if isinstance(row, Question):
             try:
                 for generator in generators:
-                    generator.encode(row.messages, row.tools)
+                    encode(generator, row)
             except UserError as error:
                 row = LeftOut(row.place, str(error))
         if isinstance(row, LeftOut) and not options.skip_bad_rows:
@@ -154,18 +163,34 @@ def read_rows(options: Options, generators: list[Generator]) -> list[Question | 
     return rows
 
 
+def encode(generator: Generator, question: Question) -> Encoded:
+    pictures = [images.open_image(Path("an image"), content=content) for content in question.images]
+    return generator.encode(question.messages, question.tools, pictures)
+
+
+def completions_of(
+    options: Options, generator: Generator, questions: list[Question]
+) -> Iterator[tuple[int, list[int]]]:
+    """Gives each with the index of its question. Those with images are answered one at a time."""
+    sampling = (options.max_new_tokens, options.temperature, options.top_p)
+    plain = [index for index, question in enumerate(questions) if not question.images]
+    prompts = [encode(generator, questions[index]).tokens for index in plain]
+    for position, tokens in generator.complete(prompts, *sampling, options.seed, options.batch_size):
+        yield plain[position], tokens
+    for index, question in enumerate(questions):
+        if question.images:
+            yield index, generator.continue_one(encode(generator, question), *sampling, options.seed + index)
+
+
 def answer_all(options: Options, generator: Generator, questions: list[Question]) -> list[Answer]:
-    prompts = [generator.encode(question.messages, question.tools) for question in questions]
-    coming = generator.complete(
-        prompts, options.max_new_tokens, options.temperature, options.top_p, options.seed, options.batch_size
-    )
-    completions = dict(tqdm(coming, "Answering", total=len(prompts), disable=None))
-    in_order = [completions[index] for index in range(len(prompts))]
+    coming = completions_of(options, generator, questions)
+    completions = dict(tqdm(coming, "Answering", total=len(questions), disable=None))
+    in_order = [completions[index] for index in range(len(questions))]
     return [Answer(generator.decode(tokens), tokens, generator.has_ended(tokens)) for tokens in in_order]
 
 
 def result_line(question: Question, answers: tuple[Answer, ...]) -> dict[str, Any]:
-    messages = question.messages
+    messages = [{**turn, "content": turn["content"].replace(IMAGE_MARK, TAG)} for turn in question.messages]
     line: dict[str, Any] = {"place": question.place, "prompt": messages if messages[1:] else messages[0]["content"]}
     if question.references:
         line["reference"] = question.references if question.references[1:] else question.references[0]
@@ -221,7 +246,6 @@ def main(options: Options) -> None:
         return
     speaker = Speaker(options)
     answers = []
-    torch.manual_seed(options.seed)
     prompts = [options.prompt] if options.prompt else typed_lines()
     for prompt in prompts:
         answers.append(speaker.answer(prompt))

@@ -1,4 +1,4 @@
-"""Pre-trains or fine-tunes any transformers causal language model, in full or with an adapter.
+"""Pre-trains or fine-tunes any transformers language or vision-language model, in full or with an adapter.
 
 accelerate launch scripts/train_llm.py        # a small model on the built-in sample
 accelerate launch scripts/train_llm.py --model HuggingFaceTB/SmolLM2-135M-Instruct --train_data my_chats.jsonl
@@ -15,7 +15,6 @@ import trainyard.quick_imports
 
 import numpy as np
 
-from data_prep.llm.collator import collate
 from llm_training.data import TextData, load_data
 from llm_training.export import export_fields
 from llm_training.loading import open_source
@@ -71,7 +70,7 @@ def loss_name(tuned: TunedModel) -> str:
 
 def collate_with_counts(rows: list[dict[str, Any]], _: list[np.random.Generator], tuned: TunedModel) -> Batch:
     """Each sum of `compute_loss` needs a count here. The loop divides it by that count over the whole global batch."""
-    batch = collate(rows)
+    batch = tuned.collate(rows)
     num_targets = len(batch["targets"])
     batch["counts"] = {
         loss_name(tuned): num_targets,

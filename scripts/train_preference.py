@@ -14,7 +14,7 @@ import trainyard.quick_imports
 import numpy as np
 import torch
 
-from data_prep.llm.collator import Row, WithMismatch, collate, extra, sides
+from data_prep.llm.collator import Row, WithMismatch, extra, sides
 from llm_training.data import TextData, load_data, max_length
 from llm_training.export import export_fields
 from llm_training.loading import open_source
@@ -208,7 +208,7 @@ class PairTraining:
         setup.add_column("reference", ref_logps, 2, reference.identity, reference.build_model)
 
     def collate(self, rows: list[Row], _generators: list[np.random.Generator]) -> Batch:
-        batch = collate(rows)
+        batch = self.tuned.collate(rows)
         batch["answer_lengths"] = torch.tensor(batch["targets_per_row"]).view(-1, 2)
         batch["ref_logps"] = stack_references(rows) if "reference" in rows[0] else torch.zeros(len(rows), 2)
         counts = dict.fromkeys(("preference_loss", *PAIR_METRICS), len(rows))
@@ -281,8 +281,8 @@ class KTO:
         setup.add_column("reference", ref_logps, 2, self.reference.identity, self.reference.build_model)
 
     def collate(self, rows: list[Row], _generators: list[np.random.Generator]) -> Batch:
-        batch = collate(rows)
-        batch["mismatch"] = collate([row["mismatch"] for row in rows])
+        batch = self.tuned.collate(rows)
+        batch["mismatch"] = self.tuned.collate([row["mismatch"] for row in rows])
         batch["is_desirable"] = torch.tensor([extra(row)["label"] for row in rows])
         if "reference" in rows[0]:
             batch["ref_logps"], batch["mismatch"]["ref_logps"] = stack_references(rows).unbind(1)

@@ -5,6 +5,7 @@ import dataclasses
 import difflib
 import logging
 import math
+import re
 import sys
 import types
 import typing
@@ -64,19 +65,21 @@ def default_of(field: dataclasses.Field[Any]) -> Any:
 
 def read_given(options_class: type, arguments: Sequence[str], description: str = "") -> dict[str, Any]:
     """The options that the user set. Flags win over config files, wherever they stand."""
+    if hasattr(options_class, "translate_arguments"):  # for the options of other trainers
+        arguments = options_class.translate_arguments(arguments)
     parser = _build_parser(options_class, description)
     known = fields_of(options_class)
     for argument in arguments:
         name = argument.partition("=")[0]
         if name.startswith("--") and " " not in name and name[2:] not in (*known, "config", "help"):
-            raise UserError(_unknown(name[2:], known))
+            raise UserError(unknown_option(name[2:], known))
     for name, field in known.items():
         if isinstance(default_of(field), list) and list(arguments).count(f"--{name}") > 1:
             logger.warning("only the last --%s counts. To give several values, put them after one flag", name)
     try:
         flags = parser.parse_args(list(arguments), defaults=False).as_dict()
     except argparse.ArgumentError as error:
-        raise UserError(_shorten(error)) from None
+        raise UserError(_explain(error, options_class)) from None
     except RecursionError:
         raise UserError("an option's value is nested too deeply") from None
     given: dict[str, Any] = {}
@@ -216,7 +219,7 @@ def _read_config(name: str, parser: jsonargparse.ArgumentParser, options_class: 
             raise UserError(f"{place}: expected lines of the form `option: value`")
         option_name = key.value
         if option_name not in fields_of(options_class):
-            raise UserError(f"{place}: {_unknown(option_name, fields_of(options_class))}")
+            raise UserError(f"{place}: {unknown_option(option_name, fields_of(options_class))}")
         if option_name in values:
             raise UserError(f"{place}: {option_name} is set twice")
         items = node.value if isinstance(node, yaml.SequenceNode) else [node]
@@ -230,17 +233,34 @@ def _read_config(name: str, parser: jsonargparse.ArgumentParser, options_class: 
         try:
             parsed = parser.parse_object({option_name: texts if takes_list else texts[0]}, defaults=False)
         except argparse.ArgumentError as error:
-            raise UserError(f"{place}: {_shorten(error)}") from None
+            raise UserError(f"{place}: {_explain(error, options_class)}") from None
         except RecursionError:
             raise UserError(f"{place}: the value of {option_name} is nested too deeply") from None
         values[option_name] = parsed[option_name]
     return values
 
 
-def _unknown(name: str, known: Mapping[str, Any]) -> str:
+def unknown_option(name: str, known: Mapping[str, Any]) -> str:
     close = difflib.get_close_matches(name.lower(), known, n=1)
     return f"unknown option --{name}" + (f". Did you mean --{close[0]}?" if close else ". See --help")
 
 
-def _shorten(error: argparse.ArgumentError) -> str:
-    return " ".join(str(error).replace('Parser key "', "--").replace('":', ":", 1).split())
+def _explain(error: argparse.ArgumentError, options_class: type) -> str:
+    """The parser describes a wrong value by Python's types."""
+    message = " ".join(str(error).split())
+    named = re.match(r'Parser key "(\w+)"|argument --(\w+): invalid', message)
+    hint = named and typing.get_type_hints(options_class).get(named[1] or named[2])
+    if not named or not hint:
+        return message
+    value = re.search(r"(?:Given value|Got value|value): '?(.*?)'?(?: - |$)", message)
+    return f"--{named[1] or named[2]} must be {in_words(hint)}" + (f", not {value[1][:100]}" if value else "")
+
+
+def in_words(hint: Any) -> str:
+    origin = typing.get_origin(hint)
+    if origin is Literal:
+        *others, last = typing.get_args(hint)
+        return f"{', '.join(others)} or {last}" if others else last
+    if origin:  # a list, or a union
+        return " or ".join(in_words(part) for part in typing.get_args(hint) if part is not type(None))
+    return {int: "a whole number", float: "a number", bool: "true or false"}.get(hint, "text")

@@ -153,7 +153,7 @@ class TrainingOptions:
         return self.max_tokens_per_device
 
     def __post_init__(self) -> None:
-        if self.optim.startswith("adamw"):
+        if self.optim.startswith("adamw_torch"):
             self.optim = "adamw"
         if self.lr_scheduler_type == "constant_with_warmup":  # Hugging Face's name; every schedule warms up here
             self.lr_scheduler_type = "constant"

@@ -73,9 +73,19 @@ class Document(TypedDict):
 # The package `inference` implements these five. They are not abstract, which type checkers would refuse as a `kind`.
 class TextGenerator:
     def __call__(
-        self, prompt: Prompt, *, max_new_tokens: int = 512, temperature: float = 0.0, top_p: float = 1.0, seed: int = 0
+        self,
+        prompt: Prompt,
+        *,
+        images: Sequence[ImageInput] = (),
+        max_new_tokens: int = 512,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: int = 0,
     ) -> str:
-        """Answers one prompt. A temperature of 0 takes the likeliest token each time."""
+        """Answers one prompt. A temperature of 0 takes the likeliest token each time.
+
+        Each image stands where the prompt has an `<image>`, or else before the first question.
+        """
         raise NotImplementedError
 
     def batch(

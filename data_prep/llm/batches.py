@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from data_prep.rows import LeftOut
@@ -33,6 +34,8 @@ class RawBatch:
     columns: FileColumns
     rows: list[RawRow]
     is_for_training: bool = True
+    image_files: tuple[Path, ...] = ()
+    """The files that the rows' images may be."""
 
 
 def parse_rows(file: str, rows: Iterable[RawRow]) -> Iterator[Record | LeftOut]:

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from data_prep.llm.image_processor import ImageProcessor
 from modeling.llm.forward import pack
+from trainyard.errors import UserError
 
 Row = dict[str, Any]
 
@@ -21,20 +23,28 @@ def trained_mask(row: Row) -> np.ndarray:
 
 def sides(row: Row) -> list[Row]:
     """The row, and its rejected side if it has one."""
-    return [
-        row,
-        *([{"tokens": row["rival_tokens"], "trained": row["rival_trained"]}] if row.get("rival_tokens") else []),
-    ]
+    if not row.get("rival_tokens"):
+        return [row]
+    return [row, {"tokens": row["rival_tokens"], "trained": row["rival_trained"], "images": row.get("images")}]
 
 
 def extra(row: Row) -> dict[str, Any]:
     return json.loads(row["extra"] or "{}")
 
 
-def collate(rows: Sequence[Row]) -> dict[str, Any]:
-    """The sides of a pair become neighbouring rows."""
+def collate(rows: Sequence[Row], images: ImageProcessor | None = None, needs_an_image: bool = False) -> dict[str, Any]:
+    """The sides of a pair become neighbouring rows. With `needs_an_image`, every batch runs the vision tower."""
     rows = [side for row in rows for side in sides(row)]
-    return pack([np.asarray(row["tokens"]) for row in rows], [trained_mask(row) for row in rows])
+    tokens = [np.asarray(row["tokens"]) for row in rows]
+    batch = pack(tokens, [trained_mask(row) for row in rows])
+    contents = [row.get("images") or [] for row in rows]
+    if needs_an_image or any(contents):
+        if images is None:
+            raise UserError(
+                "the rows have images, which this script would not pass on. Collate with TunedModel.collate"
+            )
+        batch["images"] = images.batch_inputs(tokens, contents)
+    return batch
 
 
 @dataclass
@@ -53,4 +63,4 @@ class WithMismatch:
         row, partner = self.rows[position], self.rows[int(self._partners[position])]
         start = row["trained"][0]
         tokens = (row["tokens"][:start] + partner["tokens"][partner["trained"][0] :])[: self.max_length]
-        return {**row, "mismatch": {"tokens": tokens, "trained": [start, len(tokens)]}}
+        return {**row, "mismatch": {"tokens": tokens, "trained": [start, len(tokens)], "images": row.get("images")}}

@@ -14,6 +14,7 @@ from trainyard.errors import UserError
 Purpose = Literal["text", "pairs", "rewards", "labelled", "prompts"]
 """What the rows are for. Pairs for "rewards" are whole conversations; "labelled" answers are good or bad."""
 IGNORED = "_"
+IMAGES = "images"
 ALIASES = {
     "messages": ("messages", "conversations", "conversation"),
     "system": ("system", "system_prompt"),
@@ -52,8 +53,12 @@ def parse_renames(pairs: Sequence[str], purpose: Purpose = "text") -> dict[str, 
     except (ValueError, AttributeError):
         raise UserError(f"--columns takes pairs such as question=query, not {shlex.join(pairs)}") from None
     for new in renames.values():
-        if new not in (*KNOWN_COLUMNS, IGNORED) and purpose != "prompts":  # whose reward functions take any name
-            raise UserError(f"--columns: {new} is none of {', '.join(ALIASES)}, or {IGNORED} to ignore a column")
+        if (
+            new not in (*KNOWN_COLUMNS, IMAGES, IGNORED) and purpose != "prompts"
+        ):  # whose reward functions take any name
+            raise UserError(
+                f"--columns: {new} is none of {', '.join(ALIASES)}, {IMAGES}, or {IGNORED} to ignore a column"
+            )
     return renames
 
 
@@ -77,7 +82,9 @@ def find_columns(
 
 
 def media_columns(names: Sequence[str], renames: Mapping[str, str]) -> list[str]:
-    return [name for name in names if name not in renames and MEDIA_NAME.fullmatch(name)]
+    return [
+        name for name in names if renames.get(name) == IMAGES or (name not in renames and MEDIA_NAME.fullmatch(name))
+    ]
 
 
 def columns_flag(name: str, part: str) -> str:

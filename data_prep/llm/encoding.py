@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, Literal
 
 import numpy as np
 
 from data_prep.llm.columns import Purpose
-from data_prep.llm.passage_tokens import PassageTokenizer
+from data_prep.llm.image_processor import ImageProcessor
+from data_prep.llm.passage_tokens import PassageTokenizer, Ranges
 from data_prep.llm.shapes import Example
 from data_prep.rows import LeftOut
 from modeling.llm.template import ChatTemplate, LossScale, Passage, UnfitConversation, added_bos
@@ -24,6 +26,7 @@ class TokenRow:
     rival: "TokenRow | None" = None
     """The rejected side of a pair."""
     extra: dict[str, Any] = field(default_factory=dict)
+    images: list[bytes] = field(default_factory=list)
 
 
 @dataclass
@@ -46,11 +49,15 @@ class Encoding:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, template: ChatTemplate, settings: Encoding) -> None:
+    def __init__(
+        self, tokenizer: Any, template: ChatTemplate, settings: Encoding, images: ImageProcessor | None = None
+    ) -> None:
+        self._images = images
         self._tokenizer = tokenizer
         self._template = template
         self._settings = settings
         self._tokenize = PassageTokenizer(tokenizer)
+        self._image_tokens = set(images.token_ids) if images else set()
         self._max_length = settings.max_length
         self._bos = [tokenizer.bos_token_id] if added_bos(tokenizer) else []
 
@@ -64,14 +71,69 @@ class Encoder:
         rows = []
         for passage in passages:
             ids, trained = self._tokenize(passage)
+            if example.images:
+                try:
+                    ids, trained = self._with_image_tokens(passage, ids, trained, example.images)
+                except ValueError as error:  # This is how a processor refuses an image, such as a very thin one.
+                    return LeftOut(place, f"the model's processor fails on the row: {str(error)[:300]}")
+            elif self._image_tokens and not self._image_tokens.isdisjoint(ids):
+                return LeftOut(place, "the row has the model's token for an image, but no image")
             rows.append(TokenRow(np.array(ids, dtype=np.int32), trained))
         highest = max((int(row.tokens.max(initial=0)) for row in rows), default=0)
         if highest >= self._settings.embeddings:
             token = self._tokenizer.convert_ids_to_tokens(highest)
             return LeftOut(place, f"the model has no embedding for the token {token}")
-        result = self._finish(place, example, rows)
+        result = (
+            self._finish_with_images(place, example, rows) if example.images else self._finish(place, example, rows)
+        )
         if isinstance(result, Encoded):
             result.trains_empty_thought = any(passage.trains_empty_thought for passage in passages)
+        return result
+
+    def _with_image_tokens(
+        self, passage: Passage, ids: list[int], trained: Ranges, contents: list[bytes]
+    ) -> tuple[list[int], Ranges]:
+        """Lets the processor put many tokens in each placeholder's place, and moves the trained ranges to match."""
+        processor = self._images
+        assert processor is not None
+        pictures = [processor.open(content) for content in contents]
+
+        @cache
+        def tokens_up_to(character: int) -> list[int]:
+            text = passage.text[:character]
+            count = text.count(processor.placeholder)
+            if count > len(pictures):
+                raise ValueError(f"its text holds {processor.placeholder}, which is the model's token for an image")
+            if count == 0:
+                return self._tokenize(Passage(text, []))[0]
+            return processor.process([text], [pictures[:count]])["input_ids"][0].tolist()
+
+        expanded = tokens_up_to(len(passage.text))
+        moved = []
+        for (character, _), (start, end) in zip(passage.trained, trained, strict=True):
+            if processor.placeholder in passage.text[character:]:
+                shift = len(tokens_up_to(character)) - len(self._tokenize(Passage(passage.text[:character], []))[0])
+            else:
+                shift = len(expanded) - len(ids)
+            if expanded[start + shift : end + shift] != ids[start:end]:
+                raise ValueError("images may stand only in the prompt, which is not trained")
+            moved.append((start + shift, end + shift))
+        return expanded, moved
+
+    def _finish_with_images(self, place: str, example: Example, rows: list[TokenRow]) -> Encoded | LeftOut:
+        """Such a row is never cut, since the tokens of an image must all be there."""
+        assert self._images is not None
+        longest = max((len(row.tokens) for row in rows), default=0)
+        if longest > self._max_length:
+            return LeftOut(place, f"with its images, it has {self._too_long(longest)}", malformed=False)
+        result = self._finish(place, example, rows)
+        if isinstance(result, LeftOut):
+            return result
+        passages = self._passages(example)
+        for index, row in enumerate(result.rows):
+            count = passages[index].text.count(self._images.placeholder)  # An early passage may lack later images.
+            row.images = example.images[:count]
+            row.extra = {**row.extra, "images": example.image_digests[:count]}
         return result
 
     def _render(self, place: str, example: Example) -> list[Passage] | LeftOut:

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,10 +18,11 @@ from data_prep.data_warnings import collecting_warnings, log_warnings
 from data_prep.llm import self_cognition, shard_steps
 from data_prep.llm.alignment_encoding import AnswerEncoder, PromptEncoder
 from data_prep.llm.encoding import Encoder, Encoding
+from data_prep.llm.image_processor import ImageProcessor
 from data_prep.llm.mixture import Draw, draw_rows, is_among, with_repeats
 from data_prep.llm.reader import Reader
 from data_prep.llm.records import TextRows
-from data_prep.llm.shard_steps import SCHEMA, TOKEN_COLUMNS, Batch
+from data_prep.llm.shard_steps import SCHEMA, SCHEMA_WITH_IMAGES, TOKEN_COLUMNS, Batch
 from data_prep.llm.sources import Source, resolve
 from data_prep.parallel import Workers
 from data_prep.prepared import SPLITS
@@ -60,8 +61,14 @@ def prepare(
     workers: int | None,
     *,
     whole_hub_splits: bool = False,
+    images: ImageProcessor | None = None,
+    image_dir: str | None = None,
+    max_samples: int | None = None,
 ) -> Path:
-    """With `whole_hub_splits`, `#N` draws from all rows of a hub data set, as it did in the first release."""
+    """With `whole_hub_splits`, `#N` draws from all rows of a hub data set, as it did in the first release.
+
+    `images` is for a model that takes them. Without it, a row with an image is malformed.
+    """
     sources, file_warnings = _resolve_all(settings, cache_dir, whole_hub_splits)
     all_sources = [*sources["train"], *sources["eval"]]
     if tokenizer.is_fast:
@@ -79,14 +86,22 @@ def prepare(
         "template": template.source,
         **added_settings,
     }
+    if max_samples:
+        identity["max_samples"] = max_samples
+        sources["train"] = [replace(source, most_rows=max_samples) for source in sources["train"]]
+    if images:
+        identity["images"] = [images.identity, image_dir or str(Path.cwd())]
 
     def write(folder: Path, watch: Watch, pool: Workers) -> Report:
         pool.warnings.extend(file_warnings)
         for source in all_sources:
             for file in source.files:
                 watch(Path(file))
-        encoder = _ENCODERS.get(settings.encoding.purpose, AnswerEncoder)(tokenizer, template, settings.encoding)
-        return _Preparation(settings, encoder, pool, folder).write(sources)
+        encoder = _ENCODERS.get(settings.encoding.purpose, AnswerEncoder)(
+            tokenizer, template, settings.encoding, images
+        )
+        image_folders = list(filter(None, [image_dir])) if images else None
+        return _Preparation(settings, encoder, pool, folder, watch, image_folders).write(sources)
 
     return prepare_once("llm", identity, write, cache_dir, workers, added_settings=added_settings)
 
@@ -132,7 +147,16 @@ class _Tally:
 
 
 class _Preparation:
-    def __init__(self, settings: DataSettings, encoder: Encoder, workers: Workers, folder: Path) -> None:
+    def __init__(
+        self,
+        settings: DataSettings,
+        encoder: Encoder,
+        workers: Workers,
+        folder: Path,
+        watch: Watch,
+        image_folders: list[str] | None,
+    ) -> None:
+        self._watch = watch
         self._settings = settings
         self._encoder = encoder
         self._workers = workers
@@ -143,11 +167,14 @@ class _Preparation:
             settings.seed,
             settings.encoding.purpose,
             settings.needs_one_of,
+            image_folders=image_folders,
         )
         self._reader = self._new_reader()
-        self._splits = Splits(folder, SCHEMA, settings.skip_bad_rows)
+        self._schema = SCHEMA if image_folders is None else SCHEMA_WITH_IMAGES
+        self._splits = Splits(folder, self._schema, settings.skip_bad_rows)
         self._tallies = {split: _Tally() for split in SPLITS}
         self._has_conversations = False
+        self._has_images = False
 
     def write(self, sources: dict[str, list[Source]]) -> Report:
         settings = self._settings
@@ -197,6 +224,9 @@ class _Preparation:
             self._reader.columns_seen.update(shard.facts["columns_seen"])
             self._reader.other_columns.update(shard.facts["other_columns"])
             self._has_conversations = self._has_conversations or shard.facts["has_conversations"]
+            self._has_images = self._has_images or shard.facts.get("has_images", False)
+            for file in block.files:
+                self._watch(file)
         row_counts = [len(batch_keys) for batch_keys in keys]
         if sum(row_counts) == 0:
             raise DataError(f"{name} has no rows")
@@ -250,7 +280,7 @@ class _Preparation:
         for positions in with_repeats(shard.rows["row"].to_numpy(), copies):
             examples = shard.rows.take(positions)
             lengths = examples["length"].to_numpy()
-            self._splits.add_table(split, examples.select(SCHEMA.names), lengths, _contents(examples))
+            self._splits.add_table(split, examples.select(self._schema.names), lengths, _contents(examples))
             tally.trained_tokens += int(examples["trained_tokens"].to_numpy().sum())
             tally.good_answers += int(np.count_nonzero(examples["is_good"].to_numpy()))
 
@@ -276,6 +306,8 @@ class _Preparation:
             for part in parts
         ]
         unused = sorted(self._reader.other_columns)
+        if self._has_images:
+            report["has_images"] = True
         return {**report, "other_columns": unused, "has_conversations": self._has_conversations}
 
 

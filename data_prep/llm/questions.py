@@ -25,21 +25,26 @@ class Question:
     """The right answers, if the row has any."""
     columns: dict[str, Any] = field(default_factory=dict)
     """These are for the reward functions."""
+    images: list[bytes] = field(default_factory=list)
 
 
-def read_questions(source: Source, renames: Mapping[str, str], text_rows: TextRows) -> Iterator[Question | LeftOut]:
+def read_questions(
+    source: Source, renames: Mapping[str, str], text_rows: TextRows, image_folders: list[str] | None
+) -> Iterator[Question | LeftOut]:
     """Gives one for each row, in order. With `#N` in the source, those are the first N."""
     files = (replace(source, files={file: shown}) for file, shown in source.files.items())
-    rows = itertools.chain.from_iterable(_questions_in(file, renames, text_rows) for file in files)
+    rows = itertools.chain.from_iterable(_questions_in(file, renames, text_rows, image_folders) for file in files)
     return itertools.islice(rows, source.count)
 
 
-def _questions_in(file: Source, renames: Mapping[str, str], text_rows: TextRows) -> Iterator[Question | LeftOut]:
+def _questions_in(
+    file: Source, renames: Mapping[str, str], text_rows: TextRows, image_folders: list[str] | None
+) -> Iterator[Question | LeftOut]:
     """Each row is read as SFT would, which finds its answer, and as GRPO would, which needs none."""
 
     def read(purpose: Purpose) -> list[Row]:
         with collecting_warnings():  # They say what training would not use.
-            rows = Reader(renames, text_rows, 0, purpose, ()).read(file)
+            rows = Reader(renames, text_rows, 0, purpose, (), image_folders=image_folders).read(file)
             return list(itertools.islice(rows, file.count))
 
     try:
@@ -65,12 +70,13 @@ def _question(answered: Row | None, asked: Row | None) -> Question | LeftOut:
             answer = example.messages[last]["content"]
             solutions = solutions_of(columns)
             references = solutions if answer in solutions else [answer]  # The row may list several right answers.
-            return Question(place, example.messages[:last], example.tools, references, {"solution": answer, **columns})
+            columns = {"solution": answer, **columns}
+            return Question(place, example.messages[:last], example.tools, references, columns, example.images)
     if isinstance(asked, tuple):
         place, example = asked
         is_marked_as_bad = isinstance(answered, LeftOut) and not answered.malformed
         references = [] if is_marked_as_bad else solutions_of(columns)
-        return Question(place, example.messages, example.tools, references, columns)
+        return Question(place, example.messages, example.tools, references, columns, example.images)
     if isinstance(answered, tuple) and answered[1].text:
         return Question(answered[0], [{"role": "user", "content": answered[1].text}])
     if isinstance(answered, tuple):

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from data_prep.llm.columns import (
     ALIASES,
     ANSWER_NAMES,
     IGNORED,
+    IMAGES,
     KNOWN_COLUMNS,
     Purpose,
     UnclearColumns,
@@ -23,6 +25,7 @@ from data_prep.llm.columns import (
 )
 from data_prep.llm.doubts import find_doubts
 from data_prep.llm.records import TABLE_SUFFIXES, TableFormat, TextRows, read_records
+from data_prep.llm.row_images import TAG, places_of, read_image, take_images, with_marks
 from data_prep.llm.shapes import Example, Unwanted, preference_example, prompt_example, text_example
 from data_prep.llm.sources import Source
 from data_prep.llm.turns import ends_with_answer
@@ -37,6 +40,7 @@ from trainyard.text_files import unpacked_suffix
 
 Row = tuple[str, Example] | LeftOut
 _ROWS_THAT_DECIDE = 50
+_ROWS_WITH_IMAGES = 32
 _UNUSED_COLUMNS_BY_NAME = 50
 _ESSENTIAL_PARTS = ("messages", "query", "response", "chosen", "rejected")
 
@@ -52,7 +56,10 @@ class Reader:
         purpose: Purpose,
         needs_one_of: Sequence[str],
         table_format: TableFormat = TableFormat(),  # noqa: B008 (it is frozen)
+        image_folders: Sequence[str] | None = None,
     ) -> None:
+        """`image_folders` is None if the model takes no images. If it is empty, they are sought beside the file."""
+        self._image_folders = image_folders
         self._renames = renames
         self._text_rows = text_rows
         self._seed = seed
@@ -68,13 +75,40 @@ class Reader:
             yield from self.rows(batch)
 
     def batches(self, source: Source) -> Iterator[RawBatch]:
+        rows_left = source.most_rows
         for file, shown in source.files.items():
-            raw_rows = self._raw_rows(Path(file), shown)
+            raw_rows = itertools.islice(self._raw_rows(Path(file), shown), rows_left)
             opening = list(itertools.islice(raw_rows, _ROWS_THAT_DECIDE))
             records = [record for record in parse_rows(file, opening) if isinstance(record, Record)]
             columns = self._decide_columns(Path(file), records)
             for group in in_groups(itertools.chain(opening, raw_rows)):
-                yield RawBatch(file, columns, group, is_for_training=source.split == "train")
+                rows_left = rows_left and rows_left - len(group)
+                batch = RawBatch(file, columns, group, is_for_training=source.split == "train")
+                yield from [batch] if self._image_folders is None else self._with_image_files(batch)
+
+    def _with_image_files(self, batch: RawBatch) -> Iterator[RawBatch]:
+        """A batch names its image files, so that its shards are made anew if one changes. It also gets smaller."""
+        files_by_row = [self._image_files(batch.file, row) for row in batch.rows]
+        if all(files is None for files in files_by_row):
+            yield batch
+            return
+        for start in range(0, len(batch.rows), _ROWS_WITH_IMAGES):
+            part = slice(start, start + _ROWS_WITH_IMAGES)
+            files = tuple(file for files in files_by_row[part] for file in files or ())
+            yield replace(batch, rows=batch.rows[part], image_files=files)
+
+    def _image_files(self, file: str, row: RawRow) -> list[Path] | None:
+        """None for a row without images."""
+        (record,) = parse_rows(file, [row])
+        try:
+            references = take_images(record.fields, self._renames).references if isinstance(record, Record) else []
+        except (BadRow, RecursionError):
+            return None  # `rows` will name it.
+        folders = self._folders_for(file)
+        return [place for each in references for place in places_of(each, folders)] if references else None
+
+    def _folders_for(self, file: str) -> list[Path]:
+        return [Path(folder) for folder in self._image_folders or ()] or [Path(file).parent, Path.cwd()]
 
     def rows(self, batch: RawBatch) -> Iterator[Row]:
         """One for each row of the batch."""
@@ -83,7 +117,7 @@ class Reader:
                 yield record
                 continue
             try:
-                yield record.place, self._example(record, batch)
+                yield record.place, self._example_with_images(record, batch)
             except BadRow as error:
                 yield LeftOut(record.place, str(error), malformed=not isinstance(error, Unwanted))
             except RecursionError:
@@ -107,6 +141,8 @@ class Reader:
         errors = []
         for record in opening:
             try:
+                if self._image_folders is not None:
+                    record = Record(record.place, take_images(record.fields, self._renames).fields)
                 columns = self._columns_of(record, empty)
             except UnclearColumns as error:
                 errors.append(f"{record.place}: {error}")
@@ -168,6 +204,23 @@ class Reader:
                 has_answer = True
         return has_answer and conversation is not None and not ends_with_answer(conversation)
 
+    def _example_with_images(self, record: Record, batch: RawBatch) -> Example:
+        if self._image_folders is None:
+            return self._example(record, batch)
+        row = take_images(record.fields, self._renames)
+        self.columns_seen.update(record.fields)
+        example = self._example(Record(record.place, row.fields), batch)
+        if row.references:
+            if any(TAG in turn["content"] for turns in example.answers for turn in turns):
+                raise BadRow(f"an answer has an {TAG}, but only the prompt may have images")
+            example.messages = with_marks(example.messages, len(row.references))
+            example.images = [read_image(each, self._folders_for(batch.file)) for each in row.references]
+        elif any(TAG in turn["content"] for turn in example.messages if turn["role"] == "user"):
+            if row.has_column:
+                raise BadRow(f"the row has an {TAG}, but no image")
+            warn(record.place, f"the row has an {TAG}, but no column `{IMAGES}`, so the tag is taken as text")
+        return example
+
     def _example(self, record: Record, batch: RawBatch) -> Example:
         fields = record.fields
         columns = self._columns_of(record, batch.columns.empty)
@@ -180,6 +233,7 @@ class Reader:
         for name in media_columns(unused, self._renames):
             raise BadRow(
                 f"the row has `{name}`, but only text is trained on, and the model would never see it. "
+                "Audio and video are not supported. Images need a vision-language model, in SFT or with preferences. "
                 f"To train on the text alone, add {columns_flag(name, IGNORED)}"
             )
 

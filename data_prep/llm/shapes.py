@@ -1,5 +1,6 @@
 """Makes an example of a row, whatever its shape. `parts` holds its values under the names from `find_columns`."""
 
+import hashlib
 import math
 import os
 import re
@@ -42,6 +43,8 @@ class Example:
     """A label, a margin, or the columns for reward functions."""
     doubts: list[str] = field(default_factory=list, compare=False)
     """Warnings about what the row holds besides."""
+    images: list[bytes] = field(default_factory=list)
+    """As they are stored. The `messages` have a mark for each."""
 
     @property
     def characters(self) -> int:
@@ -51,7 +54,12 @@ class Example:
     def content(self) -> object:
         """The same for two rows that differ only in their system prompt, tools, `answers` or outer white space."""
         turns = (message for message in self.messages if message["role"] != "system")
-        return self.text.strip() or [(turn["content"].strip(), turn.get("tool_calls")) for turn in turns]
+        content = self.text.strip() or [(turn["content"].strip(), turn.get("tool_calls")) for turn in turns]
+        return [content, self.image_digests] if self.images else content
+
+    @property
+    def image_digests(self) -> list[str]:
+        return [hashlib.sha256(image).hexdigest()[:32] for image in self.images]
 
 
 def text_example(parts: Mapping[str, Any], seed: int) -> Example:

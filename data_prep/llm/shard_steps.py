@@ -21,9 +21,10 @@ from data_prep.splits import storable
 
 TOKEN_COLUMNS = ("tokens", "trained", "rival_tokens", "rival_trained")  # `trained` is start, end, start, end...
 SCHEMA = pa.schema({"id": pa.string(), **dict.fromkeys(TOKEN_COLUMNS, pa.list_(pa.int32())), "extra": pa.string()})
+SCHEMA_WITH_IMAGES = SCHEMA.append(pa.field("images", pa.list_(pa.large_binary())))
 _CHECKED_SCHEMA = pa.schema({"key": pa.uint64(), "is_usable": pa.bool_()})
 _COUNT_COLUMNS = {"row": pa.int32(), "length": pa.int32(), "trained_tokens": pa.int32(), "is_good": pa.bool_()}
-_ENCODED_SCHEMA = pa.unify_schemas([SCHEMA, pa.schema(_COUNT_COLUMNS)])
+_ENCODED_SCHEMA = pa.unify_schemas([SCHEMA_WITH_IMAGES, pa.schema(_COUNT_COLUMNS)])
 
 Batch = RawBatch | list[Row]
 """A piece of a file, or rows that come from no file."""
@@ -43,6 +44,7 @@ def check(new_reader: Callable[[], Reader], seed: int, batch: Batch) -> Shard:
     is_usable = []
     left_out = []
     has_conversations = False
+    has_images = False
     with collecting_warnings() as warnings:
         for row in _rows_of(batch, reader):
             is_usable.append(not isinstance(row, LeftOut))
@@ -53,10 +55,12 @@ def check(new_reader: Callable[[], Reader], seed: int, batch: Batch) -> Shard:
             _, example = row
             keys.append(content_key(seed, example.content))
             has_conversations = has_conversations or bool(example.messages)
+            has_images = has_images or bool(example.images)
     facts = {
         "left_out": left_out,
         "warnings": warnings.as_list(),
         "has_conversations": has_conversations,
+        "has_images": has_images,
         "columns_seen": sorted(reader.columns_seen),
         "other_columns": sorted(reader.other_columns),
     }
@@ -104,6 +108,7 @@ def _record(place: str, position: int, example: TokenRow) -> dict[str, Any]:
         "tokens": example.tokens,
         "trained": _flat_ranges(example),
         "extra": json.dumps(example.extra, default=str) if example.extra else "",
+        "images": example.images or None,
         "row": position,
         "length": sum(len(side.tokens) for side in sides),
         "trained_tokens": sum(end - start for side in sides for start, end in side.trained),

@@ -28,6 +28,8 @@ class Source:
     """Each file, with its name in messages."""
     count: int | None = None
     split: str = "train"
+    most_rows: int | None = None
+    """Only this many are read, from the start."""
 
 
 def split_count(spelled: str) -> tuple[str, int | None]:

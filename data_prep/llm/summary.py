@@ -5,13 +5,17 @@ import json
 import logging
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+from data_prep import images
 from data_prep.llm.collator import sides, trained_mask
 from data_prep.prepared import SPLITS
 
 logger = logging.getLogger(__name__)
 _LONGEST_RUN = 600
+_THUMBNAIL_SIZE = (512, 512)
+_REPEATED_TOKEN = re.compile(r"(<[^<>]{1,30}>)\1{3,}")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -19,6 +23,8 @@ def marked_text(row: dict[str, Any], tokenizer: Any) -> str:
     """The row as text, with its trained tokens in «». Long stretches lose their middle."""
     pieces = []
     for is_trained, text in _stretches(row, tokenizer):
+        if row.get("images"):
+            text = _REPEATED_TOKEN.sub(lambda run: f"[{len(run[0]) // len(run[1])} x {run[1]}]", text)
         if len(text) > _LONGEST_RUN:
             text = f"{text[: _LONGEST_RUN // 2]} [...] {text[-_LONGEST_RUN // 2 :]}"
         pieces.append(f"«{text}»" if is_trained else text)
@@ -41,6 +47,9 @@ def show_example(row: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
         if extra.get(name, {}) != {}:
             shown[name] = extra[name]
             marked += f"\n\n{name}: {json.dumps(extra[name], ensure_ascii=False)[:_LONGEST_RUN]}"
+    for number, content in enumerate(row.get("images") or [], 1):
+        shown[f"image_{number}"] = image = images.open_image(Path("an image"), content=content)
+        image.thumbnail(_THUMBNAIL_SIZE)
     return {**shown, "marked": marked}
 
 

@@ -73,18 +73,29 @@ def accepting_stored_values(base: nn.Module) -> Iterator[None]:
         yield
 
 
+def is_tied(model: Any) -> bool:
+    """A model with several parts says so in either of two configs."""
+    configs = (model.config, model.config.get_text_config())
+    return any(getattr(config, "tie_word_embeddings", False) for config in configs)
+
+
 def untie_head(model: Any) -> None:
     head = model.get_output_embeddings()
     head = getattr(head, "base_layer", head)
     head.weight = copy.deepcopy(head.weight)
-    model.config.tie_word_embeddings = False
-    model.config.get_text_config().tie_word_embeddings = False
+    _mark_as_untied(model)
+
+
+def _mark_as_untied(model: Any) -> None:
+    if is_tied(model):
+        model.config.tie_word_embeddings = False
+        model.config.get_text_config().tie_word_embeddings = False
 
 
 def merged(adapted: Any, device: torch.device = CPU) -> Any:
     """The plain model. A deferred weight is merged on `device` whenever it is read."""
     base = adapted.get_base_model()
-    if not is_reward_model(adapted) and base.config.get_text_config().tie_word_embeddings:
+    if not is_reward_model(adapted) and is_tied(base):
         # An adapter on the head or the embedding, or a trained copy of either, changes only one of the two.
         ends = [base.get_input_embeddings(), base.get_output_embeddings()]
         if any(hasattr(end, "base_layer") for end in ends):
@@ -92,8 +103,7 @@ def merged(adapted: Any, device: torch.device = CPU) -> Any:
     _defer_merges(base, device)
     model = adapted.merge_and_unload()
     if not is_reward_model(model) and model.get_input_embeddings().weight is not model.get_output_embeddings().weight:
-        model.config.tie_word_embeddings = False
-        model.config.get_text_config().tie_word_embeddings = False
+        _mark_as_untied(model)
     return model
 
 

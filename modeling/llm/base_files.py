@@ -43,6 +43,13 @@ class BaseFiles:
                 side_files.setdefault(name, content)
         return cls(json.loads((base / CONFIG).read_bytes()), copy.deepcopy(parsed_config), side_files)
 
+    @property
+    def processor_template(self) -> str | None:
+        """Older processors keep their chat template in a file that the tokenizer does not read."""
+        if _TEMPLATE in self.side_files or _PROCESSOR_TEMPLATE not in self.side_files:
+            return None
+        return json.loads(self.side_files[_PROCESSOR_TEMPLATE])["chat_template"]
+
     def config_for(self, config: Any, dtype_name: str) -> dict[str, Any]:
         """The stored config, with only the settings changed in which `config` differs from it."""
         stored = copy.deepcopy(self.stored_config)
@@ -79,6 +86,15 @@ class BaseFiles:
                 named_template.unlink()
 
 
+def update_image_processor(folder: Path, settings: Mapping[str, Any]) -> None:
+    """Stores the settings of a training, so that the model later sees images as it did then."""
+    _update(folder / "preprocessor_config.json", **settings)
+    path = folder / "processor_config.json"
+    stored = json.loads(path.read_bytes()) if path.is_file() else {}
+    if "image_processor" in stored:
+        _update(path, image_processor={**stored["image_processor"], **settings})
+
+
 def read_side_files(folder: Path) -> dict[str, bytes]:
     paths = (path for pattern in SIDE_FILES for path in folder.glob(pattern) if path.is_file())
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
@@ -111,6 +127,9 @@ def _apply_changes(stored: dict[str, Any], before: Mapping[str, Any], after: Map
         if is_part:
             # An older config keeps the settings of its text model at the top.
             _apply_changes(stored.get(key, stored), before[key], value)
+        elif key == "rope_parameters" and key not in stored:
+            rope = value.get("full_attention", value)
+            stored["rope_scaling"] = {name: setting for name, setting in rope.items() if name != "rope_theta"}
         else:
             stored[key] = value
 

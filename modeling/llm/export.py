@@ -122,6 +122,7 @@ def _named_as_in_base(trained: Any, tensors: Weights, config: Any, base_config: 
 
 def save_merged(source: ModelSource, adapter: Path, on_earlier_adapter: bool, dtype: torch.dtype, folder: Path) -> None:
     """Merges into weights read afresh, which are neither sharded nor quantized."""
+    source = replace(source, sees_images=source.takes_images)  # An adapter may reach into the tower.
     model = source.deferred_base(dtype) if source.can_defer else source.load_base(dtype, CPU)
     if on_earlier_adapter:
         model = merged(source.with_adapter(model))

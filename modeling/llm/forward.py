@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 from modeling.chunked_head import LogitShape, matmul_dtype
+from modeling.llm.vision import packed_image_inputs, padded_image_inputs, with_spare_row
 from modeling.packed_attention import Packing, share_prefixes
 from modeling.token_scores import PlainSumGuess, TokenScores, score_logits, score_tokens
 
@@ -125,6 +126,8 @@ class Forward:
 
     def states(self, model: Any, batch: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
         """The head's input as [targets, width], or [targets, classes] logits if the model applies its head itself."""
+        if "images" in batch:
+            batch = with_spare_row(batch)
         if self.attention == "padded":
             return self._run_padded(model, batch)
         return self._run_packed(model, batch)
@@ -156,12 +159,16 @@ class Forward:
             scored = inverse[scored]
 
         inputs.update(input_ids=tokens[None], position_ids=positions[None])
+        if "images" in batch:
+            inputs.update(packed_image_inputs(without_peft(model), batch))
         output, router_loss = self._call(model, inputs, batch["lengths"], batch["lengths"])
         return output[0].index_select(0, scored), router_loss
 
     def _shared_prefixes(self, batch: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tensor] | None:
         # The noise and the balance loss both depend on each row having tokens of its own.
         if self.shares_prefixes is False or self.neftune_alpha or self.with_router_loss:
+            return None
+        if "images" in batch:  # Different images have the same tokens.
             return None
         if batch["shared"]:
             return tuple(batch["shared"])
@@ -176,11 +183,15 @@ class Forward:
         scored_in_row = batch["positions"][batch["scored"]].split(batch["targets_per_row"])
         states_of_row = {}
         router_losses = []
-        for group in _like_lengths(lengths, self.most_padding):
+        # The pixels are those of all rows, in their order.
+        groups = [list(range(len(rows)))] if "images" in batch else _like_lengths(lengths, self.most_padding)
+        for group in groups:
             input_ids = pad_sequence([rows[row] for row in group], batch_first=True)  # [rows, longest]
             # The mask goes by position, never by token, since the padding token is often the end token too.
             attention_mask = pad_sequence([torch.ones_like(rows[row]) for row in group], batch_first=True)
             inputs = {"input_ids": input_ids, "attention_mask": attention_mask}
+            if "images" in batch:
+                inputs.update(padded_image_inputs(batch))
             padded_lengths = [input_ids.shape[1]] * len(group)
             output, router_loss = self._call(model, inputs, [lengths[row] for row in group], padded_lengths)
             for row, row_output in zip(group, output, strict=True):

@@ -1,15 +1,23 @@
 """Continues a prompt with a trained model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
+from modeling.devices import on_device
 from trainyard.errors import UserError
 
 
 def continue_tokens(
-    model: Any, prompt: Sequence[int], end_tokens: list[int], most: int, temperature: float, top_p: float, streamer: Any
+    model: Any,
+    prompt: Sequence[int],
+    end_tokens: list[int],
+    most: int,
+    temperature: float,
+    top_p: float,
+    streamer: Any,
+    image_inputs: Mapping[str, Any] | None = None,
 ) -> list[int]:
     """The new tokens, with the end token if the model wrote one. A temperature of 0 takes the likeliest each time."""
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or len(prompt) + most
@@ -26,5 +34,6 @@ def continue_tokens(
         pad_token_id=end_tokens[0],
         streamer=streamer,
         **sampling,
+        **on_device(dict(image_inputs or {}), model.device),
     )
     return output[0, len(prompt) :].tolist()

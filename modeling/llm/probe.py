@@ -13,7 +13,9 @@ import torch
 from modeling.chunked_head import LogitShape
 from modeling.devices import on_device
 from modeling.llm.forward import Forward, pack, plain_head
+from modeling.llm.vision import packed_image_inputs, set_attention
 from modeling.packed_attention import PACKED
+from trainyard.errors import UserError
 
 logger = logging.getLogger(__name__)
 _ROWS = (np.arange(11, 18), np.array([11, 12, 30, 31]), np.arange(20, 25))  # The first two share a prefix.
@@ -21,21 +23,28 @@ _TINY = 2.0**-10  # No cap bends a logit of this size, so it shows the scale.
 _HUGE = 2.0**40  # Any cap cuts this one off.
 
 
-def choose_forward(model: Any, attention: str | None) -> tuple[Forward, str]:
-    """The settings, and the attention implementation that goes with them. `attention` is the user's choice."""
+def choose_forward(model: Any, attention: str | None, with_images: dict[str, Any] | None = None) -> tuple[Forward, str]:
+    """The settings, and the attention implementation that goes with them. `attention` is the user's choice.
+
+    `with_images` is a small batch, for a run that has images.
+    """
     if _setting(model.eval(), "attn_logit_softcapping"):
         model.set_attn_implementation("eager")  # transformers' sdpa ignores the cap
     forward = Forward(logit_shape=_measure_logit_shape(model))
     with _short_window(model):
         alone = _states(model, replace(forward, most_padding=0))
-        if attention and "flash" not in attention:
+        if attention and (with_images or "flash" not in attention):
             obstacle: str | None = f"--attn_impl {attention}"
         else:
             obstacle = _obstacle_to_packing(model, replace(forward, attention="packed"), alone)
+        if with_images and obstacle is None:
+            obstacle = _obstacle_to_packing_images(model, forward, on_device(with_images, model.device))
         if obstacle is None:
             return replace(forward, attention="flash" if attention else "packed"), attention or PACKED
         if not agree(_states(model, replace(forward, most_padding=1)), alone, model):
             forward.most_padding = 0
+    if with_images and not forward.most_padding:
+        raise UserError("this model's rows can be neither packed nor padded, which rules out training it on images")
     instead = "padded in groups of like length" if forward.most_padding else "grouped by length, as padding shows too"
     logger.info("Rows cannot be packed (%s), so they are %s", obstacle, instead)
     return forward, attention or model.config._attn_implementation
@@ -115,7 +124,7 @@ def _obstacle_to_packing(model: Any, packed: Forward, alone: torch.Tensor) -> st
 
     before = model.config._attn_implementation
     try:
-        model.set_attn_implementation(PACKED)
+        set_attention(model, PACKED)
         with model.get_input_embeddings().register_forward_hook(watch), torch.enable_grad():
             together, _ = packed.states(model, _batch(model, *_ROWS))
             # A gradient shows the faintest leak, at any precision.
@@ -127,3 +136,33 @@ def _obstacle_to_packing(model: Any, packed: Forward, alone: torch.Tensor) -> st
     if influence[0, : -len(_ROWS[-1])].any():
         return "they would see each other"
     return None if agree(together.detach(), alone, model) else "it would change their result"
+
+
+def _obstacle_to_packing_images(model: Any, padded: Forward, batch: dict[str, Any]) -> str | None:
+    """A near result proves little in bf16, so the model's mask and its positions are also checked exactly."""
+    seen: dict[str, Any] = {}
+
+    def watch(_decoder: Any, args: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        seen.update(inputs, inputs_embeds=inputs["inputs_embeds"].detach().requires_grad_())
+        return args, {**inputs, "inputs_embeds": seen["inputs_embeds"].clone()}
+
+    before = model.config._attn_implementation
+    try:
+        # The first row has the image, and all its tokens are scored.
+        start_of_image = int((batch["tokens"] == model.config.image_token_id).nonzero()[0])
+        with model.get_decoder().register_forward_pre_hook(watch, with_kwargs=True), torch.enable_grad():
+            own, _ = padded.states(model, batch)
+            (influence,) = torch.autograd.grad(own[start_of_image].float().cos().sum(), seen["inputs_embeds"])
+        if influence[0, start_of_image + 1 :].any():
+            return "the tokens of an image also attend to later ones"
+        has_own_positions = seen.get("position_ids") is not None and seen["position_ids"].ndim == 3
+        if has_own_positions and "position_ids" not in packed_image_inputs(model, batch):
+            return "the model gives images positions of its own"
+        set_attention(model, PACKED)
+        with torch.no_grad():
+            together, _ = replace(padded, attention="packed").states(model, batch)
+    except (RuntimeError, TypeError, AttributeError, ValueError, IndexError, KeyError) as error:
+        return f"{type(error).__name__}: {error}"
+    finally:
+        model.set_attn_implementation(before)
+    return None if agree(together, own.detach(), model) else "it would change the result for images"

@@ -13,11 +13,14 @@ from typing import Any
 
 import torch
 import transformers
-from peft import PeftConfig, PeftModel
+from peft import PeftConfig, PeftModel, load_peft_weights
 from torch import nn
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
     AutoTokenizer,
     GenerationConfig,
@@ -28,7 +31,7 @@ from transformers import (
 from modeling.byte_tokenizer import new_byte_tokenizer
 from modeling.hub_kernels import forbid_unasked_kernels
 from modeling.llm import stored_weights, text_part
-from modeling.llm.adapters import accepting_stored_values, untie_head
+from modeling.llm.adapters import accepting_stored_values, is_tied, untie_head
 from modeling.llm.base_files import BaseFiles
 from modeling.llm.deferred import CPU, deferred_parameters, posing_as_loaded, settle
 from modeling.model_source import find_model, hub_revision
@@ -57,6 +60,9 @@ class ModelSource:
     generation_config: Any = None
     """The base model's, if it has a file for that."""
     base_files: BaseFiles = field(default_factory=BaseFiles)
+    processor_folder: Path | None = None
+    sees_images: bool = False
+    """Whether the model is going to get images. Without them, some models are built without their vision tower."""
 
     @classmethod
     def open(cls, name: str, trust_remote_code: bool = False, pinned: Mapping[str, str] | None = None) -> "ModelSource":
@@ -86,7 +92,7 @@ class ModelSource:
         if tokenizer.eos_token is None or not tokenizer("a", add_special_tokens=False).input_ids:
             raise UserError(f"--model: {tokenizer_folder} has no tokenizer, or one without an end token")
         revisions = {hub_id: revision for hub_id, revision in found.items() if revision}
-        return cls(
+        source = cls(
             config,
             tokenizer,
             name,
@@ -95,7 +101,11 @@ class ModelSource:
             revisions=revisions,
             generation_config=generation_config,
             base_files=BaseFiles.read(base, config, tokenizer_folder),
+            processor_folder=folder if any(folder.glob("*processor_config.json")) else base,
         )
+        if source.takes_images and (source.needs_vision_class or not tokenizer.chat_template):
+            tokenizer.chat_template = source.base_files.processor_template or tokenizer.chat_template
+        return source
 
     @classmethod
     def new(cls, hidden_size: int, layers: int, heads: int) -> "ModelSource":
@@ -121,6 +131,15 @@ class ModelSource:
             padding = self.tokenizer.pad_token_id
             config.get_text_config().pad_token_id = self.tokenizer.eos_token_id if padding is None else padding
         return replace(self, config=config, gives_rewards=True)
+
+    @property
+    def takes_images(self) -> bool:
+        has_tower = getattr(self.config, "vision_config", None) is not None
+        return has_tower and type(self.config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not self.gives_rewards
+
+    @property
+    def needs_vision_class(self) -> bool:
+        return self.takes_images and (self.sees_images or type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING)
 
     @property
     def holds_reward_head(self) -> bool:
@@ -232,7 +251,7 @@ class ModelSource:
             self._with_blank_score(model)
         self._refuse_missing(report["missing_keys"])
         head = model.get_output_embeddings()
-        if self.setting("tie_word_embeddings") and head and head.weight is not model.get_input_embeddings().weight:
+        if is_tied(model) and head and head.weight is not model.get_input_embeddings().weight:
             untie_head(model)  # transformers keeps two matrices that differ, but leaves the config saying otherwise
         return model
 
@@ -265,7 +284,7 @@ class ModelSource:
                     config.init_lora_weights = True
             if self.gives_rewards and not self.holds_reward_head:  # a language model's adapter, without its head
                 config.task_type = None
-            our_names = {whole: own for own, whole in text_part.names_in_whole_model(base, self.config).items()}
+            our_names = self._adapter_names_in(base)
             text_part.rename_in_adapter_config(config, our_names)
             return PeftModel.from_pretrained(
                 base,
@@ -276,8 +295,21 @@ class ModelSource:
                 key_mapping=text_part.as_patterns(our_names) or None,
             )
 
+    def _adapter_names_in(self, base: Any) -> dict[str, str]:
+        """Maps the prefixes of the adapter's names to those in `base`, which is the whole model or its text part."""
+        if not self.needs_vision_class:
+            return {whole: own for own, whole in text_part.names_in_whole_model(base, self.config).items()}
+        if type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            return {}
+        # The first release stored an adapter under the names of the text part.
+        prefixes = text_part.names_in_whole_model(replace(self, sees_images=False).skeleton(base.dtype), self.config)
+        keys = load_peft_weights(str(self.adapter), "cpu")
+        return {} if any(f".{whole}." in key for whole in prefixes.values() for key in keys) else prefixes
+
     @property
     def _auto_class(self) -> Any:
+        if self.needs_vision_class:
+            return AutoModelForImageTextToText
         return AutoModelForSequenceClassification if self.gives_rewards else AutoModelForCausalLM
 
     def _from_config(self, config: Any, dtype: torch.dtype) -> Any:

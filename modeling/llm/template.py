@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from modeling.llm import template_habits
 from modeling.llm.call_ids import with_call_ids
+from modeling.llm.template_families import is_own_family
 from modeling.llm.template_habits import ANSWER, QUESTION, Message, opens_thought
 from trainyard.errors import UserError
 from trainyard.text_files import read_text
@@ -41,6 +42,14 @@ _USUALLY_FOLLOWS = {
     "assistant": ("user", "tool"),
     "tool": ("tool", "assistant", "user"),
 }
+IMAGE_MARK = "\ufdd0image\ufdd1"
+"""It stands for an image in a turn's content. Unicode keeps these two characters for a program's own use."""
+_TEXT_AS_PARTS = (
+    "{%- set converted = namespace(turns=[]) -%}{%- for turn in messages -%}"
+    "{%- set parts = [{'type': 'text', 'text': turn.content}] if turn.content is string else turn.content -%}"
+    "{%- set converted.turns = converted.turns + [dict(turn, content=parts)] -%}"
+    "{%- endfor -%}{%- set messages = converted.turns -%}"
+)
 _MARK = "probeMark"
 _EMPTY_THOUGHT = re.compile(r"\s*(<think>)?\s*</think>\s*")
 
@@ -66,8 +75,12 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._has_default_system = system is not None
         self.version = version
+        if name and is_own_family(name, tokenizer):
+            name = None
         self.name = name or ("the tokenizer's own" if tokenizer.chat_template else "plain")
         self.source = _read_source(tokenizer, name)
+        if "image" in self.source and ANSWER["content"] not in (self._try_render([QUESTION, ANSWER]) or ""):
+            self.source = _TEXT_AS_PARTS + self.source  # Some templates for images take only lists of parts.
         try:
             bos = added_bos(tokenizer)
             if bos and not self.render([QUESTION]).startswith(bos):
@@ -96,7 +109,7 @@ class ChatTemplate:
     def render(self, messages: list[Message], tools: list[Any] | None = None, as_prompt: bool = False) -> str:
         try:
             return self._tokenizer.apply_chat_template(
-                messages,
+                [_with_image_parts(turn) if IMAGE_MARK in turn["content"] else turn for turn in messages],
                 tools=tools or None,
                 chat_template=_with_fixed_date(self.source),
                 add_generation_prompt=as_prompt,
@@ -325,6 +338,16 @@ def _with_fixed_date(source: str) -> str:
     return re.sub(call, lambda match: json.dumps(datetime(2025, 1, 1).strftime(match[1])), source)
 
 
+def _with_image_parts(turn: Message) -> Message:
+    parts = []
+    for number, text in enumerate(turn["content"].split(IMAGE_MARK)):
+        if number:
+            parts.append({"type": "image"})
+        if text:
+            parts.append({"type": "text", "text": text})
+    return {**turn, "content": parts}
+
+
 def added_bos(tokenizer: Any) -> str | None:
     """The token that the tokenizer puts before every text, if it does."""
     starts_with_bos = tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id]
@@ -353,7 +376,7 @@ def _read_source(tokenizer: Any, name: str | None) -> str:
         return tokenizer.chat_template
     if name and name not in _BUILT_IN:
         if not Path(name).is_file():
-            raise UserError(f"--template {name} is neither {', '.join(_BUILT_IN)} nor a Jinja file")
+            raise UserError(f"--template {name} is neither {', '.join(_BUILT_IN)}, a known family nor a Jinja file")
         return read_text(Path(name))
     if name == "chatml" and not {"<|im_start|>", "<|im_end|>"} <= set(tokenizer.get_vocab()):
         raise UserError("--template chatml needs the tokens <|im_start|> and <|im_end|>. Use --template plain")
