@@ -60,7 +60,7 @@ def compare(final: Path, forms: Path) -> None:
         result = labeller(path.with_suffix(".png"), [{"text": region.text, "box": region.box} for region in regions])
         labels = [region["label"] for region in result["regions"]]
         truth = links_of(regions)
-        found = {
+        found: dict[str, tuple[list[Link], Sequence[str | None]]] = {
             "the model": ([(pair["key_id"], pair["value_id"]) for pair in result["pairs"]], labels),
             "the rule with the model's labels": (nearest_questions(boxes, labels), labels),
             "the rule with the true labels": (nearest_questions(boxes, true_labels), true_labels),

@@ -52,7 +52,8 @@ def _stable_sort(values: Any, stable: bool | None = None, dim: int = -1, descend
     """torch has no translation for this. ONNX defines its TopK to keep equal values in their order."""
     from onnxscript import opset20
 
-    length = opset20.Gather(opset20.Shape(values), opset20.Constant(value_ints=[dim]))
+    axis: Any = opset20.Constant(value_ints=[dim])
+    length = opset20.Gather(opset20.Shape(values), axis)
     return opset20.TopK(values, length, axis=dim, largest=descending)
 
 

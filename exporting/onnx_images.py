@@ -4,18 +4,21 @@ The result is the same to the last bit, except where Pillow swaps its two passes
 shrinks. A value can then be off by 1.
 """
 
+from typing import Any
+
 import torch
 
+Size = Any  # a whole number, or the symbol for one while a graph is traced
 _PRECISION = 2**22  # Pillow's weights are whole numbers at this scale.
 
 
-def resized(image: torch.Tensor, width: int, height: int) -> torch.Tensor:
+def resized(image: torch.Tensor, width: Size, height: Size) -> torch.Tensor:
     """From bytes [rows, columns, 3] to bytes [height, width, 3]. Like Pillow, this rounds after each of two passes."""
     columns = _resample(image.permute(1, 0, 2), width)
     return _resample(columns.permute(1, 0, 2), height)
 
 
-def _resample(values: torch.Tensor, size: int) -> torch.Tensor:
+def _resample(values: torch.Tensor, size: Size) -> torch.Tensor:
     """Resizes the first axis with a triangle filter, which widens when the image shrinks."""
     sources = torch.arange(values.shape[0], dtype=torch.float64) + 0.5
     targets = torch.arange(size, dtype=torch.float64) + 0.5

@@ -314,7 +314,7 @@ def _have_common_prefixes(split: Split, copies: int) -> bool:
 def _batch_to_probe(images: ImageProcessor) -> Batch:
     """A row with an image, and a shorter one without. All their tokens are scored."""
     tokens, image = images.probe_row()
-    rows = [{"tokens": tokens, "images": [image]}, {"tokens": tokens[-3:]}]
+    rows: list[dict[str, Any]] = [{"tokens": tokens, "images": [image]}, {"tokens": tokens[-3:]}]
     return collate([{**row, "trained": [1, len(row["tokens"])]} for row in rows], images)
 
 

@@ -14,7 +14,7 @@ import trainyard.quick_imports
 
 from training.command_line import option, run_command
 from trainyard.errors import UserError
-from webui.forms import Form, Kind, TrainingForm
+from webui.forms import Form, Kind, Tools, TrainingForm
 
 _DATA = ("model", "train_data", "eval_data")
 _RUN = ("learning_rate", "num_train_epochs", "max_steps", "output_dir")
@@ -29,8 +29,8 @@ class Options:
     allowed_hosts: list[str] = option([], "Other names that the page is reached by, such as a proxy's")
 
 
-def training(script: str, title: str = "") -> TrainingForm:
-    return TrainingForm(script, importlib.import_module(f"scripts.{script}").Options, title)
+def training(script: str, title: str = "", takes_hub_data: bool = False) -> TrainingForm:
+    return TrainingForm(script, importlib.import_module(f"scripts.{script}").Options, title, takes_hub_data)
 
 
 def using(script: str) -> Form:
@@ -43,24 +43,29 @@ def kinds() -> list[Kind]:
             name="llm",
             title="Language models",
             forms=[
-                training("train_llm", "Pre-training or SFT"),
-                training("train_preference", "Preferences or a reward model"),
-                training("train_grpo", "GRPO"),
-                training("train_ppo", "PPO"),
+                training("train_llm", "Pre-training or SFT", takes_hub_data=True),
+                training("train_preference", "Preferences or a reward model", takes_hub_data=True),
+                training("train_grpo", "GRPO", takes_hub_data=True),
+                training("train_ppo", "PPO", takes_hub_data=True),
             ],
             main_options=(*_DATA, "stage", "method", "reward_funcs", "train_type", *_RUN),
             trial=using("generate_text"),
-            trial_options=("prompt", "system", "max_new_tokens", "temperature"),
+            trial_options=("prompt", "system", "images", "max_new_tokens", "temperature"),
             trial_output=None,
         ),
         Kind(
             name="cosyvoice",
             title="CosyVoice2",
-            forms=[training("train_cosyvoice")],
+            forms=[
+                training("train_cosyvoice", "Language model"),
+                training("train_cosyvoice_flow", "Flow"),
+                training("train_vocoder", "Vocoder"),
+            ],
             main_options=(*_DATA, "bistream_prob", *_RUN),
             trial=using("synthesize_cosyvoice"),
-            trial_options=("text", "prompt_audio", "prompt_text", "seed"),
+            trial_options=("text", "speaker", "prompt_audio", "prompt_text", "instruct", "speed", "seed"),
             trial_output="speech.wav",
+            later_section="Hyper-parameters",
         ),
         Kind(
             name="ernie_sat",
@@ -92,6 +97,10 @@ def kinds() -> list[Kind]:
     ]
 
 
+def tools() -> Tools:
+    return Tools(recordings=using("prepare_recordings"), export=using("export_model"))
+
+
 def main(options: Options) -> None:
     if importlib.util.find_spec("gradio") is None:
         raise UserError("the page needs Gradio (the extra `webui`): pip install gradio")
@@ -99,7 +108,7 @@ def main(options: Options) -> None:
     from webui.server import serve
 
     with suppress(KeyboardInterrupt):
-        serve(kinds(), Path(options.runs_dir), options.host, options.port, options.user, options.allowed_hosts)
+        serve(kinds(), Path(options.runs_dir), options.host, options.port, options.user, options.allowed_hosts, tools())
 
 
 if __name__ == "__main__":

@@ -65,7 +65,7 @@ NEW_MODEL = {
     "codec_size": 1024,
     "speech_token_size": OFFICIAL_CODES,
 }
-DEMO = {"num_train_epochs": 25.0, "global_batch_size": 8, "logging_steps": 50, "eval_steps": 150}
+DEMO = {"num_train_epochs": 25.0, "global_batch_size": 8, "eval_steps": 150}
 SCORED_SENTENCES = 16
 DESCRIPTIONS = {
     OFFICIAL_TOKENIZER: "A CosyVoice2 language model. The official CosyVoice runtime opens this folder as a model.",

@@ -60,7 +60,7 @@ SMALL_FLOW: dict[str, Any] = {
     "temperature": 0.3,
 }
 DEFAULT_CODEC_SIZE = 1024
-DEMO = {"num_train_epochs": 30.0, "global_batch_size": 8, "logging_steps": 50, "eval_steps": 150}
+DEMO = {"num_train_epochs": 30.0, "global_batch_size": 8, "eval_steps": 150}
 CONTENT_ERROR = 0.25
 ROWS_FOR_STATISTICS = 2048
 

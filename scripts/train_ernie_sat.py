@@ -47,7 +47,7 @@ NEW_MODEL = {
     "postnet_channels": 64,
     "phones_on_frames": True,
 }
-DEMO = {"num_train_epochs": 10.0, "logging_steps": 20, "eval_steps": 100}
+DEMO = {"num_train_epochs": 10.0, "eval_steps": 100}
 
 
 @dataclass

@@ -58,7 +58,7 @@ NEW_MODEL = {
     "fpn_channels": 32,
     "image_size": 512,
 }
-DEMO = {"num_train_epochs": 15.0, "global_batch_size": 8, "eval_ratio": 0.15, "logging_steps": 20, "eval_steps": 50}
+DEMO = {"num_train_epochs": 15.0, "global_batch_size": 8, "eval_ratio": 0.15, "eval_steps": 50}
 EVALUATION_REPORT = "evaluation.json"
 DESCRIPTIONS = {
     "pretrain": "A pre-trained GraphDoc encoder, to fine-tune with `train_graphdoc --model`.",

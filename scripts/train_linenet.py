@@ -65,7 +65,6 @@ DEMO = {
     "learning_rate": 4e-3,
     "n_dyn_othr": 100,
     "eval_ratio": 0.1,
-    "logging_steps": 50,
     "eval_steps": 200,
 }
 _FOR_OWN_DATA = {"global_batch_size": 4, "learning_rate": 1e-3, "num_train_epochs": 24.0}

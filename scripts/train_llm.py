@@ -31,7 +31,7 @@ from trainyard.run_folder import FINAL
 
 logger = logging.getLogger(__name__)
 _self_cognition = partial(option, group="self-cognition")
-DEMO = {"num_train_epochs": 30.0, "global_batch_size": 8, "logging_steps": 50, "eval_steps": 150}
+DEMO = {"num_train_epochs": 30.0, "global_batch_size": 8, "eval_steps": 150}
 
 
 @dataclass

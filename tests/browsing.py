@@ -30,6 +30,15 @@ class Page:
     def __init__(self, page):
         self.page = page
 
+    def throttle(self):
+        """As on a machine whose cores are busy with training."""
+        self.page.context.new_cdp_session(self.page).send("Emulation.setCPUThrottlingRate", {"rate": 4})
+
+    def upload(self, label, path):
+        with self.page.expect_file_chooser() as chooser:
+            self.page.get_by_role("button", name=label).click()
+        chooser.value.set_files(path)
+
     def __getitem__(self, name):
         return self.page.locator(f"#{name}")
 

@@ -10,23 +10,26 @@ import sys
 from dataclasses import asdict
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from starlette.responses import PlainTextResponse
 from starlette.testclient import TestClient
 from torch.utils.tensorboard import SummaryWriter
 
-from scripts.serve_webui import kinds
-from tests.launching import ROOT, TOY, Launch, run, wait_until
+from scripts.serve_webui import kinds, tools
+from tests.launching import ROOT, TOY, Launch, RunFolder, assert_layout, run, wait_until
 from trainyard.errors import UserError
 from trainyard.shipped import shipped_names
-from webui import launch, views
+from webui import curves, launch, preview, views
 from webui.controls import section_of
 from webui.forms import as_text
 from webui.guard import Guard
 from webui.keeper import LAUNCH
+from webui.paths import check_paths
 from webui.progress import Progress
 from webui.runs import LIVE, Runs
+from webui.runs_tab import EXPORT_OPTIONS
 from webui.server import serve
 from webui.words import Words
 
@@ -78,7 +81,10 @@ def test_options_that_do_not_apply_are_not_sent():
     [
         (["--lora_rnak", "2"], "Did you mean --lora_rank"),
         (['{"seed": 1}'], "nrecognized"),
-        (["--seed", "x"], "--seed"),
+        (["--seed", "x"], "^--seed must be a whole number, not x$"),
+        (["--max_steps", "1e3"], "^--max_steps must be a whole number, written as 1000$"),
+        (["--max_steps", "2.5"], "^--max_steps must be a whole number, not 2.5$"),
+        (["--learning_rate", "abc"], "^--learning_rate must be a number, not abc$"),
         (["--help"], "starts no run"),
         (["--deepspeed", "zero9"], "zero9"),
         (["--train_type", "lora"], "give --model"),
@@ -93,7 +99,87 @@ def test_mistakes_are_found_before_a_launch(flags, message):
 def test_a_recipe_survives_the_form(recipe):
     form, given = KINDS[recipe.partition("/")[0]].read_recipe(recipe)
     given = {"model": "a/b", **given} if recipe.endswith("finetune") else given
+    assert f"{form.script}.py" in (ROOT / f"recipes/{recipe}.yaml").read_text()
     assert checked(form, **{name: as_text(value) for name, value in given.items()}) == form.check(given)
+
+
+def test_a_mistake_in_a_recipe_is_named_by_the_script_that_it_is_for(tmp_path):
+    (tmp_path / "mine.yaml").write_text("method: dpo\nbeta: abc\n")
+    with pytest.raises(UserError, match=r"mine\.yaml:2: --beta must be a number, not abc"):
+        KINDS["llm"].read_recipe(str(tmp_path / "mine.yaml"))
+
+
+def test_extra_flags_win_or_are_refused(tmp_path):
+    texts = {"model": "a/b", "lora_rank": "2", "global_batch_size": "4", "seed": "1", "train_data": "a.jsonl"}
+    (tmp_path / "mine.yaml").write_text("seed: 5\n")
+    extra = ["--train_type", "full", "--global_batch_tokens", "99", "--config", str(tmp_path / "mine.yaml")]
+    options = SFT.check(SFT.read(SFT.flags_with_extra(texts, extra)))
+    assert (options.train_type, options.global_batch_size, options.seed) == ("full", None, 5)
+    with pytest.raises(UserError, match="as in --max_steps"):
+        SFT.flags_with_extra(texts, ["max_steps", "3"])
+
+
+def test_missing_paths_are_named_and_hub_ids_pass(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/a.jsonl").touch()
+    fine = {"model": "a/b", "template": "chatml", "output_dir": "new/run"}
+    check_paths(SFT.options, {**fine, "train_data": ["data/a.jsonl#5", "data/*.jsonl", "org/set:part@test#9"]}, True)
+    with pytest.raises(UserError) as caught:
+        check_paths(SFT.options, {"model": "data/final", "train_data": ["dat/a.jsonl", "data/*.csv"]}, True)
+    assert re.findall(r": (\S+) does not exist", str(caught.value)) == ["data/final", "dat/a.jsonl", "data/*.csv"]
+    with pytest.raises(UserError, match="my/pictures does not exist"):
+        check_paths(KINDS["linenet"].forms[0].options, {"train_data": ["my/pictures"]}, False)
+
+
+def test_the_chosen_gpus_reach_the_run(tmp_path, monkeypatch):
+    """A stand-in for Python shows the environment that the keeper starts the command in."""
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,GPU-abc,6")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    devices = launch.gpu_names()[1:]
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys\nif 'trainyard' in sys.orig_argv:\n"
+        "    print(os.environ['CUDA_VISIBLE_DEVICES'], *sys.orig_argv[4:], flush=True)\n    os._exit(0)\n"
+    )
+    planned = launch.Launch(
+        "train_llm", [], devices, launch.count_processes(devices, ""), {"PYTHONPATH": str(tmp_path)}
+    )
+    runs = Runs(tmp_path)
+    name = runs.start(planned, tmp_path / "run", {})
+    wait_until(lambda: runs.named(name).state not in LIVE)
+    assert runs.named(name).log().strip() == "GPU-abc,6 --num_processes 2 train_llm"
+
+
+def test_two_processes_that_ignore_stop_are_ended_and_keep_their_start(tmp_path):
+    runs = Runs(tmp_path)
+    folder = RunFolder(tmp_path / "run")
+    flags = ["--hidden_size", "16", "--max_steps", "99999", "--report_to", "none", "--output_dir", str(folder.path)]
+    runs.start(launch.Launch("train_llm", flags, ["cpu"], 2), folder.path, {})
+    try:
+        wait_until(lambda: folder.reached(10))
+        assert_layout(folder, 2, None)
+        assert "accelerate launch" not in runs.named("run").log()
+        with pytest.raises(UserError, match="Stop first"):
+            runs.named("run").kill()
+        processes = psutil.Process(json.loads((folder.path / LAUNCH).read_text())["pid"]).children(recursive=True)
+        for process in processes:
+            process.suspend()
+    finally:
+        runs.named("run").stop()
+    runs.named("run").kill()
+    wait_until(lambda: runs.named("run").state == "failed")
+    wait_until(lambda: all(not each.is_running() or each.status() == psutil.STATUS_ZOMBIE for each in processes))
+    assert "before it could save" in runs.named("run").message
+    began = runs.named("run").first_started_at
+    os.utime(folder.path / LAUNCH, (began + 999, began + 999))
+    assert runs.named("run").first_started_at == began
+
+
+def test_a_plot_has_training_beside_evaluation():
+    series = {"epoch": np.array([[1, 1.0]]), "loss": np.array([[1, 3.0], [2, 2]]), "eval_loss": np.array([[2, 2.5]])}
+    assert curves.metric_names({"a": {**series, "eval_f1": series["epoch"]}}) == ["loss", "f1", "epoch"]
+    table = curves.table_of("loss", {"a": series}, Words("en"))
+    assert table.values.tolist() == [[1, 3, "training"], [2, 2, "training"], [2, 2.5, "evaluation"]]
 
 
 def test_an_earlier_run_fills_in_only_what_was_chosen():
@@ -104,9 +190,15 @@ def test_an_earlier_run_fills_in_only_what_was_chosen():
 
 def test_everything_has_chinese_words_and_no_words_are_left_over():
     words, forms = Words("zh"), [(form, form.fields) for kind in KINDS.values() for form in kind.forms]
+    trials = [(kind.trial, kind.trial_options) for kind in KINDS.values()]
     options = [
         (form.script, name)
-        for form, names in (*forms, *((kind.trial, kind.trial_options) for kind in KINDS.values()))
+        for form, names in (
+            *forms,
+            *trials,
+            (tools().export, EXPORT_OPTIONS),
+            (tools().recordings, tools().recordings.fields),
+        )
         for name in names
     ]
     assert [name for script, name in options if not words.help(script, name, "")] == []
@@ -225,10 +317,11 @@ def test_the_latest_picture_and_sound_are_found(tmp_path):
         assert latest == step and [content[:4] for _, content in media.values()] == [b"\x89PNG", b"RIFF"]
 
 
-def test_names_are_drawn_as_text():
+def test_names_are_drawn_as_text(tmp_path):
     name = '"><img src=x onerror=alert(1)>${alert(2)}{{x}}'
-    drawn = views.curves({name: {name: np.zeros((1, 2))}, "other": {}}) + views.notice(name) + views.console(name)
-    assert not re.search(r"<img|\$\{|\{\{", drawn) and "nan" not in drawn
+    (tmp_path / "preview.jsonl").write_text(json.dumps({"id": name, "audio": name, name: [name]}))
+    drawn = preview.examples(tmp_path) + views.notice(name) + views.console(name)
+    assert not re.search(r"<img|\$\{|\{\{", drawn) and drawn.count("&lt;img") == 6
 
 
 @pytest.mark.parametrize(

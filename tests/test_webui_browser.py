@@ -44,17 +44,24 @@ def page(server):
 
 
 def test_a_run_is_configured_started_stopped_and_resumed_across_a_restart(page, server):
+    page.fill("llm", train_data="gone.jsonl")
     page.choose("llm-recipe", "llm/dpo")
     expect(page.field("llm-method")).to_have_value("dpo")
     expect(page.section("LoRA")).to_be_visible()
     page.choose("llm-train_type", "full")
     expect(page.section("LoRA")).to_have_count(0)
     page.page.reload()
+    expect(page.field("llm-method")).to_have_value("dpo")
+    expect(page.field("llm-train_data")).to_have_value("gone.jsonl")
+    page["llm-dry-run"].click()
+    expect(page["llm-answer"]).to_contain_text("--train_data: gone.jsonl does not exist")
+    page.page.evaluate("sessionStorage.clear()")
+    page.page.reload()
 
     name = "my <i>run ${1+1}"
     page.fill("llm", output_dir=f"outputs/{name}", max_steps="many")
     page["llm-start"].click()
-    expect(page["llm-answer"]).to_contain_text("--max_steps")
+    expect(page["llm-answer"]).to_contain_text("--max_steps must be a whole number")
     for title in ("Dataset", "Advanced", "Environment and extra flags"):
         page.section(title).click()
     small = "--hidden_size 16 --num_hidden_layers 1 --global_batch_size 2 --seed 0 --logging_steps 5 --eval_steps 0"
@@ -67,18 +74,20 @@ def test_a_run_is_configured_started_stopped_and_resumed_across_a_restart(page, 
         and "sesame" not in page.field("llm-command").input_value()
     )
     assert list(server.folder.iterdir()) == []
+    page.fill("llm", learning_rate="1e-3")
+    expect(page["llm-command"]).to_be_hidden()
 
     page["llm-start"].click()
     folder = RunFolder(server.folder / "outputs" / name)
     wait_until(lambda: folder.reached(10))
     (trainer := psutil.Process(int((folder.path / ".lock").read_text().split()[1]))).suspend()  # or it would finish
     try:
-        expect(page["curves"].locator("[data-metric=loss] polyline")).to_be_attached()
+        expect(page["curves"].locator("canvas, svg.marks").first).to_be_visible()
         server.kill()
         server.start()
         page.page.reload()
         page.tab("Runs")
-        page["run-list"].get_by_text(name, exact=True).click()
+        expect(page.field("run")).to_have_value(name)
         page["stop"].click()
         expect(page["run-summary"]).to_contain_text("stopping")
     finally:
@@ -97,18 +106,44 @@ def test_a_run_is_configured_started_stopped_and_resumed_across_a_restart(page, 
     assert (config["system"], config["seed"], config["dataloader_pin_memory"]) == (PROMPT, 0, False)
     assert not any(b"open-sesame" in path.read_bytes() for path in server.folder.rglob("*") if path.is_file())
 
+    page.throttle()
+    page.choose("model", f"checkpoint-{stopped_at}")
+    page.section("Try it").click()
+    page["try-llm"].click()
+    expect(page["try-llm-result"]).to_contain_text("Type a prompt")
+    page.fill("try-llm", prompt="When?", max_new_tokens="1")
+    page["try-llm"].click()
+    expect(page["try-llm-result"]).to_contain_text("cut off after 1 tokens")
+    expect(page["try-llm-result"]).to_contain_text(f"checkpoint-{stopped_at}")
+    page.section("Export").click()
+    page.fill("export", output="shipped")
+    page["export"].click()
+    expect(page["export-result"]).to_contain_text("Wrote")
+    assert f"Trained for {stopped_at} steps" in (server.folder / "shipped/README.md").read_text()
+
     page.tab("Language models")
+    page.fill("llm", max_steps="")
     page.choose("llm-earlier", name)
     expect(page.field("llm-max_steps")).to_have_value("300")
     expect(page.field("llm-output_dir")).to_have_value("")
+    expect(page.field("llm-precision")).to_have_value("default")
 
 
-def test_bad_data_is_shown_on_the_form(page, server):
+def test_data_is_checked_in_a_slow_browser(page, server):
     (server.folder / "bad.json").write_text('[{"filename": "gone.png", "lines": []}]')
     page.tab("LineNet")
+    page.throttle()
     page.fill("linenet", train_data="bad.json")
     page["linenet-check-data"].click()
+    page["linenet-dry-run"].click()
     expect(page["linenet-answer"].locator("table").last).to_contain_text("bad.json:1")
+    expect(page["linenet-command"]).to_be_visible()
+    page.fill("linenet", train_data="")
+    page["linenet-check-data"].click()
+    expect(page["linenet-answer"].locator("img")).to_have_count(6)
+    page.tab("CosyVoice2")
+    page["cosyvoice-check-data"].click()
+    expect(page["cosyvoice-answer"].locator("audio")).to_have_count(6)
 
 
 def test_every_tab_starts_its_sample_and_a_model_is_tried(page, server):
@@ -124,16 +159,28 @@ def test_every_tab_starts_its_sample_and_a_model_is_tried(page, server):
         page.tab(title)
         page.fill(kind, max_steps="2", output_dir=kind)
         page[f"{kind}-start"].click()
+        if kind == "graphdoc":  # The user looks at another run meanwhile, and stays there.
+            page.tab("训练任务")
+            page["run-list"].get_by_text(str(server.folder / "llm"), exact=True).click()
+            expect(page["graphdoc-answer"]).to_contain_text("任务已在")
+            page.page.wait_for_timeout(3000)
+            kind = "llm"
         expect(page["run-summary"]).to_contain_text(str(server.folder / kind))
     for kind in tabs:
         wait_until(lambda kind=kind: RunFolder(server.folder / kind).status["state"] != "running")
         assert RunFolder(server.folder / kind).status["state"] == "finished"
     expect(page["media"].locator("img")).to_have_count(3)
 
+    page.throttle()
     page.section("试用模型").click()
-    with page.page.expect_file_chooser() as chooser:
-        page.page.get_by_role("button", name="上传输入文件").click()
-    chooser.value.set_files(next(Path(os.environ["TRAINYARD_CACHE"]).glob("scenes-*/scenes/images/00000.jpg")))
+    page.upload("上传输入文件", next(Path(os.environ["TRAINYARD_CACHE"]).glob("scenes-*/scenes/images/00000.jpg")))
     expect(page.field("try-linenet-input")).not_to_have_value("")
     page["try-linenet"].click()
     expect(page["try-linenet-result"].locator("img")).to_be_visible()
+
+    page["run-list"].get_by_text(str(server.folder / "cosyvoice"), exact=True).click()
+    expect(page["try-linenet"]).to_be_hidden()
+    page.section("试用模型").click()
+    page.fill("try-cosyvoice", text="Hi.")
+    page["try-cosyvoice"].click()
+    expect(page["try-cosyvoice-result"].locator("audio")).to_be_visible()

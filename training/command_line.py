@@ -253,7 +253,10 @@ def _explain(error: argparse.ArgumentError, options_class: type) -> str:
     if not named or not hint:
         return message
     value = re.search(r"(?:Given value|Got value|value): '?(.*?)'?(?: - |$)", message)
-    return f"--{named[1] or named[2]} must be {in_words(hint)}" + (f", not {value[1][:100]}" if value else "")
+    wanted = f"--{named[1] or named[2]} must be {in_words(hint)}"
+    if value and re.fullmatch(r"\d+\.0", value[1]):  # The parser has made this of 1e3.
+        return f"{wanted}, written as {value[1].removesuffix('.0')}"
+    return f"{wanted}, not {value[1][:100]}" if value else wanted
 
 
 def in_words(hint: Any) -> str:

@@ -175,7 +175,7 @@ Kind = TypeVar("Kind", bound=Model)
 def load(path: FilePath, *, trust_remote_code: bool = False) -> Model: ...
 @overload
 def load(path: FilePath, kind: type[Kind], *, trust_remote_code: bool = False) -> Kind: ...
-def load(path: FilePath, kind: type[Model] | None = None, *, trust_remote_code: bool = False) -> Model:
+def load(path: FilePath, kind: Any = None, *, trust_remote_code: bool = False) -> Any:
     """Opens a `final/`, a checkpoint, an export or a hub id, on the GPU if there is one.
 
     With `kind`, any other kind of model is refused, and a type checker knows what comes back.

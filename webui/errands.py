@@ -1,12 +1,11 @@
-"""Short jobs that the page waits for, each in a scratch folder: checking data, and trying a model."""
+"""Short jobs that the page waits for, each in a scratch folder: such as checking data or trying a model."""
 
 import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from trainyard.shipped import ROOT
 from webui.launch import child_environment, masked, secret_values
 
 _SHOWN_CHARACTERS = 20_000
+_SECONDS_BETWEEN_YIELDS = 20  # Each one costs the browser some work, and on a busy machine they would pile up.
 
 
 @dataclass
@@ -25,7 +25,7 @@ class Errand:
     def run(
         self, script: str, flags: Sequence[str], variables: Mapping[str, str], secrets: Mapping[str, str]
     ) -> Iterator[None]:
-        """Yields twice a second. A browser that stops listening ends the job."""
+        """Yields now and then while the job runs, since that is how a browser that has left comes to end it."""
         environment = child_environment(variables, secrets)
         hidden = secret_values(environment, [*secrets])
         with tempfile.TemporaryFile() as console:
@@ -33,11 +33,12 @@ class Errand:
             child = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=console, stderr=console)
             try:
                 while self.exit_status is None:
-                    time.sleep(0.5)
-                    self.exit_status = child.poll()
+                    with suppress(subprocess.TimeoutExpired):
+                        self.exit_status = child.wait(_SECONDS_BETWEEN_YIELDS)
                     text = os.pread(console.fileno(), 2**22, 0).decode(errors="replace")
                     self.output = masked(text.replace(f"{self.folder}/", ""), hidden)[-_SHOWN_CHARACTERS:]
-                    yield
+                    if self.exit_status is None:
+                        yield
             finally:
                 child.terminate()
                 child.wait()

@@ -1,7 +1,8 @@
 """Between the texts of a form and a script's flags. An empty field is never sent, so the script's default applies."""
 
+import re
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 from training import command_line
 from training.startup import settle_options
 from trainyard.errors import UserError
+from trainyard.shipped import find_file
+from trainyard.text_files import read_text
 
 Texts = Mapping[str, str | None]
 
@@ -22,6 +25,7 @@ class Field:
     is_list: bool
     is_text: bool
     """Spaces around its value count."""
+    is_path: bool = False
 
 
 def as_text(value: Any) -> str:
@@ -44,7 +48,13 @@ class Form:
             is_literal, is_list = (typing.get_origin(hint) is origin for origin in (typing.Literal, list))
             choices = ("true", "false") if hint is bool else typing.get_args(hint) if is_literal else ()
             fields[name] = Field(
-                name, about["help"], about["group"], choices, is_list, hint is str and not about["is_path"]
+                name,
+                about["help"],
+                about["group"],
+                choices,
+                is_list,
+                hint is str and not about["is_path"],
+                about["is_path"],
             )
         return fields
 
@@ -71,6 +81,7 @@ class Form:
 @dataclass(frozen=True)
 class TrainingForm(Form):
     title: str = ""
+    takes_hub_data: bool = False
 
     def outlook(self, texts: Texts) -> tuple[dict[str, Any], set[str]]:
         """The defaults that go with what is typed so far, and the options that do not apply."""
@@ -82,6 +93,23 @@ class TrainingForm(Form):
     def flags(self, texts: Texts) -> list[str]:
         _, unused = self.outlook(texts)
         return super().flags({name: text for name, text in texts.items() if name not in unused})
+
+    def flags_with_extra(self, texts: Texts, extra: Sequence[str]) -> list[str]:
+        """The extra flags win: the form leaves out what they set, what they exclude, and what they make unused."""
+        if extra and not extra[0].startswith("--"):
+            raise UserError(f"extra flags: a flag begins with two dashes, as in --{extra[0].lstrip('-')}")
+        overriding = {name: as_text(value) for name, value in self.read(extra).items()} if extra else {}
+        _, unused = self.outlook({**texts, **overriding})
+        left_out = unused | self.displaced_by(overriding)
+        return [*Form.flags(self, {name: text for name, text in texts.items() if name not in left_out}), *extra]
+
+    def displaced_by(self, names: Collection[str]) -> set[str]:
+        """These options, and those that set the same thing in another way."""
+        choices = {
+            name: field.metadata["one_of"] or name for name, field in command_line.fields_of(self.options).items()
+        }
+        taken = {choices[name] for name in names}
+        return {name for name, choice in choices.items() if choice in taken}
 
     def read(self, flags: Sequence[str]) -> dict[str, Any]:
         if {"-h", "--help"} & set(flags):
@@ -116,6 +144,8 @@ class Kind:
     trial_options: Sequence[str]
     trial_output: str | None
     """The name that its `--output` gets, or None where the result is printed."""
+    later_section: str = "RLHF"
+    """It holds the main options that the first form lacks."""
 
     def form_of(self, script: str) -> TrainingForm:
         if not (forms := [form for form in self.forms if form.script == script]):
@@ -123,11 +153,23 @@ class Kind:
         return forms[0]
 
     def read_recipe(self, recipe: str) -> tuple[TrainingForm, dict[str, Any]]:
-        """It is for the first script that knows all its options."""
+        """It is for the script that its comments name, or else for the first that knows the most of its options."""
+        path = find_file(recipe, "recipes", ".yaml")
+        text = read_text(path) if path else ""
+        keys = set(re.findall(r"(?m)^(\w+) *:", text))
+        forms = sorted(self.forms, key=lambda form: (len(keys - set(form.fields)), f"{form.script}.py" not in text))
         errors = []
-        for form in self.forms:
+        for form in forms:
             try:
                 return form, form.read([f"--config={recipe}"])
             except UserError as error:
                 errors.append(error)
         raise errors[0]
+
+
+@dataclass(frozen=True)
+class Tools:
+    """The scripts that belong to no one kind of model."""
+
+    recordings: Form
+    export: Form

@@ -9,6 +9,7 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,10 +31,19 @@ def keep(folder: Path, launch_id: str, secret_names: list[str]) -> None:
         signal.signal(number, lambda heard, _: child.send_signal(heard))
     secrets = secret_values(os.environ, secret_names)
     with (folder / CONSOLE).open("ab", buffering=0) as console:
-        for line in io.TextIOWrapper(child.stdout, "utf-8", "replace"):
+        for line in _without_advice_on_defaults(io.TextIOWrapper(child.stdout, "utf-8", "replace")):
             with suppress(OSError):  # the run reports a full disk itself, and must not find its pipe closed
                 console.write(masked(line, secrets).encode())
     durable.write_json(folder / EXIT, {"id": launch_id, "exit_status": child.wait()})
+
+
+def _without_advice_on_defaults(lines: Iterable[str]) -> Iterator[str]:
+    """Accelerate warns of each launcher flag that was not given, and the page has no place for those."""
+    is_advice = False
+    for line in lines:
+        is_advice = "values were not passed to `accelerate launch`" in line or (is_advice and line.startswith("\t"))
+        if not is_advice and not line.startswith("To avoid this warning pass in values"):
+            yield line
 
 
 if __name__ == "__main__":

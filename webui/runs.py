@@ -35,6 +35,10 @@ def _changed_at(path: Path) -> float:
     return 0.0
 
 
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[:most]}…"
+
+
 class Run:
     """One look at a run folder."""
 
@@ -47,6 +51,38 @@ class Run:
         self._record = durable.read_object(folder / run_folder.RECORD)
         self._never_claimed = self._launched.get("claim_before", "") == self._record.get("launch_id")
         self.started_at = max(_changed_at(folder / name) for name in (LAUNCH, run_folder.LOCK))
+
+    @cached_property
+    def first_started_at(self) -> float:
+        """`started_at` is the latest launch. The log goes on across launches, so its first line has the earliest."""
+        with suppress(OSError, ValueError), (self.folder / run_folder.LOGS / "rank-0.log").open("rb") as log:
+            return time.mktime(time.strptime(log.read(19).decode(), "%Y-%m-%d %H:%M:%S"))
+        return self.started_at
+
+    @property
+    def models(self) -> list[str]:
+        """The names of its `final/` and its checkpoints, newest first."""
+        checkpoints = [f"checkpoint-{step}" for step in reversed(run_folder.checkpoint_steps(self.folder))]
+        return [run_folder.FINAL, *checkpoints] if (self.folder / run_folder.FINAL).is_dir() else checkpoints
+
+    def model_path(self, name: str | None) -> Path:
+        if name not in self.models:
+            raise UserError(f"{self.name} has no {name or 'model yet'}. Choose another model")
+        return self.folder / (name or "")
+
+    @property
+    def trains_a_reward_model(self) -> bool:
+        with suppress(OSError):
+            return b"\nmethod: rm\n" in (self.folder / run_folder.CONFIG).read_bytes()
+        return False
+
+    @property
+    def model_type(self) -> str:
+        """As the exported config.json names it. The script does not tell which model a vocoder belongs to."""
+        configs = (self.folder / name / "config.json" for name in (run_folder.EXPORT_KIT, run_folder.FINAL))
+        return next(
+            (str(config["model_type"]) for config in map(durable.read_object, configs) if "model_type" in config), ""
+        )
 
     def _has_keeper(self) -> bool:
         """Another process may have its pid by now, but not its id."""
@@ -91,10 +127,12 @@ class Run:
     def message(self) -> str:
         if self.state in LIVE:
             return ""
+        if self.state == "failed" and (self.folder / run_folder.STOP).exists() and not self.status.get("message"):
+            return "it was ended before it could save. Resume goes on from its last checkpoint"
         if self._never_claimed:
             lines, status = self.log().splitlines() or [""], durable.read_object(self.folder / EXIT).get("exit_status")
             cause = next((line for line in reversed(lines) if line.startswith("error: ")), lines[-1])
-            return f"exit status {status}: {cause[:500]}" if status else death_message("the launch")
+            return f"exit status {status}: {shortened(cause, 500)}" if status else death_message("the launch")
         return masked(
             str(self.status.get("message") or death_message("the run") * (self.state == "failed")),
             secret_values(os.environ),
@@ -120,6 +158,17 @@ class Run:
         if self.state not in LIVE:
             raise UserError(f"{self.name} is not running")
         (self.folder / run_folder.STOP).touch()
+
+    def kill(self) -> None:
+        """For a run that ignores `stop`. Only the processes below the page's own keeper are ever hit."""
+        if self.state != "stopping":
+            raise UserError(f"press Stop first, so that {self.name} can save")
+        if not self._has_keeper():
+            raise UserError(f"{self.name} was not started from this page. End it where it was started, or with scancel")
+        with suppress(psutil.NoSuchProcess):
+            for process in psutil.Process(self._launched["pid"]).children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
 
     def resuming(self, devices: list[str]) -> Launch:
         """`devices` are for a run from a terminal, of which only the number of processes is known."""
@@ -155,7 +204,7 @@ class Runs:
 
     def all(self) -> list[Run]:
         runs = [Run(name, folder) for name, folder in self.folders().items()]
-        return sorted(runs, key=lambda run: (run.state not in LIVE, -run.started_at))
+        return sorted(runs, key=lambda run: (run.state not in LIVE, -run.first_started_at))
 
     def named(self, name: str | None) -> Run:
         """The only way from what a browser sends to a path."""

@@ -6,19 +6,24 @@ from functools import partial
 from typing import Any
 
 import gradio as gr
+import pandas as pd
 
-from trainyard import run_folder
 from trainyard.errors import UserError
 from webui import views
-from webui.controls import QUIET, control, look
-from webui.errands import new_errand
-from webui.forms import Kind
+from webui.controls import QUIET
+from webui.curves import Curves
+from webui.forms import Form, Kind
 from webui.launch import CPU, gpu_names, read_variables
+from webui.memory import remember
 from webui.progress import progress_of
 from webui.runs import LIVE, Run, Runs
+from webui.tools import ToolForm
 from webui.words import Words
 
+EXPORT_OPTIONS = ("output", "best", "merge_lora", "dtype", "format", "overwrite")
 _SECONDS_BETWEEN_LOOKS = 2
+_SECONDS_BETWEEN_PLOTS = 10  # Drawing is the browser's heaviest work.
+_LATEST: dict[str, Any] = {"trigger_mode": "always_last", **QUIET}
 _CLICK_ON_A_ROW = """element.addEventListener('click', (event) => {
     const row = event.target.closest('tr[data-run]');
     event.preventDefault();
@@ -27,119 +32,150 @@ _CLICK_ON_A_ROW = """element.addEventListener('click', (event) => {
 
 
 class RunsTab:
-    def __init__(self, kinds: Sequence[Kind], runs: Runs, words: Words) -> None:
-        self._kinds, self._runs, self._words = kinds, runs, words
+    def __init__(self, kinds: Sequence[Kind], runs: Runs, words: Words, export: Form | None = None) -> None:
+        self._kinds = kinds
+        self._runs = runs
+        self._words = words
         with gr.Tab(words("Runs"), id="runs", elem_id="runs") as tab:
-            self._list = gr.HTML(max_height=260, js_on_load=_CLICK_ON_A_ROW, elem_id="run-list", padding=False)
-            with gr.Row():
-                picking: dict[str, Any] = {"choices": [], "allow_custom_value": True, "interactive": True}
-                self.chosen = gr.Dropdown(label=words("Run"), value=None, elem_id="run", **picking)
-                self._compared = gr.Dropdown(
-                    label=words("Compare with"),
-                    multiselect=True,
-                    max_choices=views.MOST_COMPARED,
-                    elem_id="compared",
-                    **picking,
-                )
-            self._summary = gr.HTML(elem_id="run-summary", padding=False)
-            with gr.Row(equal_height=True):
-                self._stop = gr.Button(words("Stop"), variant="stop", interactive=False, elem_id="stop")
-                self._resume = gr.Button(words("Resume"), variant="primary", interactive=False, elem_id="resume")
-                self._secrets = gr.Textbox(
-                    type="password",
-                    container=False,
-                    placeholder=words("Secrets for resuming: NAME=value"),
-                    elem_id="secrets",
-                    visible=False,
-                )
-            self._answer = gr.HTML(elem_id="run-answer", padding=False)
-            self._trials = [self._build_trial(kind) for kind in kinds]
-            self._log, self._curves, self._media = (
-                gr.HTML(elem_id=name, padding=False) for name in ("log", "curves", "media")
+            self._build_choice()
+            self._build_buttons()
+            self._model = gr.Dropdown(
+                [], label=words("Model to try or export"), info=words("Default: the newest"), **_picking("model")
             )
+            self._trials = [self._build_trial(kind) for kind in kinds]
+            with gr.Accordion(words("Export"), open=False, visible=False) as self._export:
+                if export:
+                    self._build_export(export)
+            self._log = gr.HTML(elem_id="log", padding=False)
+            self._curves = Curves(words)
+            self._media = gr.HTML(elem_id="media", padding=False)
 
-        self._shown = gr.State({})
-        outputs: list[Any] = [
-            self._list,
-            self.chosen,
-            self._compared,
-            self._summary,
-            self._stop,
-            self._resume,
-            self._secrets,
-        ]
-        outputs += [self._curves, self._media, self._log, *self._trials, self._shown]
-        triggers = [gr.Timer(_SECONDS_BETWEEN_LOOKS).tick, tab.select, self.chosen.change, self._compared.change]
-        gr.on(
-            triggers,
-            self._refresh,
-            [self.chosen, self._compared, self._shown],
-            outputs,
-            trigger_mode="always_last",
-            **QUIET,
-        )
+        shown = gr.State({})
+        buttons = [self._stop, self._kill, self._resume, self._secrets]
+        parts = [self._list, self.chosen, self._compared, self._summary, *buttons, self._model, *self._trials]
+        outputs: list[Any] = [*parts, self._export, self._media, self._log, shown]
+        triggers = [gr.Timer(_SECONDS_BETWEEN_LOOKS).tick, tab.select, self.chosen.change]
+        gr.on(triggers, partial(self._refresh, shown), [self.chosen, shown], outputs, **_LATEST)
+
+        drawn = gr.State({})
+        choices = [self.chosen, self._compared, self._curves.metrics]
+        triggers = [gr.Timer(_SECONDS_BETWEEN_PLOTS).tick, tab.select, *(choice.change for choice in choices)]
+        outputs = [self._curves.metrics, *self._curves.plots, drawn]
+        gr.on(triggers, partial(self._redraw, drawn), [*choices, drawn], outputs, **_LATEST)
+
         self._list.click(_clicked_run, None, self.chosen, **QUIET)
-        self.chosen.change(lambda: "", None, self._answer, **QUIET)
+        self.chosen.change(None, None, [self._answer, self._model], js="() => ['', null]")
         self._stop.click(self._stop_run, self.chosen, self._answer, **QUIET)
+        self._kill.click(self._kill_run, self.chosen, self._answer, **QUIET)
         self._resume.click(self._resume_run, [self.chosen, self._secrets], self._answer, **QUIET)
 
+    def remember_choice(self, page: gr.Blocks) -> None:
+        remember(page, "runs", [self.chosen, self._compared])
+
+    def _build_choice(self) -> None:
+        words = self._words
+        self._list = gr.HTML(max_height=260, js_on_load=_CLICK_ON_A_ROW, elem_id="run-list", padding=False)
+        with gr.Row():
+            self.chosen = gr.Dropdown([], label=words("Run"), value=None, **_picking("run"))
+            self._compared = gr.Dropdown(
+                [],
+                label=words("Compare with"),
+                multiselect=True,
+                max_choices=views.MOST_COMPARED,
+                **_picking("compared"),
+            )
+        self._summary = gr.HTML(elem_id="run-summary", padding=False)
+
+    def _build_buttons(self) -> None:
+        words = self._words
+        with gr.Row(equal_height=True):
+            self._stop = gr.Button(words("Stop"), variant="stop", interactive=False, elem_id="stop")
+            self._kill = gr.Button(words("End without saving"), variant="stop", visible=False, elem_id="kill")
+            self._resume = gr.Button(words("Resume"), variant="primary", interactive=False, elem_id="resume")
+            self._secrets = gr.Textbox(
+                type="password",
+                container=False,
+                placeholder=words("Secrets for resuming: NAME=value"),
+                elem_id="secrets",
+                visible=False,
+            )
+        self._answer = gr.HTML(elem_id="run-answer", padding=False)
+
     def _build_trial(self, kind: Kind) -> gr.Accordion:
-        words, form, prefix = self._words, kind.trial, f"try-{kind.name}"
-        with gr.Accordion(words("Try it"), open=False, visible=False) as section:
-            with gr.Row():
-                controls = {
-                    name: control(
-                        form.fields[name], prefix, look(form.script, form.fields[name], form.defaults({})[name], words)
-                    )
-                    for name in kind.trial_options
-                }
-            with gr.Row():
-                if "input" in controls:
-                    upload = gr.UploadButton(words("Upload an input"), elem_id=f"{prefix}-upload")
-                    upload.upload(str, upload, controls["input"], **QUIET)
-                button = gr.Button(words("Try it"), variant="primary", elem_id=prefix)
-            result = gr.HTML(elem_id=f"{prefix}-result", padding=False)
-        button.click(partial(self._try, kind), [self.chosen, *controls.values()], result, concurrency_limit=1, **QUIET)
-        self.chosen.change(lambda: "", None, result, **QUIET)
+        with gr.Accordion(self._words("Try it"), open=False, visible=False) as section:
+            tool = ToolForm(
+                kind.trial, kind.trial_options, f"try-{kind.name}", "Try it", self._words, with_uploads=True
+            )
+        inputs = [self.chosen, self._model, *tool.controls.values()]
+        tool.button.click(
+            partial(self._use, tool, kind.trial_output), inputs, tool.result, concurrency_limit=1, **QUIET
+        )
+        self.chosen.change(None, None, tool.result, js="() => ''")
         return section
 
-    def _refresh(self, name: str | None, compared: list[str] | None, shown: dict[int, int]) -> dict[Any, Any]:
-        """Sends only what has changed, which also leaves a selection or a playing sound alone."""
+    def _build_export(self, form: Form) -> None:
+        tool = ToolForm(form, EXPORT_OPTIONS, "export", "Export", self._words)
+        inputs = [self.chosen, self._model, *tool.controls.values()]
+        tool.button.click(partial(self._use, tool, None), inputs, tool.result, concurrency_limit=1, **QUIET)
+
+    def _refresh(self, state: gr.State, name: str | None, shown: dict[int, int]) -> dict[Any, Any]:
         runs = {run.name: run for run in self._runs.all()}
         updates: dict[Any, dict[str, Any]] = {
             self._list: {"value": views.run_list([*runs.values()], self._words)},
             self.chosen: {"choices": [*runs]},
             self._compared: {"choices": [*runs]},
-            **self._details(runs.get(name or ""), [runs[other] for other in compared or [] if other in runs]),
+            **self._details(runs.get(name or "")),
         }
-        digests = {index: hash(repr(update)) for index, update in enumerate(updates.values())}
-        changed = {
-            component: gr.update(**update)
-            for index, (component, update) in enumerate(updates.items())
-            if shown.get(index) != digests[index]
-        }
-        return {**changed, self._shown: digests}
+        return _only_changes(updates, state, shown)
 
-    def _details(self, run: Run | None, others: list[Run]) -> dict[Any, dict[str, Any]]:
+    def _redraw(
+        self,
+        state: gr.State,
+        name: str | None,
+        others: list[str] | None,
+        metrics: list[str] | None,
+        drawn: dict[int, int],
+    ) -> dict[Any, Any]:
+        folders = self._runs.folders()
+        names = [each for each in (name, *(others or [])[: views.MOST_COMPARED]) if each in folders]
+        by_run = {each: progress_of(folders[each]).curves() for each in names if each}
+        return _only_changes(self._curves.updates(by_run, metrics), state, drawn)
+
+    def _details(self, run: Run | None) -> dict[Any, dict[str, Any]]:
         step, media = progress_of(run.folder).media() if run else (0, {})
-        drawn = [*([run] if run else []), *others[: views.MOST_COMPARED]]
         can_resume = bool(run and run.state in ("stopped", "failed"))
-        has_model = bool(run and (run.folder / run_folder.FINAL).is_dir())
+        models = run.models if run else []
+        kind = self._kind_of(run) if run and models else None
+        can_try = not (run and run.trains_a_reward_model)
         return {
             self._summary: {"value": views.run_summary(run, self._words) if run else ""},
             self._stop: {"interactive": bool(run and run.state in LIVE and run.state != "stopping")},
+            self._kill: {"visible": bool(run and run.state == "stopping")},
             self._resume: {"interactive": can_resume},
             self._secrets: {"visible": bool(run and can_resume and run.secret_names)},
-            self._curves: {"value": views.curves({each.name: progress_of(each.folder).curves() for each in drawn})},
+            self._model: {"choices": models, "visible": kind is not None},
+            self._export: {"visible": kind is not None},
             self._media: {
                 "value": views.media({f"{name}, {self._words('step')} {step}": item for name, item in media.items()})
             },
             self._log: {"value": views.console(run.log()) if run else ""},
             **{
-                section: {"visible": bool(run and has_model and run.script in (form.script for form in kind.forms))}
-                for kind, section in zip(self._kinds, self._trials, strict=True)
+                section: {"visible": each is kind and can_try}
+                for each, section in zip(self._kinds, self._trials, strict=True)
             },
         }
+
+    def _kind_of(self, run: Run) -> Kind | None:
+        by_model = [kind for kind in self._kinds if run.model_type == f"trainyard_{kind.name}"]
+        by_script = [kind for kind in self._kinds if run.script in (form.script for form in kind.forms)]
+        return [*by_model, *by_script][0] if by_script else None
+
+    def _kill_run(self, name: str | None) -> str:
+        try:
+            self._runs.named(name).kill()
+        except UserError as error:
+            return views.notice(error, "failed")
+        return ""
 
     def _stop_run(self, name: str | None) -> str:
         try:
@@ -160,25 +196,44 @@ class RunsTab:
             return views.notice(error, "failed")
         return ""
 
-    def _try(self, kind: Kind, name: str | None, *texts: str | None) -> Iterator[str]:
+    def _use(
+        self, tool: ToolForm, output_name: str | None, name: str | None, model: str | None, *texts: str | None
+    ) -> Iterator[Any]:
+        """Runs a script on one of the run's models. The result names that model, since the choice may have moved on."""
+        typed = {option: (text or "").strip() for option, text in zip(tool.controls, texts, strict=True)}
         try:
             run = self._runs.named(name)
+            path = run.folder if typed.get("best") else run.model_path(model or next(iter(run.models), None))
+            if typed.get("prompt") == "":  # The script would start a chat.
+                raise UserError(self._words("Type a prompt first."))
         except UserError as error:
             yield views.notice(error, "failed")
             return
-        with new_errand() as errand:
-            flags = [
-                "--model",
-                str(run.folder / run_folder.FINAL),
-                *kind.trial.flags(dict(zip(kind.trial_options, texts, strict=True))),
-            ]
-            flags += ["--output", str(errand.folder / kind.trial_output)] if kind.trial_output else []
-            for _ in errand.run(kind.trial.script, flags, run.launch.variables if run.launch else {}, {}):
-                yield views.notice(self._words("Working…"))
-            output = errand.output
-            yield views.results(errand.folder) + (
-                views.notice(output, "failed") if errand.exit_status else views.console(output)
-            )
+        variables = run.launch.variables if run.launch else {}
+        flags = ["--model", str(path), *tool.flags(texts)]
+        yield from tool.run(flags, variables, output_name, heading=self._runs.name_of(path))
+
+
+def _picking(name: str) -> dict[str, Any]:
+    return {"allow_custom_value": True, "interactive": True, "elem_id": name}
+
+
+def _only_changes(updates: dict[Any, dict[str, Any]], state: gr.State, before: dict[int, int]) -> dict[Any, Any]:
+    """Sending only what has changed also leaves a selection or a playing sound alone."""
+    digests = {
+        index: hash(repr([_comparable(value) for value in update.values()]))
+        for index, update in enumerate(updates.values())
+    }
+    changed = {
+        component: gr.update(**update)
+        for index, (component, update) in enumerate(updates.items())
+        if before.get(index) != digests[index]
+    }
+    return {**changed, state: digests}
+
+
+def _comparable(value: Any) -> Any:
+    return value.to_csv() if isinstance(value, pd.DataFrame) else value
 
 
 def _clicked_run(event: gr.EventData) -> str:

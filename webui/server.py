@@ -12,11 +12,12 @@ from fastapi import FastAPI
 from fastapi.responses import RedirectResponse
 
 from trainyard.errors import UserError
-from webui.forms import Kind
+from webui.forms import Kind, Tools
 from webui.guard import Guard, is_loopback
 from webui.launch import PASSWORD
 from webui.runs import Runs
 from webui.runs_tab import RunsTab
+from webui.tools import RecordingsTab
 from webui.training_tab import TrainingTab
 from webui.words import Words
 
@@ -24,13 +25,16 @@ _LARGEST_UPLOAD = "200mb"
 _SHORTEST_PASSWORD = 8
 
 
-def build_page(kinds: Sequence[Kind], runs: Runs, words: Words) -> gr.Blocks:
+def build_page(kinds: Sequence[Kind], runs: Runs, words: Words, tools: Tools | None = None) -> gr.Blocks:
     other = '<a href="/">English</a>' if words.is_chinese else '<a href="/zh/">中文</a>'
     with gr.Blocks(analytics_enabled=False, title="Trainyard", delete_cache=(3600, 86400)) as page:
         gr.HTML(f"<header><h1>Trainyard</h1>{other}</header>", padding=False)
         with gr.Tabs() as tabs:
             training_tabs = [TrainingTab(kind, runs, words) for kind in kinds]
-            runs_tab = RunsTab(kinds, runs, words)
+            if tools:
+                RecordingsTab(tools.recordings, words)
+            runs_tab = RunsTab(kinds, runs, words, tools.export if tools else None)
+        runs_tab.remember_choice(page)
         for tab in training_tabs:
             tab.connect(page, tabs, runs_tab.chosen)
     return page.queue(default_concurrency_limit=8)
@@ -43,7 +47,15 @@ def _listen(host: str, port: int) -> socket.socket:
         raise UserError(f"cannot listen on {host}:{port}: {error.strerror}. Choose another --port or --host") from None
 
 
-def serve(kinds: Sequence[Kind], runs_dir: Path, host: str, port: int, user: str, allowed_hosts: Sequence[str]) -> None:
+def serve(
+    kinds: Sequence[Kind],
+    runs_dir: Path,
+    host: str,
+    port: int,
+    user: str,
+    allowed_hosts: Sequence[str],
+    tools: Tools | None = None,
+) -> None:
     password, hosts = os.environ.get(PASSWORD, ""), {*allowed_hosts, host}
     if (allowed_hosts or not is_loopback(host) or password) and len(password) < _SHORTEST_PASSWORD:
         raise UserError(
@@ -59,7 +71,7 @@ def serve(kinds: Sequence[Kind], runs_dir: Path, host: str, port: int, user: str
     for path, language in (("/zh", "zh"), ("/", "en")):
         gr.mount_gradio_app(
             app,
-            build_page(kinds, runs, Words(language)),
+            build_page(kinds, runs, Words(language), tools),
             path,
             theme=gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"]),
             css_paths=Path(__file__).with_name("page.css"),

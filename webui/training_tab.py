@@ -12,17 +12,20 @@ import gradio as gr
 from trainyard import durable, run_folder
 from trainyard.errors import UserError
 from trainyard.shipped import shipped_names
-from webui import views
+from webui import preview, views
 from webui.controls import HARDWARE, MAIN, QUIET, control, look, section_of, section_order
 from webui.errands import new_errand
 from webui.forms import Field, Kind, TrainingForm, as_text
 from webui.launch import CPU, Launch, count_processes, gpu_names, read_variables, split_words
+from webui.memory import remember
+from webui.paths import check_paths
 from webui.runs import LIVE, Runs
 from webui.words import Words
 
 Values = dict[Any, Any]
 """By component."""
 _WATCHED_SECONDS = 60
+_HIDE_BOTH = "() => Array(2).fill({__type__: 'update', visible: false})"
 
 
 class TrainingTab:
@@ -31,9 +34,8 @@ class TrainingTab:
         self._fields: dict[str, dict[str, Field]] = defaultdict(dict)
         for name, field in {name: field for form in kind.forms for name, field in form.fields.items()}.items():
             is_of_a_later_script = name not in kind.forms[0].fields and not field.group
-            self._fields[MAIN if name in kind.main_options else "RLHF" if is_of_a_later_script else section_of(field)][
-                name
-            ] = field
+            section = kind.later_section if is_of_a_later_script else section_of(field)
+            self._fields[MAIN if name in kind.main_options else section][name] = field
         self._fields[MAIN] = {name: self._fields[MAIN][name] for name in kind.main_options}
         self._controls: dict[str, Any] = {}
         self._sections: dict[str, gr.Accordion] = {}
@@ -89,11 +91,7 @@ class TrainingTab:
                 )
                 for name, label in (("dry-run", "Dry run"), ("check-data", "Check data"), ("start", "Start"))
             ]
-        self._answer = gr.HTML(elem_id=f"{kind.name}-answer", padding=False)
-        self._lines = [
-            gr.Textbox(visible=False, buttons=["copy"], elem_classes="code", **named(name, label, interactive=False))
-            for name, label in (("command", "Command"), ("sbatch", "The same with SLURM"))
-        ]
+        self._build_answers()
         for section in sorted(self._fields.keys() - {MAIN, HARDWARE}, key=lambda name: (section_order(name), name)):
             with (
                 gr.Accordion(words(section), open=False, visible=looks[section]["visible"]) as self._sections[section],
@@ -112,8 +110,23 @@ class TrainingTab:
                 lines=2, **named("extra", "Extra flags", info=words("As on the command line. They win over the form"))
             )
 
+    def _build_answers(self) -> None:
+        """A check of the data takes long, so it has its own place, and never overwrites a later answer."""
+        prefix = self._kind.name
+        look: dict[str, Any] = {"visible": False, "buttons": ["copy"], "elem_classes": "code", "interactive": False}
+        with gr.Column(elem_id=f"{prefix}-answer"):
+            self._answer = gr.HTML(padding=False)
+            self._lines = [
+                gr.Textbox(label=self._words(label), elem_id=f"{prefix}-{name}", **look)
+                for name, label in (("command", "Command"), ("sbatch", "The same with SLURM"))
+            ]
+            self._verdict = gr.HTML(padding=False, elem_id=f"{prefix}-verdict")
+        self._from_last_recipe = gr.State({})
+        self._started = gr.State(None)
+
     def connect(self, page: gr.Blocks, tabs: gr.Tabs, chosen_run: gr.Dropdown) -> None:
-        self._tabs, self._chosen_run = tabs, chosen_run
+        self._tabs = tabs
+        self._chosen_run = chosen_run
         layout = [self._devices, self._processes, self._environment]
         form = {self._script, *self._controls.values(), *layout, self._secrets, self._extra}
         answers, looks = [self._answer, *self._lines], [self._shown, *self._controls.values(), *self._sections.values()]
@@ -133,13 +146,26 @@ class TrainingTab:
             trigger_mode="always_last",
             **QUIET,
         )
-        for source, fill in ((self._recipe, self._from_recipe), (self._earlier, self._from_run)):
-            source.change(
-                fill, source, [self._script, *self._controls.values(), *layout, self._extra, *answers], **QUIET
-            )
+        fields = [self._script, *self._controls.values()]
+        recipe_inputs = {self._recipe, self._from_last_recipe, *fields}
+        self._recipe.change(self._from_recipe, recipe_inputs, [*fields, self._from_last_recipe, *answers], **QUIET)
+        self._earlier.change(self._from_run, self._earlier, [*fields, *layout, self._extra, *answers], **QUIET)
         gr.on([page.load, self._tab.select], self._earlier_runs, None, self._earlier, **QUIET)
-        for button, action in zip(self._buttons, (self._dry_run, self._check_data, self._start), strict=True):
-            button.click(action, form, [*answers, tabs, chosen_run], **QUIET)
+        gr.on([component.change for component in form], None, None, self._lines, js=_HIDE_BOTH)
+        # The environment may hold secrets, so it is not among these.
+        remember(page, self._kind.name, [*fields, self._devices, self._processes, self._extra])
+
+        dry_run, check_data, start = self._buttons
+        dry_run.click(self._dry_run, form, answers, **QUIET)
+        check_data.click(self._check_data, form, self._verdict, **QUIET)
+        # Only the browser knows whether the user is still looking at this form.
+        is_in_sight = gr.Checkbox(visible=False)
+        look_at_form = (
+            f"(_, ...others) => [document.getElementById('{start.elem_id}')?.offsetParent != null, ...others]"
+        )
+        start.click(self._start, {*form, chosen_run}, [*answers, self._started], **QUIET).then(
+            self._follow_run, [is_in_sight, chosen_run, self._started], [tabs, chosen_run], js=look_at_form, **QUIET
+        )
 
     def _looks(self, form: TrainingForm, texts: dict[str, str]) -> dict[str, dict[str, Any]]:
         """For each control and section."""
@@ -174,20 +200,34 @@ class TrainingTab:
         texts = {component: as_text(given.get(name)) for name, component in self._controls.items()}
         return {self._script: form.script, self._extra: "", **texts, **self._saying("")}
 
-    def _from_recipe(self, recipe: str | None) -> Values:
+    def _from_recipe(self, values: Values) -> Values:
+        """What the user has typed stays, unless the recipe sets it. What an earlier recipe filled in goes."""
+        if not values[self._recipe]:
+            return self._saying("")
         try:
-            return self._filled(*self._kind.read_recipe(recipe)) if recipe else self._saying("")
+            form, given = self._kind.read_recipe(values[self._recipe])
         except UserError as error:
             return self._saying(views.notice(error, "failed"))
+        filled = {name: as_text(value) for name, value in given.items()}
+        earlier = values[self._from_last_recipe]
+        untouched = {name for name, text in self._texts(values).items() if earlier.get(name) == text}
+        texts = {self._controls[name]: filled.get(name, "") for name in untouched | form.displaced_by(filled)}
+        return {self._script: form.script, self._from_last_recipe: filled, **texts, **self._saying("")}
 
     def _from_run(self, name: str | None) -> Values:
         """For a new run like it, in a new folder."""
         try:
             run = self._runs.named(name)
-            form, launch = self._kind.form_of(run.script), run.resuming(gpu_names() or [CPU])
-            filled = self._filled(form, form.without_defaults(form.read(launch.flags)) | {"output_dir": None})
+            form = self._kind.form_of(run.script)
+            launch = run.resuming(gpu_names() or [CPU])
+            chosen = form.without_defaults(form.read(launch.flags)) | {"output_dir": None}
         except UserError as error:
             return self._saying(views.notice(error, "failed") * bool(name))
+        # A run stores the precision that its device chose, and the new run may have another device.
+        was_typed = run.launch and "--precision" in run.launch.flags
+        if not was_typed and chosen.get("precision") == ("fp32" if CPU in launch.devices else "bf16"):
+            del chosen["precision"]
+        filled = self._filled(form, chosen)
         devices = [device for device in launch.devices if device in (*gpu_names(), CPU)]
         return {
             **filled,
@@ -201,13 +241,14 @@ class TrainingTab:
         form, devices = self._kind.form_of(values[self._script]), values[self._devices]
         processes = count_processes(devices, values[self._processes] or "")
         environment, secrets = read_variables(values[self._environment] or "", values[self._secrets] or "")
-        flags = [*form.flags(self._texts(values)), *split_words(values[self._extra] or "", "extra flags")]
+        flags = form.flags_with_extra(self._texts(values), split_words(values[self._extra] or "", "extra flags"))
         if any("\0" in flag for flag in flags):
             raise UserError("a value holds a NUL character, which no command can")
         if "output_dir" not in (given := form.read(flags)):
             given["output_dir"] = str(self._runs.new_folder(form.script))
             flags += ["--output_dir", given["output_dir"]]
         folder = Path(form.check(given, processes).output_dir)
+        check_paths(form.options, given, form.takes_hub_data)
         return Launch(form.script, flags, devices, processes, environment), folder, secrets
 
     def _dry_run(self, values: Values) -> Values:
@@ -219,38 +260,48 @@ class TrainingTab:
         advice = f"{self._words('Export these secrets first:')} {', '.join(secrets)}" if secrets else ""
         return {self._answer: views.notice(advice), **{box: gr.update(value=line, visible=True) for box, line in lines}}
 
-    def _check_data(self, values: Values) -> Iterator[Values]:
+    def _check_data(self, values: Values) -> Iterator[str]:
         try:
             launch, _, secrets = self._launch(values)
         except UserError as error:
-            yield self._saying(views.notice(error, "failed"))
+            yield views.notice(error, "failed")
             return
+        checking = views.notice(self._words("Checking the data…"))
+        yield checking
         with new_errand() as errand:
             own = ["--prepare_only", "true", "--eval_only", "false", "--output_dir", str(errand.folder)]
-            for _ in errand.run(
-                launch.script, [*launch.flags, *own], replace(launch, devices=launch.devices[:1]).variables, secrets
-            ):
-                yield self._saying(views.notice(self._words("Checking the data…")) + views.console(errand.output))
-            verdict = (
-                ("The data cannot be used yet.", "failed") if errand.exit_status else ("The data is ready.", "finished")
-            )
+            variables = replace(launch, devices=launch.devices[:1]).variables
+            for _ in errand.run(launch.script, [*launch.flags, *own], variables, secrets):
+                yield checking + views.console(errand.output)
             report = views.data_report(durable.read_object(errand.folder / run_folder.DATA_REPORT), self._words)
-        yield self._saying(views.notice(self._words(verdict[0]), verdict[1]) + report + views.console(errand.output))
+            examples = preview.examples(errand.folder)
+        if errand.exit_status:
+            verdict = views.notice(self._words("The data cannot be used yet."), "failed")
+        else:
+            verdict = views.notice(self._words("The data is ready."), "finished")
+        yield verdict + report + examples + views.console(errand.output)
 
     def _start(self, values: Values) -> Iterator[Values]:
         """Stays on the form until the run is past its checks, so that an error appears where it can be mended."""
         try:
             name = self._runs.start(*self._launch(values))
         except UserError as error:
-            yield self._saying(views.notice(error, "failed"))
+            yield {**self._saying(views.notice(error, "failed")), self._started: None}
             return
-        yield self._saying(views.notice(f"{self._words('Starting')} {name}…"))
+        yield {**self._saying(views.notice(f"{self._words('Starting')} {name}…")), self._started: None}
         for _ in range(2 * _WATCHED_SECONDS):
             time.sleep(0.5)
             run = self._runs.named(name)
             if run.state not in LIVE or (run.state == "running" and run.status.get("max_steps")):
                 break
         if run.state == "failed":
-            yield self._saying(views.notice(run.message, "failed") + views.console(run.log()))
+            yield {self._answer: views.notice(run.message, "failed") + views.console(run.log())}
         else:
-            yield {**self._saying(""), self._tabs: gr.Tabs(selected="runs"), self._chosen_run: name}
+            answer = views.notice(f"{self._words('It is in the Runs tab:')} {name}", "finished")
+            yield {self._answer: answer, self._started: (name, values[self._chosen_run])}
+
+    def _follow_run(self, is_in_sight: bool, chosen_now: str | None, started: tuple[str, str | None] | None) -> Any:
+        """Goes to the new run, unless the user has left the form or chosen another run in the meantime."""
+        if not started or not is_in_sight or chosen_now != started[1]:
+            return gr.skip()
+        return gr.Tabs(selected="runs"), started[0]

@@ -76,6 +76,28 @@ page:
   Try it: 试用模型
   Upload an input: 上传输入文件
   Working…: 正在运行…
+  Upload: 上传
+  Type a prompt first.: 请先输入提示词。
+  Model to try or export: 要试用或导出的模型
+  "Default: the newest": 默认使用最新的
+  Export: 导出模型
+  End without saving: 不保存，强制结束
+  "It is in the Runs tab:": 任务已在“训练任务”标签页中：
+  Curves: 曲线
+  Up to six metrics. Without a choice, the main ones are shown: 最多六项指标；不选则显示主要指标
+  training: 训练
+  evaluation: 评估
+  Recordings: 录音处理
+  Prepare: 开始处理
+  Cuts long recordings into clips and transcribes them. If it is interrupted, press the button again.: 把长录音切成片段并转写。如果中断，再按一次按钮即可继续。
+  Language model: 语言模型 (LM)
+  Flow: 流模型 (Flow)
+  Vocoder: 声码器
+  Images: 图像
+  The flow: 流模型
+  A new flow: 新的流模型
+  The vocoder: 声码器设置
+  Scoring: 语音评分
 
 options:
   model: 起始模型的 Hub ID 或文件夹，也可以是以往任务的 final/
@@ -102,7 +124,7 @@ options:
   cpu_tuning: 在 CPU 上：保留已释放的内存，并在 AMD 处理器上用 oneDNN 做矩阵乘法
   dataloader_pin_memory: 使用锁页内存，加快向 GPU 的拷贝
   ddp_timeout: 分布式任务多少秒没有进展即终止
-  optim: 优化器；后两项是 Hugging Face 对 adamw 的叫法
+  optim: 优化器；adamw_torch 等是 Hugging Face 对 adamw 的叫法；语言模型还可用 adamw_8bit
   learning_rate: 峰值学习率
   lr_scheduler_type: 预热之后的学习率变化方式
   warmup_steps: 预热的步数
@@ -157,7 +179,7 @@ options:
   model_author: 模型的作者：一个，或中英文各一个
   self_cognition_rows: 混入的条数（默认为其他数据的十分之一，45 到 500 条）
   truncation_strategy: 过长的对话直接排除，或从这一侧截断
-  template: plain、chatml 或 Jinja 文件（默认用分词器自带的）
+  template: plain、chatml、Jinja 文件或模型所属的系列名（默认用分词器自带的）
   system: 系统提示词，或保存它的 .txt 文件；用于没有系统提示词的数据
   columns: 列的改名，如 question=query（语音数据如 words=text 或 2=text）；NAME=_ 表示忽略该列
   txt_rows: .txt 文件中怎样算一篇文档
@@ -284,7 +306,7 @@ options:
   fmin: 最低频率
   fmax: 最高频率
 
-  task: 预训练、区域标注或整页分类；默认沿用微调过的 --model，否则为 label
+  task: 预训练、区域标注、整页分类或键值配对；默认沿用微调过的 --model，否则为 label
   layout_jitter: 版面随机拉伸和平移的最大比例
   sentence_dropout: 微调时隐藏区域文本的概率
   ocr_language: Tesseract 的语言，用于没有 OCR 文件的页面
@@ -348,3 +370,47 @@ options:
   textgrid: 录音的对齐文件，语言不限，可代替 --text
   ocr: 图像的 OCR 文件（文件名不同时填写）
   threshold: 线段的最低得分
+  max_samples: 每个 --train_data 只读取开头的这么多条
+  rope_scaling: 用此方法把模型的上下文扩展到 --max_length
+  freeze_vit: 设为 false 则视觉编码器也参与训练，或加上适配器
+  freeze_aligner: 同上，针对视觉编码器与语言模型之间的投影层
+  max_pixels: 更大的图像会缩小到这么多像素（默认 1024 x 1024）
+  image_settings: 图像处理器的设置，例如 do_image_splitting=false
+  image_dir: 数据中图像路径的起点（默认为数据文件所在的文件夹）
+  images: 给视觉语言模型看的图像
+  speaker_from_folder: 以录音之上第几层文件夹的名字作为说话人；0 表示按数据中的记录
+  eval_sentences: 每次评估时合成并打分的句子数
+  asr_model: 用于转写的 Whisper 模型
+  asr_language: 语音的语言，例如 en（默认由 Whisper 判断）
+  train_cosyvoice.method: sft 为监督微调；dpo 从成对的好坏语音中学习
+  train_cosyvoice.beta: DPO 的 beta；越大越贴近起始模型
+  train_cosyvoice_flow.from_scratch: 即使 --model 已有流模型，也从随机权重开始
+  train_cosyvoice_flow.dropout: 官方设置为 0.1；使用 dropout 时，进程布局会改变随机数
+  train_cosyvoice_flow.temperature: 合成时起始噪声的大小（默认 0.3）
+  streaming_prob: 一条数据以流式掩码训练的概率
+  use_spk_embedding: 用每个说话人的平均向量训练，而不是每条录音自己的向量
+  crop_seconds: 从每条录音中随机截取的秒数
+  estimator: CosyVoice2 的结构（unet）或 CosyVoice3 的结构（dit）
+  guidance: 无分类器引导的强度（默认 0）
+  train_vocoder.from_scratch: 即使 --model 已有声码器，也从随机权重开始
+  base_channels: 新声码器的宽度（默认沿用 --model 的设置，否则为 64；官方为 512）
+  discriminator_channels: 判别器的宽度（默认为声码器的十六分之一）
+  mel_only_steps: 开始时不使用判别器的步数；这些步很快
+  discriminator_warmup_steps: 随后判别器只学习、不参与损失的步数
+  speaker: 模型中保存的音色（默认第一个）
+  instruct: 说话方式的指令，例如：请慢一点说
+  speed: 大于 1 则语速更快
+  prepare_recordings.input: 一段录音或一个文件夹；旁边可以放同名的 .srt、.vtt 或 .txt
+  prepare_recordings.output: 存放片段及其表格的文件夹
+  prepare_recordings.min_seconds: 更短的片段会与下一段合并
+  prepare_recordings.max_seconds: 更长的片段会在最安静处切开
+  prepare_recordings.on_bad_rows: 遇到损坏的录音或字幕时报错还是跳过
+  prepare_recordings.overwrite: 即使表格已被修改也重新生成；修改过的表格会保留
+  min_pause: 在不短于这么多秒的停顿处切分
+  silence_db: 比语音低这么多分贝算作停顿（默认根据噪声判断）
+  export_model.output: 要生成的文件夹
+  export_model.merge_lora: 把适配器合并进基础模型（默认与训练时相同）
+  export_model.overwrite: 覆盖 --output 处以前的导出
+  best: 取此任务中最好的这么多个检查点的平均
+  dtype: 保存权重的精度（默认与训练时相同）
+  format: onnx 适用于 LineNet 和 GraphDoc

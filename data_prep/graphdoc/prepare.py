@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
@@ -160,7 +161,7 @@ def _example(
     image = None
     if settings.image_size:
         image = images.resized(page.image, settings.image_size, settings.image_size)
-    row = {
+    row: dict[str, Any] = {
         "id": files.id,
         "boxes": boxes,
         "sentences": encoder.value(texts).numpy().astype("<f2").tobytes(),

@@ -49,7 +49,8 @@ def write_forms(folder: Path, per_class: int) -> None:
 
 
 def _draw_form(kind: str, chance: random.Random) -> tuple[Image.Image, list[dict[str, Any]]]:
-    image, regions = Image.new("L", _SIZE, chance.randint(235, 255)), []
+    image = Image.new("L", _SIZE, chance.randint(235, 255))
+    regions: list[dict[str, Any]] = []
     pen = ImageDraw.Draw(image)
 
     def write(x: float, y: float, text: str, size: int, label: str) -> float:

@@ -15,7 +15,6 @@ from data_prep.llm.columns import (
     ALIASES,
     ANSWER_NAMES,
     IGNORED,
-    IMAGES,
     KNOWN_COLUMNS,
     Purpose,
     UnclearColumns,
@@ -209,19 +208,13 @@ class Reader:
             return self._example(record, batch)
         row = take_images(record.fields, self._renames)
         self.columns_seen.update(record.fields)
-        example = self._example(Record(record.place, row.fields), batch)
-        if row.references:
-            if any(TAG in turn["content"] for turns in example.answers for turn in turns):
-                raise BadRow(f"an answer has an {TAG}, but only the prompt may have images")
-            example.messages = with_marks(example.messages, len(row.references))
-            example.images = [read_image(each, self._folders_for(batch.file)) for each in row.references]
-        elif any(TAG in turn["content"] for turn in example.messages if turn["role"] == "user"):
-            if row.has_column:
-                raise BadRow(f"the row has an {TAG}, but no image")
-            warn(record.place, f"the row has an {TAG}, but no column `{IMAGES}`, so the tag is taken as text")
+        example = self._example(Record(record.place, row.fields), batch, len(row.references))
+        if row.has_column and any(TAG in turn["content"] for turn in example.messages if turn["role"] == "user"):
+            raise BadRow(f"the row has an {TAG}, but no image")
+        example.images = [read_image(each, self._folders_for(batch.file)) for each in row.references]
         return example
 
-    def _example(self, record: Record, batch: RawBatch) -> Example:
+    def _example(self, record: Record, batch: RawBatch, images: int = 0) -> Example:
         fields = record.fields
         columns = self._columns_of(record, batch.columns.empty)
         _check_against_the_file(fields, columns, batch.columns)
@@ -245,6 +238,10 @@ class Reader:
             make_example = text_example if self._purpose == "text" else preference_example
             example = make_example(parts, self._seed)
             doubts += _unused_columns(unused)
+        if images:
+            if any(TAG in turn["content"] for turns in example.answers for turn in turns):
+                raise BadRow(f"an answer has an {TAG}, but only the prompt may have images")
+            example.messages = with_marks(example.messages, images)
         if "messages" in columns and "instruction" in unused:
             _check_instruction_is_shown(fields["instruction"], example)
         if batch.is_for_training and "split" in unused and names_test_data(str(fields["split"])):

@@ -14,7 +14,7 @@ class Adam8Bit(AdamW8bit):
     ) -> None:
         super().__init__(groups, lr=lr, betas=betas, eps=eps)
 
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         for state in self.state.values():
             state["step"] = int(state["step"])
         super().step(closure)

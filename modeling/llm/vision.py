@@ -16,8 +16,8 @@ def vision_parts(model: Any) -> tuple[set[nn.Module], set[nn.Module]]:
     language = {*model.get_decoder().modules(), *model.get_output_embeddings().modules()}
     encoder = model.get_encoder(modality="image")
     in_encoder = set() if encoder is model else set(encoder.modules())
-    tower = set()
-    projector = set()
+    tower: set[nn.Module] = set()
+    projector: set[nn.Module] = set()
     for name, module in model.named_modules():
         if module not in language:
             # Qwen keeps its projector inside the tower, as the "merger".

@@ -1,0 +1,22 @@
+"""Keeps what was typed across a reload. It stays in the browser's tab, and no event for it reaches the server."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import gradio as gr
+
+
+def remember(page: gr.Blocks, name: str, components: Sequence[Any]) -> None:
+    key = json.dumps(f"trainyard.{name}")
+    ids = json.dumps([component.elem_id for component in components])
+    save = f"""(...values) => {{
+        const pairs = {ids}.map((id, index) => [id, values[index]]);
+        sessionStorage.setItem({key}, JSON.stringify(Object.fromEntries(pairs)));
+    }}"""
+    restore = f"""(...values) => {{
+        const stored = JSON.parse(sessionStorage.getItem({key}) ?? '{{}}');
+        return {ids}.map((id, index) => stored[id] ?? values[index]);
+    }}"""
+    gr.on([component.change for component in components], None, list(components), None, js=save)
+    page.load(None, list(components), list(components), js=restore)
