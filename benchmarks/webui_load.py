@@ -59,7 +59,7 @@ def main(root: Path) -> None:
             with timed("the large run's log and curves"):
                 link.click()
                 page.get_by_text("the last line").wait_for()
-                page.locator("[data-metric=metric_7]").wait_for()
+                page.locator("#curves canvas, #curves svg.marks").nth(5).wait_for()
             with timed("a dry run meanwhile"):
                 page.get_by_role("tab", name="Language models").click()
                 page.locator("#llm-dry-run").click()

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+import webui.launch
 from tests.launching import (
     COSYVOICE,
     GOLDEN,
@@ -126,6 +127,16 @@ def test_a_warned_job_saves_is_requeued_and_finishes(cluster, tmp_path):
     assert cluster.wait_for(job, "COMPLETED")["ExitCode"] == "0:0", (tmp_path / "job.out").read_text()
     assert_layout(folder, 2, 2)
     assert_same_run(folder, run(COSYVOICE, tmp_path / "unbroken", ranks=2, **SETTINGS, **options))
+
+
+def test_the_web_launchers_sbatch_line_trains(cluster, tmp_path):
+    folder = RunFolder(tmp_path / "it's my run")
+    arguments = flags(output_dir=folder.path, max_steps=2, **SETTINGS)
+    line = webui.launch.Launch("train_cosyvoice", arguments, ["cpu"], 2, {"NOTE": "a $b"}, str(tmp_path)).sbatch_line()
+    job = cluster("sh", "-c", line).split()[-1]
+    assert cluster.wait_for(job, "COMPLETED")["ExitCode"] == "0:0"
+    assert_layout(folder, 2, None)
+    assert folder.status["state"] == "finished"
 
 
 def test_a_job_is_preempted_six_times_and_finishes(cluster, tmp_path):

@@ -93,7 +93,8 @@ def test_a_run_is_configured_started_stopped_and_resumed_across_a_restart(page, 
     finally:
         trainer.resume()
     expect(page["run-summary"]).to_contain_text("by the STOP file")
-    assert folder.checkpoints[-1] == (stopped_at := folder.status["step"]) < 300
+    stopped_at = folder.status["step"]
+    assert folder.checkpoints[-1] == stopped_at < 300
     page["resume"].click()
     expect(page["run-answer"]).to_contain_text("MY_WORD")
     page.field("secrets").fill("MY_WORD=open-sesame")
