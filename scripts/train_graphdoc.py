@@ -270,7 +270,10 @@ def assess(config: GraphDocConfig, model: GraphDoc, batch: Batch) -> tuple[Sums,
 def score_and_report(run: Run[Options], task: str, pages: Sequence[AssessedPage]) -> dict[str, float]:
     """Each evaluation replaces the report, which has the confusion matrix and every error."""
     if run.world.is_main:
-        durable.write_json(run.path / EVALUATION_REPORT, report_of(pages, task))
+        path = run.path / EVALUATION_REPORT
+        if path.exists() and "confusion_matrix" not in durable.read_object(path):  # It is the user's own.
+            durable.set_aside(path)
+        durable.write_json(path, report_of(pages, task))
     return metrics_of(pages, task)
 
 

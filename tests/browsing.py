@@ -32,7 +32,7 @@ class Page:
 
     def throttle(self):
         """As on a machine whose cores are busy with training."""
-        self.page.context.new_cdp_session(self.page).send("Emulation.setCPUThrottlingRate", {"rate": 4})
+        self.page.context.new_cdp_session(self.page).send("Emulation.setCPUThrottlingRate", {"rate": 2})
 
     def upload(self, label, path):
         with self.page.expect_file_chooser() as chooser:

@@ -18,7 +18,14 @@ from trainyard.errors import UserError
 
 logger = logging.getLogger(__name__)
 RECORD_VERSION = 1
-_OVERWRITTEN = (run_folder.CONFIG, run_folder.STATUS, run_folder.DATA_REPORT, run_folder.METRICS, run_folder.RECORD)
+_OVERWRITTEN = (
+    run_folder.CONFIG,
+    run_folder.STATUS,
+    run_folder.DATA_REPORT,
+    run_folder.METRICS,
+    run_folder.RECORD,
+    run_folder.EXPORT_KIT,
+)
 
 
 @dataclass

@@ -66,6 +66,7 @@ class Curves:
         shown = [name for name in chosen or () if name in names] or names
         updates: dict[Any, dict[str, Any]] = {self.metrics: {"choices": names, "visible": bool(names)}}
         updates.update({plot: {"visible": False} for plot in self.plots})
+        colours = {self._words("training"): "#2563eb", self._words("evaluation"): "#ea580c"}
         for plot, name in zip(self.plots, shown, strict=False):
             table = table_of(name, by_run, self._words)
             low = table["value"].min()
@@ -73,4 +74,6 @@ class Curves:
             margin = (high - low) / 20 or abs(high) / 20 or 1
             limits = [float(low - margin), float(high + margin)]  # The component would start every axis at 0.
             updates[plot] = {"value": table, "y_title": name, "y_lim": limits, "visible": True}
+            # One run's curves have the same colours in every plot. Those of several runs get the component's.
+            updates[plot]["color_map"] = colours if len(by_run) == 1 else None
         return updates

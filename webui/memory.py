@@ -16,7 +16,8 @@ def remember(page: gr.Blocks, name: str, components: Sequence[Any]) -> None:
     }}"""
     restore = f"""(...values) => {{
         const stored = JSON.parse(sessionStorage.getItem({key}) ?? '{{}}');
-        return {ids}.map((id, index) => stored[id] ?? values[index]);
+        const isSame = (id, index) => JSON.stringify(stored[id] ?? values[index]) === JSON.stringify(values[index]);
+        return {ids}.map((id, index) => isSame(id, index) ? {{__type__: 'update'}} : stored[id]);
     }}"""
     gr.on([component.change for component in components], None, list(components), None, js=save)
     page.load(None, list(components), list(components), js=restore)

@@ -206,6 +206,12 @@ class Runs:
         runs = [Run(name, folder) for name, folder in self.folders().items()]
         return sorted(runs, key=lambda run: (run.state not in LIVE, -run.first_started_at))
 
+    def digest(self) -> str:
+        """Changes whenever the page would show something else."""
+        watched = (run_folder.STATUS, run_folder.METRICS, CONSOLE, Path(run_folder.LOGS, "rank-0.log"))
+        looks = [(run.name, run.state, [_changed_at(run.folder / name) for name in watched]) for run in self.all()]
+        return hashlib.sha256(repr(looks).encode()).hexdigest()
+
     def named(self, name: str | None) -> Run:
         """The only way from what a browser sends to a path."""
         if (folder := self.folders().get(name or "")) is None:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import gradio as gr
@@ -21,14 +22,8 @@ from webui.tools import ToolForm
 from webui.words import Words
 
 EXPORT_OPTIONS = ("output", "best", "merge_lora", "dtype", "format", "overwrite")
-_SECONDS_BETWEEN_LOOKS = 2
-_SECONDS_BETWEEN_PLOTS = 10  # Drawing is the browser's heaviest work.
 _LATEST: dict[str, Any] = {"trigger_mode": "always_last", **QUIET}
-_CLICK_ON_A_ROW = """element.addEventListener('click', (event) => {
-    const row = event.target.closest('tr[data-run]');
-    event.preventDefault();
-    if (row) trigger('click', {run: row.dataset.run});
-});"""
+_LIST_SCRIPT = Path(__file__).with_name("run_list.js").read_text(encoding="utf-8")
 
 
 class RunsTab:
@@ -37,6 +32,7 @@ class RunsTab:
         self._runs = runs
         self._words = words
         with gr.Tab(words("Runs"), id="runs", elem_id="runs") as tab:
+            gr.api(runs.digest, api_name="pulse", queue=False, api_visibility="undocumented")
             self._build_choice()
             self._build_buttons()
             self._model = gr.Dropdown(
@@ -54,12 +50,13 @@ class RunsTab:
         buttons = [self._stop, self._kill, self._resume, self._secrets]
         parts = [self._list, self.chosen, self._compared, self._summary, *buttons, self._model, *self._trials]
         outputs: list[Any] = [*parts, self._export, self._media, self._log, shown]
-        triggers = [gr.Timer(_SECONDS_BETWEEN_LOOKS).tick, tab.select, self.chosen.change]
+        # The list's script fires `input` when the digest has changed, and `submit` when the plots are due as well.
+        triggers = [self._list.input, tab.select, self.chosen.change]
         gr.on(triggers, partial(self._refresh, shown), [self.chosen, shown], outputs, **_LATEST)
 
         drawn = gr.State({})
         choices = [self.chosen, self._compared, self._curves.metrics]
-        triggers = [gr.Timer(_SECONDS_BETWEEN_PLOTS).tick, tab.select, *(choice.change for choice in choices)]
+        triggers = [self._list.submit, tab.select, *(choice.change for choice in choices)]
         outputs = [self._curves.metrics, *self._curves.plots, drawn]
         gr.on(triggers, partial(self._redraw, drawn), [*choices, drawn], outputs, **_LATEST)
 
@@ -74,7 +71,7 @@ class RunsTab:
 
     def _build_choice(self) -> None:
         words = self._words
-        self._list = gr.HTML(max_height=260, js_on_load=_CLICK_ON_A_ROW, elem_id="run-list", padding=False)
+        self._list = gr.HTML(max_height=260, js_on_load=_LIST_SCRIPT, elem_id="run-list", padding=False)
         with gr.Row():
             self.chosen = gr.Dropdown([], label=words("Run"), value=None, **_picking("run"))
             self._compared = gr.Dropdown(
