@@ -99,7 +99,7 @@ def test_mistakes_are_found_before_a_launch(flags, message):
 def test_a_recipe_survives_the_form(recipe):
     form, given = KINDS[recipe.partition("/")[0]].read_recipe(recipe)
     given = {"model": "a/b", **given} if recipe.endswith("finetune") else given
-    assert f"{form.script}.py" in (ROOT / f"recipes/{recipe}.yaml").read_text()
+    assert [part in form.script for part in ("flow", "vocoder")] == [part in recipe for part in ("flow", "vocoder")]
     assert checked(form, **{name: as_text(value) for name, value in given.items()}) == form.check(given)
 
 

@@ -14,6 +14,12 @@ class Adam8Bit(AdamW8bit):
     ) -> None:
         super().__init__(groups, lr=lr, betas=betas, eps=eps)
 
+    def init_state(self, group: Any, parameter: torch.Tensor, *indices: int) -> None:
+        super().init_state(group, parameter, *indices)
+        state = self.state[parameter]
+        for name in state.keys() & {"qmap1", "qmap2"}:  # A checkpoint's file cannot hold one tensor under two names.
+            state[name] = state[name].clone()
+
     def step(self, closure: Any = None) -> Any:
         for state in self.state.values():
             state["step"] = int(state["step"])
