@@ -32,7 +32,7 @@ class Options:
     data: str = option("", "FUNSD's training_data, with images/ and annotations/", is_path=True)
     model: str = option("HuggingFaceTB/SmolVLM-256M-Instruct", "The base")
     output_dir: str = option("outputs/vlm_funsd", "Must be new, for the time to mean anything")
-    train_rows: int = option(160, "Crops to train on, once", at_least=BATCH_SIZE * RACED_STEPS)
+    train_rows: int = option(560, "Crops to train on, once", at_least=BATCH_SIZE * RACED_STEPS)
     eval_rows: int = option(40, "Crops from every fifth form", at_least=1)
     race: bool = option(False, "Time a few steps here and in TRL")
 
@@ -110,7 +110,8 @@ def main(options: Options) -> None:
         race(options, flags, folder)
         return
     measure_script("training", "train_llm", {**flags, "merge_lora": "true", "output_dir": folder / "run"})
-    # Without steps, this is the base with the same settings for images.
+    # Without steps, this is the base. It keeps the tile of 512 pixels that it was trained on.
+    flags["image_settings"] = "do_image_splitting=false"
     measure_script("copying the base", "train_llm", {**flags, "max_steps": 0, "output_dir": folder / "base"})
     score(folder / "run/final", held_out, folder / "tuned.jsonl")
     score(folder / "base/final", held_out, folder / "base.jsonl")

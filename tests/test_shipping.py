@@ -25,7 +25,14 @@ QUICK = {"global_batch_size": 2, "report_to": "none", "eval_ratio": 0}
 @pytest.fixture(scope="module")
 def lines(tmp_path_factory):
     write_scenes(folder := tmp_path_factory.mktemp("scenes"), 2, seed=1)
-    shape = {"image_width": 70, "image_height": 45, "backbone_stages": 2, "fpn_channels": 8, "dim_loi": 4, "dim_fc": 16}
+    shape = {
+        "image_width": 140,
+        "image_height": 90,
+        "backbone_stages": 2,
+        "fpn_channels": 8,
+        "dim_loi": 4,
+        "dim_fc": 16,
+    }
     trained = run(
         LINENET,
         tmp_path_factory.mktemp("run"),
