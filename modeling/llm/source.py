@@ -247,6 +247,11 @@ class ModelSource:
                 output_loading_info=True,
                 **({"quantization_config": quantization} if quantization else {}),
             )
+        for module in model.modules():
+            # On a CPU with AVX-512 BF16, bitsandbytes would repack a 4-bit weight at the first evaluation, into a form
+            # that is meant for inference only.
+            if hasattr(module, "support_avx512bf16_for_cpu"):
+                module.support_avx512bf16_for_cpu = False
         if "score.weight" in report["missing_keys"]:
             self._with_blank_score(model)
         self._refuse_missing(report["missing_keys"])
