@@ -1,4 +1,4 @@
-"""Teaches SmolVLM with LoRA to classify crops of FUNSD's regions, and scores it beside its base on held-out forms.
+"""Teaches SmolVLM with LoRA to read crops of FUNSD's regions, and scores it beside its base on held-out forms.
 
 python benchmarks/vlm_funsd.py --data funsd/training_data
 python benchmarks/vlm_funsd.py --data funsd/training_data --race true      # the speed beside TRL's instead
@@ -6,6 +6,7 @@ python benchmarks/vlm_funsd.py --data funsd/training_data --race true      # the
 
 import json
 import random
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -20,11 +21,11 @@ from trainyard.errors import UserError
 from trainyard.run_folder import METRICS
 from trainyard.shipped import ROOT
 
-CLASSES = ("question", "answer", "header", "other")
-PROMPT = "<image>What is this part of a form? Reply with one word: question, answer, header or other."
+PROMPT = "<image>Write out the text in this image."
 MARGIN = 6
+CHARACTERS = range(3, 25)
 BATCH_SIZE = 4
-RACED_STEPS = 5
+RACED_STEPS = 3
 
 
 @dataclass
@@ -32,19 +33,16 @@ class Options:
     data: str = option("", "FUNSD's training_data, with images/ and annotations/", is_path=True)
     model: str = option("HuggingFaceTB/SmolVLM-256M-Instruct", "The base")
     output_dir: str = option("outputs/vlm_funsd", "Must be new, for the time to mean anything")
-    train_rows: int = option(560, "Crops to train on, once", at_least=BATCH_SIZE * RACED_STEPS)
+    train_rows: int = option(80, "Crops to train on, once", at_least=BATCH_SIZE * RACED_STEPS)
     eval_rows: int = option(40, "Crops from every fifth form", at_least=1)
     race: bool = option(False, "Time a few steps here and in TRL")
 
 
 def write_crops(forms: list[Path], count: int, path: Path) -> Path:
-    """Each class gets as many, so that always giving one answer scores a quarter."""
-    regions = [(form, region) for form in forms for region in json.loads(form.read_bytes())["form"] if region["text"]]
-    random.Random(0).shuffle(regions)
-    by_class = [[pair for pair in regions if pair[1]["label"] == name] for name in CLASSES]
+    regions = [(form, region) for form in forms for region in json.loads(form.read_bytes())["form"]]
+    short = [(form, region) for form, region in regions if len(plain(region["text"])) in CHARACTERS]
     lines = []
-    for index in range(count):
-        form, region = by_class[index % len(CLASSES)][index // len(CLASSES)]
+    for index, (form, region) in enumerate(random.Random(0).sample(short, count)):
         left, top, right, bottom = region["box"]
         page = Image.open(form.parents[1] / "images" / f"{form.stem}.png").convert("RGB")
         crop = page.crop((left - MARGIN, top - MARGIN, right + MARGIN, bottom + MARGIN))
@@ -53,25 +51,24 @@ def write_crops(forms: list[Path], count: int, path: Path) -> Path:
         square.paste(crop, ((square.width - crop.width) // 2, (square.height - crop.height) // 2))
         name = f"{path.stem}-{index:04d}.png"
         square.save(path.with_name(name))
-        messages = [{"role": "user", "content": PROMPT}, {"role": "assistant", "content": region["label"]}]
+        messages = [{"role": "user", "content": PROMPT}, {"role": "assistant", "content": region["text"]}]
         lines.append(json.dumps({"messages": messages, "images": [name]}) + "\n")
     path.write_text("".join(lines), encoding="utf-8")
     return path
 
 
-def score(model: Path | str, rows: Path, output: Path) -> None:
-    """An answer counts if the first class that it names is right, so the base loses nothing for its wording."""
-    measure_script(
-        f"answering with {model}",
-        "generate_text",
-        {"model": model, "input": rows, "output": output, "max_new_tokens": 8},
-    )
+def plain(text: str) -> str:
+    return re.sub(r"\W", "", text.lower())
+
+
+def score(model: Path, rows: Path, output: Path) -> None:
+    """By the second count, the base loses nothing for its wording, its letter case or its punctuation."""
+    flags = {"model": model, "input": rows, "output": output, "max_new_tokens": 32}
+    measure_script(f"answering with {model}", "generate_text", flags)
     lines = [json.loads(line) for line in output.read_bytes().splitlines()]
-    right = 0
-    for line in lines:
-        named = [name for name in CLASSES if name in line["completion"].lower()]
-        right += min(named, key=line["completion"].lower().index, default=None) == line["reference"]
-    print(f"  {right} of {len(lines)} are right")
+    exact = sum(line["exact_match"] for line in lines)
+    contained = sum(plain(line["reference"]) in plain(line["completion"]) for line in lines)
+    print(f"  of {len(lines)} answers, {exact:.0f} are exact, and {contained} contain the text", flush=True)
 
 
 def race(options: Options, flags: dict[str, Any], folder: Path) -> None:
@@ -110,8 +107,7 @@ def main(options: Options) -> None:
         race(options, flags, folder)
         return
     measure_script("training", "train_llm", {**flags, "merge_lora": "true", "output_dir": folder / "run"})
-    # Without steps, this is the base. It keeps the tile of 512 pixels that it was trained on.
-    flags["image_settings"] = "do_image_splitting=false"
+    # Without steps, this is the base with the same settings for images.
     measure_script("copying the base", "train_llm", {**flags, "max_steps": 0, "output_dir": folder / "base"})
     score(folder / "run/final", held_out, folder / "tuned.jsonl")
     score(folder / "base/final", held_out, folder / "base.jsonl")

@@ -31,8 +31,6 @@ def main(model: str, data: str, output_dir: str, batch_size: str, steps: str) ->
         rows.append({"prompt": [question], "completion": [answer], "images": [image]})
     processor = AutoProcessor.from_pretrained(model)
     processor.image_processor.do_image_splitting = False
-    processor.image_processor.max_image_size = {"longest_edge": 256}
-    processor.image_seq_len = 16
     has_gpu = torch.cuda.is_available()
     settings = SFTConfig(
         output_dir,

@@ -12,7 +12,6 @@ import torch
 from PIL import Image
 
 from data_prep import images
-from modeling.llm.base_files import PROCESSOR_SETTINGS
 from modeling.llm.source import ModelSource
 from modeling.llm.template import IMAGE_MARK, ChatTemplate, UnfitConversation
 from trainyard.errors import UserError
@@ -63,14 +62,10 @@ class ImageProcessor:
             raise UserError(
                 f"--model has no usable processor for images: {' '.join(str(error).split())[:300]}"
             ) from None
-        for name, value in self.settings.items():
-            if name in PROCESSOR_SETTINGS and hasattr(processor, name):
-                setattr(processor, name, value)
-            elif name == MAX_PIXELS_KEY or hasattr(processor.image_processor, name):
-                own[name] = value
-            else:
+        for name in self.settings.keys() - {MAX_PIXELS_KEY}:
+            if not hasattr(processor.image_processor, name):
                 raise UserError(f"--image_settings: {name} is none of {', '.join(sorted(own))}")
-        processor.image_processor = type(processor.image_processor).from_dict(own)
+        processor.image_processor = type(processor.image_processor).from_dict({**own, **self.settings})
         return processor
 
     @cached_property

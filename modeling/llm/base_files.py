@@ -21,8 +21,6 @@ SIDE_FILES = (
     "tokenization_*.py", "*processing_*.py",
 )  # fmt: skip
 """The files of the tokenizer, and of the processors for images and audio."""
-PROCESSOR_SETTINGS = ("image_seq_len",)
-"""These belong to the whole processor, and not to its part for images. SmolVLM's must go with the size of a tile."""
 _DTYPE_KEYS = ("torch_dtype", "dtype")
 _BOOKKEEPING = ("transformers_version", "_name_or_path", *_DTYPE_KEYS)
 
@@ -90,13 +88,11 @@ class BaseFiles:
 
 def update_image_processor(folder: Path, settings: Mapping[str, Any]) -> None:
     """Stores the settings of a training, so that the model later sees images as it did then."""
-    of_images = {name: value for name, value in settings.items() if name not in PROCESSOR_SETTINGS}
-    _update(folder / "preprocessor_config.json", **of_images)
+    _update(folder / "preprocessor_config.json", **settings)
     path = folder / "processor_config.json"
-    _update(path, **{name: value for name, value in settings.items() if name in PROCESSOR_SETTINGS})
     stored = json.loads(path.read_bytes()) if path.is_file() else {}
     if "image_processor" in stored:
-        _update(path, image_processor={**stored["image_processor"], **of_images})
+        _update(path, image_processor={**stored["image_processor"], **settings})
 
 
 def read_side_files(folder: Path) -> dict[str, bytes]:
