@@ -27,6 +27,7 @@ def settings(tmp_path_factory):
 def test_links_are_learned_written_and_drawn(settings, tmp_path):
     trained = run(GRAPHDOC, tmp_path / "run", max_steps=120, global_batch_size=4, learning_rate=5e-3, **settings)
     scores = trained.series("eval_link_f1")
+    assert "is not used" not in trained.console
     assert scores[0] == 0 and scores[120] > 0.8
     assert sum(json.loads((trained.path / "evaluation.json").read_text())["confusion_matrix"]["header"].values()) > 0
 

@@ -14,6 +14,7 @@ from data_prep.graphdoc.ocr_files import Reading, choose_reading, read_ocr_files
 from data_prep.graphdoc.page_lists import ListedPage
 from data_prep.graphdoc.regions import Ocr, Region, check_region_count, corners_of, mended_boxes
 from data_prep.image_names import ImageName
+from data_prep.label_files import Fields
 from data_prep.label_units import UnitCheck, Units, labelled_extent
 from data_prep.rows import BadRow
 from modeling.graphdoc.config import FRAME
@@ -77,14 +78,20 @@ def _fill_box(pen: ImageDraw.ImageDraw, box: list[float]) -> None:
     pen.rectangle([min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2)], fill=1)
 
 
+_LINKS_ARE_UNUSED = Fields({"id": 1, "linking": 1}, "a region").unread()
 BOX_UNITS = UnitCheck("boxes", "--box_units", _fill_box)
 
 
 def read_page(
-    files: PageFiles, ocr_language: str, *, box_units: Units | None = None, pdf_dpi: int | None = None
+    files: PageFiles,
+    ocr_language: str,
+    *,
+    box_units: Units | None = None,
+    pdf_dpi: int | None = None,
+    with_links: bool = False,
 ) -> Page:
     """`box_units` applies to the formats that do not fix their unit."""
-    ocr = _written_ocr(files)
+    ocr = _written_ocr(files, with_links)
     image = _open(files, ocr.size if ocr else None, pdf_dpi)
     if ocr is None and pdf.is_pdf(files.image):
         ocr = pdf.embedded_text(files.image, files.frame, image.size)
@@ -122,7 +129,7 @@ def _open(files: PageFiles, labelled_size: tuple[float, float] | None, pdf_dpi: 
     return image
 
 
-def _written_ocr(files: PageFiles) -> Ocr | None:
+def _written_ocr(files: PageFiles, with_links: bool) -> Ocr | None:
     own = read_ocr_files(files.ocr)
     if own and own.is_labelled:
         reading: Reading | None = own
@@ -137,7 +144,8 @@ def _written_ocr(files: PageFiles) -> Ocr | None:
     if len(reading.pages) > 1:
         warn(reading.place, "it has several pages, but its image has one. Only the first is read")
     for warning in ocr.warnings:
-        warn(reading.place, warning)
+        if not (with_links and warning in _LINKS_ARE_UNUSED):
+            warn(reading.place, warning)
     if reading is own and ocr.image_name:
         stated_stem = ImageName.parse(ocr.image_name).path.stem
         if not stated_stem.lower().endswith(files.image.stem.lower()):

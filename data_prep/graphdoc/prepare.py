@@ -145,7 +145,13 @@ def _example(
     try:
         if settings.classes_of == "pages" and not files.page_class:
             raise BadRow("it is not in a class folder")
-        page = read_page(files, settings.ocr_language, box_units=settings.box_units, pdf_dpi=settings.pdf_dpi)
+        page = read_page(
+            files,
+            settings.ocr_language,
+            box_units=settings.box_units,
+            pdf_dpi=settings.pdf_dpi,
+            with_links=settings.with_links,
+        )
         classes = _classes_of(page, files, settings.classes_of)
         links = links_of(page.regions) if settings.with_links else []
     except BadRow as error:
