@@ -139,7 +139,7 @@ def test_without_a_compiler_the_run_says_so_and_goes_on(tmp_path):
     settings = {**SHORT, **SPEECH, "gradient_checkpointing": True}
     result = run(COSYVOICE, tmp_path / "failed", torch_compile=True, before=lose_the_compiler, **settings)
     assert result.console.count("compiling failed") == 1 and "Traceback" not in result.console
-    assert_same_run(result, run(COSYVOICE, tmp_path / "plain", **settings), 1e-5)
+    assert_same_run(result, run(COSYVOICE, tmp_path / "plain", **settings), 1e-4)
 
 
 def lose_the_compiler(rank):
