@@ -128,7 +128,7 @@ class TrainingTab:
         self._tabs = tabs
         self._chosen_run = chosen_run
         layout = [self._devices, self._processes, self._environment]
-        form = {self._script, *self._controls.values(), *layout, self._secrets, self._extra}
+        form: set[Any] = {self._script, *self._controls.values(), *layout, self._secrets, self._extra}
         answers, looks = [self._answer, *self._lines], [self._shown, *self._controls.values(), *self._sections.values()]
         deciding = [
             self._script,

@@ -41,7 +41,7 @@ class ImageProcessor:
     ) -> "ImageProcessor | None":
         if not (source.takes_images and source.processor_folder):
             return None
-        token_id = getattr(source.config, "image_token_id", None)
+        token_id = getattr(source.config, "image_token_id", -1)
         token_ids = [token_id] if token_id in source.tokenizer.added_tokens_decoder else []
         return cls(source.processor_folder, template, settings or {}, source.trust_remote_code, token_ids)
 
