@@ -10,6 +10,7 @@ from data_prep.prepared import PreparedData
 from modeling.cosyvoice.folder import ModelFolder
 from modeling.cosyvoice.synthesis import speak
 from tests.launching import COSYVOICE, ERNIE_SAT, GRAPHDOC, LINENET, LLM, PREFERENCE, ROOT, run
+from tests.promises import export
 from tests.speech_files import tone
 
 STORED = ROOT / "tests/stored/format-1"
@@ -41,6 +42,16 @@ def test_a_final_speaks_and_listens_as_it_did():
     source = ModelFolder.open(STORED / "final")
     assert source.codec.encode(torch.tensor(tone(300)).float()) == EXPECTED["codes_of_the_tone"]
     assert speak(source.build_model().eval(), source.text_tokenizer, "a", seed=0) == EXPECTED["spoken"]
+
+
+def test_a_stored_export_kit_makes_the_model_that_it_made(tmp_path):
+    stored = ROOT / "tests/stored/format-2/linenet"
+    model = export(stored / "checkpoint-2", output=tmp_path / "model")
+    result = run(
+        LINENET, tmp_path / "run", model=model, eval_data=STORED / "linenet/data", eval_only=True, report_to="none"
+    )
+    expected = json.loads((stored / "expected.json").read_text())
+    assert result.series("eval_loss")[0] == pytest.approx(expected["eval_loss"], rel=1e-3)
 
 
 def test_prepared_data_opens():
