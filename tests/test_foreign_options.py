@@ -127,6 +127,8 @@ def test_the_record_of_an_ms_swift_run(tmp_path):
         options[name] for name in ("train_data", "self_cognition_rows", "eval_steps", "deepspeed", "warmup_ratio")
     ]
     assert chosen == [["a.jsonl"], 50, 50, "zero2", 0.05]
+    own = given(f"--config {tmp_path}/args.json --output_dir mine --torch_compile false")
+    assert (own["output_dir"], own["torch_compile"]) == ("mine", False)
 
 
 def test_all_that_cannot_be_honoured_comes_in_one_message():

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from llm_training.foreign.dataset_info import DatasetInfo
@@ -27,6 +27,8 @@ class Context:
     script: str
     given: Layer
     """All keys, under their own names."""
+    layer: Layer = field(default_factory=dict)
+    """The file, or the flags, that the key in hand comes from."""
 
     def __post_init__(self) -> None:
         folder = Path(str(self.given.get("dataset_dir") or "data")).expanduser()
@@ -35,7 +37,7 @@ class Context:
     @property
     def is_record_of_a_run(self) -> bool:
         """ms-swift's `args.json` holds every option, also those that nobody chose."""
-        return "model_meta" in self.given or "swift_version" in self.given
+        return "model_meta" in self.layer or "swift_version" in self.layer
 
 
 Rule = Callable[[Value, Context], Layer | str]

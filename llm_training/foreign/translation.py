@@ -3,6 +3,7 @@
 import logging
 import re
 import shlex
+import textwrap
 import typing
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -67,9 +68,11 @@ class _Translation:
 
     def add(self, layer: Layer) -> None:
         """A later layer wins, whichever name it has for an option."""
+        self.context.layer = layer
         # An adapter names its own base, so it must come after the model.
         for key in sorted(layer, key=lambda key: key.startswith("adapter")):
             self.problems.pop(key, None)
+            self.passed_over.pop(key, None)
             if layer[key] is None:
                 self.options.pop(keys.RENAMED.get(key, key), None)
                 continue
@@ -165,8 +168,9 @@ class _Translation:
         if defaults:
             lines.append(f"The defaults of {dialect} differ from ours, and are kept: {shlex.join(defaults)}")
         lines += [f"{key} is passed over: {reason}" for key, reason in self.passed_over.items()]
-        if self.without_effect and not self.context.is_record_of_a_run:
-            lines.append(f"These change nothing here: {', '.join(dict.fromkeys(self.without_effect))}")
+        if self.without_effect:
+            listed = textwrap.shorten(", ".join(dict.fromkeys(self.without_effect)), 400, placeholder=" and more")
+            lines.append(f"These change nothing here: {listed}")
         return "\n".join(lines)
 
 
