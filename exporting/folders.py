@@ -10,13 +10,14 @@ from safetensors import SafetensorError, safe_open
 
 from exporting.mean import MeanWeights, Weights
 from exporting.own_models import copy_model_files
-from exporting.request import DTYPES, Request, converted
+from exporting.request import Request, converted
 from modeling import exported
 from modeling.llm import base_files
-from modeling.llm.export import copy_tokenizer, save_merged
+from modeling.llm.export import GENERATION_CONFIG, copy_tokenizer, save_merged
 from modeling.llm.model_files import write_tensors
 from modeling.llm.source import ADAPTER_CONFIG, ModelSource
 from modeling.torch_files import read_state_dict, write_state_dict
+from training.options import DTYPES
 from trainyard import durable
 from trainyard.errors import UserError
 
@@ -141,5 +142,5 @@ def _merge(adapter: Path, request: Request, folder: Path) -> None:
     save_merged(source, adapter, on_earlier_adapter=False, dtype=dtype, folder=folder)
     base_files.write_files(source.base_files.side_files, folder)
     if source.generation_config and not source.gives_rewards:
-        source.generation_config.to_json_file(folder / "generation_config.json")
+        source.generation_config.to_json_file(folder / GENERATION_CONFIG)
     copy_tokenizer(adapter, folder)

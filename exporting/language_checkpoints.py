@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from exporting.mean import Weights
-from exporting.request import DTYPES, Request
+from exporting.request import Request
 from exporting.stored_run import StoredRun
 from llm_training.export import PISSA_START, Exporter, describe
 from llm_training.loading import quiet_peft, stretched, with_adapter_merged
@@ -23,6 +23,7 @@ from modeling.llm.export import copy_tokenizer, save_tokenizer
 from modeling.llm.source import ModelSource
 from modeling.llm.template import ChatTemplate, read_system
 from training.command_line import fields_of
+from training.options import DTYPES
 from training.resume import Course
 from trainyard import durable
 from trainyard.errors import UserError

@@ -1,14 +1,11 @@
 """What the user wants of an export, beyond its source."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 
+from training.options import DTYPES, Precision
 from trainyard.errors import UserError
-
-Dtype = Literal["fp32", "bf16", "fp16"]
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -16,7 +13,7 @@ class Request:
     """None stands for what the run or the model has."""
 
     merge_lora: bool | None = None
-    dtype: Dtype | None = None
+    dtype: Precision | None = None
     trust_remote_code: bool = False
 
     def refuse_merging(self, source: object) -> None:
@@ -24,7 +21,7 @@ class Request:
             raise UserError(f"--merge_lora: {source} is no adapter, so there is nothing to merge")
 
 
-def converted(name: str, tensor: torch.Tensor, dtype: Dtype | None) -> torch.Tensor:
+def converted(name: str, tensor: torch.Tensor, dtype: Precision | None) -> torch.Tensor:
     if dtype is None or not tensor.is_floating_point():
         return tensor
     result = tensor.to(DTYPES[dtype])

@@ -11,11 +11,12 @@ from typing import Literal
 
 from exporting.checkpoints import export_checkpoints
 from exporting.on_demand import as_model
-from exporting.request import Dtype, Request
+from exporting.request import Request
 from exporting.stored_run import best_checkpoints
 from modeling.cosyvoice.official import RUNTIME_FILES
 from modeling.model_source import find_model
 from training.command_line import option, run_command
+from training.options import Precision
 from trainyard import durable, run_folder
 from trainyard.errors import UserError
 
@@ -29,7 +30,7 @@ class Options:
     best: int | None = option(None, "Take the mean of this many best checkpoints of the run in --model", at_least=1)
     metric: str | None = option(None, "What --best ranks by (default: the run's --metric_for_best_model)")
     merge_lora: bool | None = option(None, "Merge an adapter into its base (default: as the run did)")
-    dtype: Dtype | None = option(None, "Of the stored weights (default: as the run's, or the base model's)")
+    dtype: Precision | None = option(None, "Of the stored weights (default: as the run's, or the base model's)")
     format: Literal["safetensors", "onnx"] = option("safetensors", "onnx is for LineNet and GraphDoc")
     overwrite: bool = option(False, "Replace an earlier export at --output")
     trust_remote_code: bool = option(False, "Run the Python code that comes with the base model")

@@ -38,9 +38,9 @@ class BaseFiles:
     def read(cls, base: Path, parsed_config: Any, tokenizer_folder: Path) -> "BaseFiles":
         """An adapter's own tokenizer replaces the base's, but the base may still have processors."""
         side_files = read_side_files(tokenizer_folder)
-        for name, content in read_side_files(base).items():
-            if "process" in name:
-                side_files.setdefault(name, content)
+        if tokenizer_folder != base:
+            processors = {name: content for name, content in read_side_files(base).items() if "process" in name}
+            side_files = processors | side_files
         return cls(json.loads((base / CONFIG).read_bytes()), copy.deepcopy(parsed_config), side_files)
 
     @property
