@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any
 
 from data_prep.llm.questions import Question
-from llm_training.reward_functions import RewardFunction
+from llm_training.reward_functions import RewardFunction, reward_arguments
 from modeling.llm.text_scores import exact_match, rouge_l
 
 
@@ -26,12 +25,11 @@ def add_scores(
         if question.references:
             answer.scores["exact_match"] = exact_match(answer.text, question.references)
             answer.scores["rouge_l"] = rouge_l(answer.text, question.references)
-    arguments: dict[str, Any] = {name: [each.columns.get(name) for each in questions] for name in columns_of(questions)}
-    arguments.update(
-        completions=[answer.text for answer in answers],
-        completion_ids=[answer.tokens for answer in answers],
-        prompts=[question.messages[-1]["content"] for question in questions],
-        messages=[question.messages for question in questions],
+    arguments = reward_arguments(
+        conversations=[question.messages for question in questions],
+        columns=[question.columns for question in questions],
+        texts=[answer.text for answer in answers],
+        tokens=[answer.tokens for answer in answers],
         max_completion_length=max_new_tokens,
     )
     for reward in rewards:

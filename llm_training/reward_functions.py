@@ -61,6 +61,26 @@ class RewardFunction:
         return values
 
 
+def reward_arguments(
+    conversations: Sequence[Any],
+    columns: Sequence[Mapping[str, Any]],
+    texts: list[str],
+    tokens: list[list[int]],
+    max_completion_length: int,
+) -> dict[str, Any]:
+    """All that a reward function may ask for. Each sequence has one entry for each completion."""
+    names = dict.fromkeys(name for of_row in columns for name in of_row)
+    arguments: dict[str, Any] = {name: [of_row.get(name) for of_row in columns] for name in names}
+    arguments.update(
+        completions=texts,
+        completion_ids=tokens,
+        prompts=[messages[-1]["content"] for messages in conversations],
+        messages=list(conversations),
+        max_completion_length=max_completion_length,
+    )
+    return arguments
+
+
 def with_absolute_file(spelled: str) -> str:
     file, mark, name = spelled.rpartition(":")
     return f"{Path(file).expanduser().absolute()}:{name}" if mark else spelled

@@ -9,7 +9,7 @@ import torch
 from data_prep.llm.collator import Row
 from llm_training.loading import load_frozen, open_named
 from llm_training.online_options import OnlineOptions
-from llm_training.reward_functions import RewardFunction
+from llm_training.reward_functions import RewardFunction, reward_arguments
 from modeling.devices import on_device
 from modeling.llm.forward import is_reward_model, pack_for_rewards
 from modeling.llm.source import ModelSource
@@ -36,13 +36,11 @@ class RewardScorer:
 
     def __call__(self, prompts: list[Row], tokens: list[list[int]], texts: list[str]) -> dict[str, torch.Tensor]:
         """Gives the total "reward" and each "reward_NAME" in it, as [completions]. `prompts` are the rows' extras."""
-        columns = dict.fromkeys(name for prompt in prompts for name in prompt["columns"])
-        arguments: dict[str, Any] = {name: [prompt["columns"].get(name) for prompt in prompts] for name in columns}
-        arguments.update(
-            completions=texts,
-            completion_ids=tokens,
-            prompts=[prompt["messages"][-1]["content"] for prompt in prompts],
-            messages=[prompt["messages"] for prompt in prompts],
+        arguments = reward_arguments(
+            conversations=[prompt["messages"] for prompt in prompts],
+            columns=[prompt["columns"] for prompt in prompts],
+            texts=texts,
+            tokens=tokens,
             max_completion_length=self._options.max_completion_length,
         )
         rewards = [torch.tensor(function(arguments), device=self._device) for function in self._functions]
