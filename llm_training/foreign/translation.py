@@ -7,6 +7,7 @@ import textwrap
 import typing
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from llm_training.foreign import keys
@@ -66,6 +67,10 @@ class _Translation:
     without_effect: list[str] = field(default_factory=list)
     their_defaults: list[str] = field(default_factory=list)
 
+    @cached_property
+    def _hints(self) -> dict[str, Any]:
+        return typing.get_type_hints(self.options_class)
+
     def add(self, layer: Layer) -> None:
         """A later layer wins, whichever name it has for an option."""
         self.context.layer = layer
@@ -116,7 +121,7 @@ class _Translation:
             del self.options[other]
         self.options.pop(name, None)
         if value is not None:
-            self.options[name] = _spelled_for(typing.get_type_hints(self.options_class)[name], value)
+            self.options[name] = _spelled_for(self._hints[name], value)
             self.origins[name] = key
 
     def finish(self) -> None:
@@ -128,10 +133,9 @@ class _Translation:
             del self.options[name]
             if name not in self.their_defaults:
                 self.without_effect.append(self.origins[name])
-        hints = typing.get_type_hints(self.options_class)
         for name, value in self.options.items():
-            if not _fits(hints[name], value):
-                self.problems[self.origins[name]] = f"as --{name} it must be {in_words(hints[name])}, not {value}"
+            if not _fits(self._hints[name], value):
+                self.problems[self.origins[name]] = f"as --{name} it must be {in_words(self._hints[name])}, not {value}"
 
     def _add_their_defaults(self) -> None:
         ours = fields_of(self.options_class)
