@@ -1,3 +1,1 @@
 """Users' files in; checked, cached datasets and their collators out."""
-
-import trainyard.released

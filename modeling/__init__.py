@@ -2,8 +2,6 @@
 
 import os
 
-import trainyard.released
-
 # On a GPU, transformers would download kernels from the hub and run them, and fail without a network. It reads this
 # variable when its first model is imported. A user who wants those kernels sets it to YES.
 os.environ.setdefault("USE_HUB_KERNELS", "NO")

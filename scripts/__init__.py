@@ -1,3 +1,1 @@
 """One file for each job. This makes it a package, which a `scripts` folder of the user cannot shadow."""
-
-import trainyard.released

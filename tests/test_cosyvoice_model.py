@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import Qwen2Config, Qwen2Model
 
-from modeling import chunked_head, chunked_loss, packed_attention
+from modeling import chunked_head, packed_attention
 from modeling.cosyvoice import decoding, official
 from modeling.cosyvoice.config import CosyVoiceConfig, Sampling
 from modeling.cosyvoice.folder import ModelFolder
@@ -16,6 +16,7 @@ from modeling.cosyvoice.layout import allows_bistream, lay_out, pack
 from modeling.cosyvoice.model import CosyVoiceLM
 from modeling.cosyvoice.synthesis import split_into_pieces
 from modeling.cosyvoice.text_tokenizer import byte_tokenizer, encode_text
+from modeling.token_scores import PlainSumGuess, label_smoothing_loss, score_tokens
 from tests.launching import GOLDEN, ROWS
 
 EXPECTED = json.loads((GOLDEN / "expected.json").read_text())
@@ -104,14 +105,15 @@ def test_the_chunked_loss_is_the_plain_formula(smoothing, rows_per_chunk, monkey
     torch.manual_seed(0)
     inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((9, 5), (11, 5), (11,))]
     targets = torch.randint(11, (9,))
-    loss, hits = chunked_loss.linear_cross_entropy(*inputs, targets, chunked_head.Softmax(smoothing=smoothing))
+    scores = score_tokens(*inputs, targets, with_means=smoothing > 0, guess=PlainSumGuess(holds=not smoothing))
+    loss = label_smoothing_loss(scores, smoothing, 11).sum() if smoothing else -scores.log_probs.sum()
 
     logits = torch.nn.functional.linear(*inputs)
     wanted = torch.full_like(logits, smoothing / 10).scatter(1, targets[:, None], 1 - smoothing)
     plain = torch.nn.functional.kl_div(logits.log_softmax(-1), wanted, reduction="sum")
     torch.testing.assert_close(loss, plain)
     torch.testing.assert_close(torch.autograd.grad(3 * loss, inputs), torch.autograd.grad(3 * plain, inputs))
-    assert hits == (logits.argmax(-1) == targets).sum()
+    assert scores.hits.sum() == (logits.argmax(-1) == targets).sum()
 
 
 def test_a_full_size_export_has_the_official_keys(tmp_path):

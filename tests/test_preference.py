@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from modeling import chunked_head
-from modeling.chunked_head import LogitShape, Softmax
-from modeling.chunked_log_probs import linear_log_probs
+from modeling.chunked_head import LogitShape
+from modeling.token_scores import score_tokens
 from tests.launching import LLM, PREFERENCE, assert_layout, assert_same_run, run
 from tests.tiny_llms import chat, make_model, make_tokenizer, reload, save_model, write_rows
 
@@ -215,7 +215,8 @@ def test_chunked_log_probs_equal_the_plain_formula(head_trains, monkeypatch):
         torch.randn(11),
     )
     inputs = [hidden, *(head.requires_grad_(head_trains).parameters() if head_trains else ())]
-    ours = linear_log_probs(hidden, head.weight, head.bias, targets, Softmax(LogitShape(0.5, 2.0).at_temperature(0.7)))
+    shape = LogitShape(0.5, 2.0).at_temperature(0.7)
+    ours = score_tokens(hidden, head.weight, head.bias, targets, shape=shape).log_probs
     plain = (2 * torch.tanh(0.5 * head(hidden) / 2) / 0.7).log_softmax(-1)[range(11), targets]
     torch.testing.assert_close(*([value, *torch.autograd.grad(value @ shares, inputs)] for value in (ours, plain)))
 

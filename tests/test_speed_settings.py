@@ -7,11 +7,10 @@ import pytest
 import torch
 from transformers.models.qwen2.modeling_qwen2 import Qwen2DecoderLayer
 
-from modeling.chunked_head import Softmax, padded_head
-from modeling.chunked_log_probs import linear_log_probs
-from modeling.chunked_loss import linear_cross_entropy
+from modeling.chunked_head import padded_head
 from modeling.cosyvoice.folder import ModelFolder
 from modeling.packed_attention import Packing
+from modeling.token_scores import label_smoothing_loss, score_tokens
 from tests import faults
 from tests.launching import GOLDEN, TOY, run
 from training import cpu_tuning
@@ -53,10 +52,8 @@ def test_a_head_padded_for_tensor_cores_follows_the_plain_formula(with_log_probs
     targets = torch.randint(13, (30,))
     assert padded_head(head.weight, torch.bfloat16).shape == (64, 16)
     with torch.autocast("cpu", torch.bfloat16):
-        if with_log_probs:
-            loss = -linear_log_probs(hidden, head.weight, head.bias, targets, Softmax()).sum()
-        else:
-            loss, _ = linear_cross_entropy(hidden, head.weight, head.bias, targets, Softmax(smoothing=0.1))
+        scores = score_tokens(hidden, head.weight, head.bias, targets, with_means=not with_log_probs)
+    loss = -scores.log_probs.sum() if with_log_probs else label_smoothing_loss(scores, 0.1, 13).sum()
     smoothing = 0.0 if with_log_probs else 0.1
     wanted = torch.full((30, 13), smoothing / 12).scatter(1, targets[:, None], 1 - smoothing)
     expected = torch.nn.functional.kl_div(head(hidden).log_softmax(1), wanted, reduction="sum")

@@ -1,3 +1,1 @@
 """The one training loop that every script shares. It knows no model."""
-
-import trainyard.released

@@ -1,6 +1,5 @@
 """The Python API, the installed command, and the few small pieces that every other package shares."""
 
-import trainyard.released
 from trainyard.api import DocumentLabeller, LineDetector, Speech, SpeechEditor, SpeechSynthesizer, TextGenerator, load
 from trainyard.errors import UserError
 

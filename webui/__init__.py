@@ -1,3 +1,1 @@
 """The web launcher. It starts scripts and reads run folders, and knows the scripts only by their option classes."""
-
-import trainyard.released

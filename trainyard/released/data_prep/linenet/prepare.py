@@ -1,1 +1,0 @@
-from data_prep.linenet.formats import MAX_SEGMENTS

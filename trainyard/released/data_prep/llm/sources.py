@@ -1,3 +1,0 @@
-import logging
-
-logger = logging.getLogger("data_prep.llm.sources")

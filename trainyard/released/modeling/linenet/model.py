@@ -1,1 +1,0 @@
-from modeling.linenet.losses import verifier_losses

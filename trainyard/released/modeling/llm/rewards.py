@@ -1,1 +1,0 @@
-from modeling.llm.answer_checking import final_answer

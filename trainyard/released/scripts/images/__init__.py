@@ -1,1 +1,0 @@
-"""This package became `training/frozen_weights.py`."""

@@ -1,1 +1,0 @@
-"""The library of the language-model scripts is now the package `llm_training`."""

@@ -1,1 +1,0 @@
-from llm_training.data import DEFAULT_MAX_LENGTH, TextData, load_data, logger, max_length

@@ -1,3 +1,0 @@
-from llm_training.scoring import RewardModel, RewardScorer
-
-Judge = RewardScorer

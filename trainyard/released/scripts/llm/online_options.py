@@ -1,1 +1,0 @@
-from llm_training.online_options import DEMO, OnlineOptions

@@ -1,1 +1,0 @@
-from llm_training.options import ADAPTERS, NEW_MODEL, LanguageModelOptions, TrainType

@@ -1,1 +1,0 @@
-from training.options import CompilingOptions
