@@ -16,7 +16,7 @@ test-fast: $(VENV)/.installed-dev
 	"$(VENV)/bin/pytest" --numprocesses 2 --dist loadfile --no-loadscope-reorder --fast $(ARGS)
 
 test-cuda: $(VENV)/.installed-dev
-	TRAINYARD_TEST_CUDA=1 "$(VENV)/bin/pytest" -m cuda $(ARGS)
+	TRAINYARD_TEST_CUDA=1 "$(VENV)/bin/pytest" tests/test_cuda*.py $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	"$(VENV)/bin/ruff" check .

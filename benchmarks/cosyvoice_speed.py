@@ -1,7 +1,7 @@
 """Times synthesis at the published sizes, with random weights: the real-time factor, and the first streamed audio.
 
 python benchmarks/cosyvoice_speed.py --version 2
-python benchmarks/cosyvoice_speed.py --version 3 --precision bf16 --cuda_graph true      # on a GPU
+python benchmarks/cosyvoice_speed.py --version 3 --precision bf16      # on a GPU
 """
 
 import time
@@ -43,7 +43,7 @@ class Options:
     version: int = option(2, "CosyVoice 2 or 3", at_least=2, at_most=3)
     seconds: int = option(10, "The length of the speech, after a prompt of three seconds", at_least=2)
     precision: Literal["fp32", "bf16"] = option("fp32", "As for synthesize_cosyvoice.py")
-    cuda_graph: bool = option(False, "As for synthesize_cosyvoice.py")
+    cuda_graph: bool = option(True, "As for synthesize_cosyvoice.py")
 
 
 def timed(work: Callable[[], Result]) -> tuple[Result, float]:

@@ -20,7 +20,7 @@ from training.options import DTYPES
 _BEGINNING = re.compile(r"Asking the reference model|\d+ steps of up to")
 _STEP = re.compile(r"step (\d+)/(\d+)  (loss .*)")
 _FIGURE = re.compile(r"(\w+) (-?\d[\d.e+-]*)")
-_FALLBACK = re.compile(r"compiling failed|Rollouts go on")  # the side is then not what its name says
+_FALLBACK = re.compile(r"is switched off")  # the side is then not what its name says
 _QUIET = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "DO_NOT_TRACK": "1",

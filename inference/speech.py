@@ -28,13 +28,13 @@ MAX_TEXT_CHARACTERS = 20_000
 class Synthesizer(api.SpeechSynthesizer):
     """Each network is loaded when it is first needed."""
 
-    def __init__(self, source: ModelFolder, parts: Parts, cuda_graph: bool = False) -> None:
+    def __init__(self, source: ModelFolder, parts: Parts, cuda_graph: bool = True) -> None:
         self.source = source
         self.parts = parts
         self._cuda_graph = cuda_graph
 
     @classmethod
-    def open(cls, name: str, needs_language_model: bool = True, cuda_graph: bool = False) -> "Synthesizer":
+    def open(cls, name: str, needs_language_model: bool = True, cuda_graph: bool = True) -> "Synthesizer":
         """Speech tokens and recordings can be turned into audio by a folder that has no language model."""
         path = find_model(as_model(name), MODEL_FILES)
         source = ModelFolder.open(path) if needs_language_model or path.is_file() else Parts.open(path).tokenizers()

@@ -15,7 +15,7 @@ from data_prep.llm.image_processor import ImageProcessor
 from data_prep.llm.row_images import with_marks
 from exporting.on_demand import as_model
 from inference.inputs import as_image, as_user_errors, check_range
-from modeling.devices import best_device
+from modeling.devices import best_device, without_cudnn_attention
 from modeling.llm.export import end_token_ids
 from modeling.llm.generation import continue_tokens
 from modeling.llm.rollout import Sampling, sample_completions
@@ -43,7 +43,7 @@ class Generator(api.TextGenerator):
         template: str | None = None,
         chat: bool | None = None,
         trust_remote_code: bool = False,
-        cuda_graph: bool = False,
+        cuda_graph: bool = True,
     ) -> None:
         self.source = ModelSource.open(as_model(name, trust_remote_code), trust_remote_code)
         if self.source.holds_reward_head:
@@ -160,6 +160,7 @@ class Generator(api.TextGenerator):
                 seeds = [[seed, index] for index in indices]
                 yield from zip(indices, self._sample([prompts[i] for i in indices], sampling, seeds), strict=True)
 
+    @without_cudnn_attention()
     def _sample(self, prompts: list[list[int]], sampling: Sampling, seeds: list[list[int]]) -> list[list[int]]:
         """Each row has its own random numbers, so that its sample does not depend on its batch."""
         model = self.model
@@ -167,8 +168,7 @@ class Generator(api.TextGenerator):
         on_device = torch.from_numpy(draws).to(model.device)
         if obstacle_to_static_cache(model, model.config._attn_implementation):
             return sample_completions(model, prompts, 1, sampling, draws=on_device)
-        in_cuda_graph = self._cuda_graph and model.device.type == "cuda"
-        return sample_with_static_cache(model, prompts, sampling, on_device, in_cuda_graph=in_cuda_graph)
+        return sample_with_static_cache(model, prompts, sampling, on_device, in_cuda_graph=self._cuda_graph)
 
     def _room_after(self, prompt: list[int], most: int) -> int:
         context = self.source.setting("max_position_embeddings")

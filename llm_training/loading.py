@@ -26,6 +26,7 @@ from modeling.llm.vision import set_attention
 from modeling.packed_attention import PACKED
 from training.options import DTYPES
 from training.run import Run
+from training.self_check import plain_kernels
 from trainyard import run_folder
 from trainyard.errors import UserError
 from trainyard.text_files import read_text
@@ -142,7 +143,8 @@ def _load_on_main(run: Run[Any], source: ModelSource, dtype: torch.dtype) -> Any
 def _probe(run: Run[Any], model: Any, is_off_device: bool) -> tuple[Forward, str, str]:
     probed = cut_down(model, run.world.device) if is_off_device else model
     image_batch = models_of(run).image_batch
-    forward, attention = choose_forward(probed, run.options.attn_impl, image_batch() if image_batch else None)
+    with plain_kernels():
+        forward, attention = choose_forward(probed, run.options.attn_impl, image_batch() if image_batch else None)
     # Decoding from a cache needs masks, which packed attention does not take.
     cached_attention = probed.config._attn_implementation if attention == PACKED else attention
     return forward, attention, cached_attention

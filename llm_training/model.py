@@ -42,6 +42,7 @@ class BuildingFields(TypedDict):
     stored_weight: Callable[[str], torch.Tensor]
     frozen_models: Mapping[str, str]
     blocks: Callable[[Any], nn.ModuleList]
+    pads_rows: Callable[[], bool]
     update_rule: UpdateRule
 
 
@@ -59,6 +60,7 @@ class TunedModel:
         self.side_loss_weights = _side_loss_weights(options, source)
         """The loss terms that the model or the tuner brings, beside those of the script."""
         self._run = run
+        self._uses_liger = options.use_liger_kernel and options.fast_paths
         self._without_dropout = without_dropout
         self._models = models_of(run)
         self._adalora = AdaLoraStep() if options.train_type == "adalora" else None
@@ -150,8 +152,13 @@ class TunedModel:
             stored_weight=lambda name: self.readers[name](),
             frozen_models=self.fingerprints,
             blocks=_blocks,
+            pads_rows=self._pads_rows,
             update_rule=self.update_rule,
         )
+
+    def _pads_rows(self) -> bool:
+        """Groups of like length hardly pad. With images, or under ZeRO-3, a micro-batch is a single group."""
+        return self.forward.attention == "padded" and (self._images is not None or self.is_sharded)
 
     def _check_stored_model(self) -> None:
         options = self.options
@@ -240,7 +247,7 @@ class TunedModel:
                 raise UserError(f"{type(base).__name__} does not support --gradient_checkpointing")
             base.gradient_checkpointing_enable({"use_reentrant": False})
         # With deferred weights, Liger has to wait until the script has built its other models too.
-        if options.use_liger_kernel and self._models.loading == "whole":
+        if self._uses_liger and self._models.loading == "whole":
             tuners.apply_liger(base)
         if self._run.compiles:
             self.forward.compiled = True
@@ -251,7 +258,7 @@ class TunedModel:
         """Leaves large weights in their files where the engine can read them one by one, and notes how to read them."""
         with self._models.loaded_as("deferred"):
             model = build_model()
-        if self.options.use_liger_kernel:
+        if self._uses_liger:
             tuners.apply_liger(without_peft(self.model))
         deferred = set(deferred_parameters(model))
         for name, parameter in model.named_parameters():
@@ -313,6 +320,7 @@ def _have_common_prefixes(split: Split, copies: int) -> bool:
 
 def _batch_to_probe(images: ImageProcessor) -> Batch:
     """A row with an image, and a shorter one without. All their tokens are scored."""
+    images = images.without_tiles()
     tokens, image = images.probe_row()
     rows: list[dict[str, Any]] = [{"tokens": tokens, "images": [image]}, {"tokens": tokens[-3:]}]
     return collate([{**row, "trained": [1, len(row["tokens"])]} for row in rows], images)

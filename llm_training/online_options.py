@@ -8,10 +8,12 @@ from typing import Any, ClassVar
 from llm_training.options import LanguageModelOptions
 from llm_training.reward_functions import with_absolute_file
 from training.command_line import option
+from training.options import LAYOUT_GROUP
 from trainyard.errors import UserError
 
 _rewards = partial(option, group="rewards")
 _sampling = partial(option, group="sampling")
+_layout = partial(option, group=LAYOUT_GROUP, sets_course=False)
 # A new model knows no words, so it must be free to try every token.
 DEMO = {
     "max_completion_length": 1,
@@ -42,9 +44,9 @@ class OnlineOptions(LanguageModelOptions):
     top_k: int = _sampling(50, "Most tokens to draw from; 0: all", at_least=0)
 
     _: KW_ONLY  # so that the positions of the scripts' own options keep their meaning
-    rollout_cuda_graph: bool = _sampling(False, "Replay the step for a token as a CUDA graph", sets_course=False)
-    rollout_weight_copy: bool | None = _sampling(
-        None, "Sample from a whole, merged copy of the weights (default: if it fits)", sets_course=False
+    rollout_cuda_graph: bool = _layout(True, "On a GPU, replay the step for a token as a CUDA graph")
+    rollout_weight_copy: bool | None = _layout(
+        None, "Sample from a whole, merged copy of the weights (default: if it fits)"
     )
 
     @classmethod

@@ -17,7 +17,7 @@ from modeling.llm.galore import Projection
 from modeling.llm.rope import RopeScaling
 from modeling.model_source import check_new_shape
 from training.command_line import default_of, fields_of, option
-from training.options import NEW_MODEL_GROUP, CompilingOptions, Precision
+from training.options import LAYOUT_GROUP, NEW_MODEL_GROUP, CompilingOptions, Precision
 from trainyard.errors import UserError
 
 TrainType = Literal["full", "lora", "adalora", "vera", "boft", "fourierft", "ia3", "miss", "llamapro"]
@@ -43,6 +43,7 @@ _TRAIN_TYPES_OF_GROUP = {
 _SWITCH_OF_PREFIX = {"galore_": "use_galore", "lisa_": "lisa_activated_layers", "bnb_": "quant_bits"}
 
 _text = partial(option, group="text")
+_layout = partial(option, group=LAYOUT_GROUP, sets_course=False)
 _model = partial(option, group="the model")
 _new_model = partial(option, group=NEW_MODEL_GROUP, at_least=1)
 _adapters = partial(option, group="adapters")
@@ -73,8 +74,8 @@ class LanguageModelOptions(CompilingOptions):
     trust_remote_code: bool = _model(False, "Run the Python code that comes with --model", sets_course=False)
     attn_impl: (
         Literal["flash_attn", "flash_attention_2", "flash_attention_3", "sdpa", "eager", "flex_attention"] | None
-    ) = _model(None, "One of transformers' implementations instead of ours; only flash runs packed", sets_course=False)
-    use_liger_kernel: bool = _model(False, "Use Liger's fused norms, MLP and rotation, on CUDA", sets_course=False)
+    ) = _layout(None, "One of transformers' implementations instead of ours; only flash runs packed")
+    use_liger_kernel: bool = _layout(False, "Use Liger's fused norms, MLP and rotation, on CUDA")
     router_aux_loss_coef: float | None = _model(None, "Weight of the experts' balance loss (default: own)", at_least=0)
     export_dtype: Precision | None = _model(
         None, "Of a whole model in final/ (default: --precision)", sets_course=False

@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 
 from llm_training.online_options import OnlineOptions
-from modeling.cuda_graphs import CaptureFailed
 from modeling.llm.compiled_decoding import GROUPED_SDPA, CompiledCall
 from modeling.llm.forward import without_peft
 from modeling.llm.rollout import Sampling, sample_completions
@@ -20,6 +19,7 @@ from modeling.llm.static_rollout import obstacle_to_static_cache, sample_with_st
 from training.host_memory import local_world_size
 from training.options import DTYPES
 from training.run import Run
+from trainyard import fast_paths
 
 logger = logging.getLogger(__name__)
 _SHARE_FOR_WEIGHTS = 0.7  # of a device's memory. The rest is for the key-value cache and for reading the prompts
@@ -50,7 +50,7 @@ class Sampler:
         if self._gathers_per_token:
             logger.info("Rollouts gather the weights for every token, which is slow")
 
-        obstacle = obstacle_to_static_cache(model, self._attention)
+        obstacle = obstacle_to_static_cache(model, self._attention) if options.fast_paths else "--fast_paths false"
         self._has_static_cache = obstacle is None
         if obstacle:
             logger.info("Rollouts cannot use a static cache (%s), so theirs grows", obstacle)
@@ -61,11 +61,8 @@ class Sampler:
             if self._attention == "sdpa" and without_peft(model)._supports_attention_backend:
                 self._attention = GROUPED_SDPA
 
-        self._in_cuda_graph = options.rollout_cuda_graph
-        if self._world.device.type != "cuda":
-            self._do_without_graph("there is no GPU")
-        if self._gathers_per_token or obstacle:
-            self._do_without_graph("it needs a static cache and whole weights")
+        # With weights that are gathered for each token, a graph would have to hold collectives.
+        self._in_cuda_graph = options.rollout_cuda_graph and not self._gathers_per_token
 
     def _copy_fits(self) -> bool:
         """From sizes alone, never from the memory that happens to be free, so that a resumed run decides alike."""
@@ -95,7 +92,7 @@ class Sampler:
                 gather = partial(_gather, device=self._world.device) if self._is_sharded else None
                 model = sampling_copy(model, self._dtype, gather)
             else:  # with a cache, the policy's compiled blocks would need a graph for each layer
-                settings.enter_context(torch.compiler.set_stance("force_eager"))
+                settings.enter_context(fast_paths.paused(fast_paths.COMPILED_BLOCKS))
             if self._has_static_cache:
                 return self._with_static_cache(model, prompts, copies, anyone_goes_on)
             return sample_completions(model, prompts, copies, self._sampling, anyone_goes_on)
@@ -104,20 +101,9 @@ class Sampler:
         self, model: Any, prompts: Sequence[Sequence[int]], copies: int, anyone_goes_on: Callable[[bool], bool]
     ) -> list[list[int]]:
         draws = self._sampling.draws(len(prompts) * copies, self._world.device)
-        sample = partial(
-            sample_with_static_cache, model, prompts, self._sampling, draws, anyone_goes_on, compiled=self._compiled
+        return sample_with_static_cache(
+            model, prompts, self._sampling, draws, anyone_goes_on, self._in_cuda_graph, self._compiled
         )
-        if self._in_cuda_graph:
-            try:
-                return sample(in_cuda_graph=True)
-            except CaptureFailed as error:
-                self._do_without_graph(f"capturing it failed: {error}")
-        return sample()
-
-    def _do_without_graph(self, reason: str) -> None:
-        if self._in_cuda_graph:
-            logger.warning("Rollouts go on without a CUDA graph, since %s", reason)
-        self._in_cuda_graph = False
 
     def _any_rank(self, mine: bool) -> bool:
         return bool(self._world.max([mine])[0])

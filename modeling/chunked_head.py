@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from trainyard.compiled import compile_or_go_on
+from trainyard.fast_paths import COMPILED_LOSS
 
 LOGITS_PER_CHUNK = 2**25
 _TENSOR_CORE_ROWS = 8  # The fast 16-bit kernels need a multiple of this.
@@ -27,6 +28,10 @@ class LogitShape:
         if self.cap:
             return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
         return logits if self.scale == 1 else logits.mul_(self.scale)
+
+    def apply(self, logits: torch.Tensor) -> torch.Tensor:
+        """The same in a way that autograd can follow."""
+        return self.cap * torch.tanh(self.scale * logits / self.cap) if self.cap else self.scale * logits
 
     def at_temperature(self, temperature: float) -> "LogitShape":
         cap = self.cap / temperature if self.cap else None
@@ -64,7 +69,7 @@ class ChunkedHead:
         self._compiled = compiled
 
     def chunks(self, hidden: torch.Tensor) -> Iterator[slice]:
-        size = max(1, _logits_per_chunk(hidden.device) // len(self.weight))
+        size = positions_per_chunk(self.weight)
         for start in range(0, len(hidden), size):
             yield slice(start, start + size)
 
@@ -128,7 +133,7 @@ def _like(output: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
 @cache
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Only the number of positions may vary between the calls."""
-    compiled = compile_or_go_on(function, dynamic=False)
+    compiled = compile_or_go_on(function, COMPILED_LOSS, dynamic=False)
 
     def call(output: torch.Tensor, *others: Any) -> Any:
         if len(output) < 2:  # A single position would get a graph of its own.
@@ -154,6 +159,10 @@ def _pad_rows(tensor: torch.Tensor, rows: int) -> torch.Tensor:
     if len(tensor) == rows:
         return tensor
     return torch.cat([tensor, tensor.new_zeros(rows - len(tensor), *tensor.shape[1:])])
+
+
+def positions_per_chunk(weight: torch.Tensor) -> int:
+    return max(1, _logits_per_chunk(weight.device) // len(weight))
 
 
 def _logits_per_chunk(device: torch.device) -> int:

@@ -13,7 +13,7 @@ def has_onnxruntime() -> bool:
     return importlib.util.find_spec("onnxruntime") is not None
 
 
-def open_graph(path: Path, threads: int = 0) -> Any:
+def open_graph(path: Path, threads: int = 0, may_use_gpu: bool = True) -> Any:
     """0 threads means all."""
     if not has_onnxruntime():
         raise UserError(f"{path.name} needs onnxruntime (the `onnx` extra): pip install onnxruntime")
@@ -23,7 +23,7 @@ def open_graph(path: Path, threads: int = 0) -> Any:
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = threads
     providers: list[Any] = ["CPUExecutionProvider"]
-    if "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+    if may_use_gpu and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
         device = torch.cuda.current_device() if torch.cuda.is_available() else 0  # each rank has its own
         providers.insert(0, ("CUDAExecutionProvider", {"device_id": device}))
     try:

@@ -13,6 +13,10 @@ from torch import nn
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
+from trainyard import fast_paths
+from trainyard.comparing import compare
+from trainyard.fast_paths import FLASH_ATTENTION
+
 PACKED = "trainyard_packed"
 # The kernel shares key heads among queries in any case. Newer versions of torch want to be told so.
 _SHARED_HEADS: Any = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
@@ -93,10 +97,15 @@ def packed_attention(
         query = _select_tokens(query, inverse)
         key = _select_tokens(key, inverse)
         value = _select_tokens(value, inverse)
-    if not softcap and value.shape[-1] == query.shape[-1] and _has_flash_kernel(query, dropout):
-        attended = _attend_with_flash(query, key, value, scaling, packing, sliding_window)
+    with_flash = partial(_attend_with_flash, scaling=scaling, packing=packing, window=sliding_window)
+    row_by_row = partial(_attend_to_each, attend, packing=packing)
+    flash_fits = not softcap and value.shape[-1] == query.shape[-1] and _has_flash_kernel(query, dropout)
+    if flash_fits and fast_paths.is_examined(FLASH_ATTENTION):
+        compare(FLASH_ATTENTION, with_flash, row_by_row, query, key, value)
+    if flash_fits and fast_paths.is_on(FLASH_ATTENTION):
+        attended = with_flash(query, key, value)
     else:
-        attended = _attend_to_each(attend, query, key, value, packing)
+        attended = row_by_row(query, key, value)
     if packing.shared:
         attended = attended[0].index_select(0, unique)[None]
     return attended, None

@@ -6,12 +6,27 @@ uses only `log_probs`, and if the loss is a multiple of `log_probs.sum()`.
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
-from modeling.chunked_head import ChunkedHead, LogitShape, add_product_, matmul_dtype, summing_dtype
+from modeling.chunked_head import (
+    ChunkedHead,
+    LogitShape,
+    add_product_,
+    matmul_dtype,
+    positions_per_chunk,
+    summing_dtype,
+)
+from trainyard import fast_paths
+from trainyard.comparing import compare
+from trainyard.fast_paths import CHUNKED_LOSS, COMPILED_LOSS
+
+_MEMORY_OF_PLAIN_CHUNKS = 4  # times that of a chunk of the fast path, since autograd keeps each stage of the softmax
 
 
 class TokenScores(NamedTuple):
@@ -62,8 +77,64 @@ def score_tokens(
     settings = _Settings(
         matmul_dtype(weight), shape or LogitShape(), compiled, with_means, torch.is_grad_enabled(), guess
     )
+    for path in (CHUNKED_LOSS, COMPILED_LOSS) if compiled else (CHUNKED_LOSS,):
+        if fast_paths.is_examined(path) and len(targets):
+            _examine(path, hidden, weight, bias, targets, settings)
+    settings = replace(settings, compiled=compiled and fast_paths.is_on(COMPILED_LOSS))
+    score = _score_in_chunks if fast_paths.is_on(CHUNKED_LOSS) else _score_plainly
+    return score(hidden, weight, bias, targets, settings)
+
+
+def _score_in_chunks(
+    hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, targets: torch.Tensor, settings: _Settings
+) -> TokenScores:
     with torch.autocast(hidden.device.type, enabled=False):
         return TokenScores(*_ScoreTokens.apply(hidden, weight, bias, targets, settings))
+
+
+def _score_plainly(
+    hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, targets: torch.Tensor, settings: _Settings
+) -> TokenScores:
+    """torch's own layer, cross-entropy and gradients. To fit the same memory, it recomputes the logits in pieces."""
+
+    def score(hidden: torch.Tensor, targets: torch.Tensor) -> TokenScores:
+        output = torch.nn.functional.linear(hidden.to(weight.dtype), weight, bias)
+        return score_logits(settings.shape.apply(output.float()), targets, settings.with_means)
+
+    size = math.ceil(positions_per_chunk(weight) / _MEMORY_OF_PLAIN_CHUNKS)
+    pieces = zip(hidden.split(size), targets.split(size), strict=True)
+    scores = [checkpoint(score, *piece, use_reentrant=False) for piece in pieces]
+    fields: list[Any] = [None if parts[0] is None else torch.cat(parts) for parts in zip(*scores, strict=True)]
+    return TokenScores(*fields)
+
+
+def _examine(
+    path: str,
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    targets: torch.Tensor,
+    settings: _Settings,
+) -> None:
+    """Compares the chunked scores with the plain ones, or the compiled with the uncompiled."""
+    if path == COMPILED_LOSS and not fast_paths.is_on(CHUNKED_LOSS):
+        return
+    twin = _score_in_chunks if path == COMPILED_LOSS else _score_plainly
+    parameters = {"the head's weight": weight} | ({} if bias is None else {"the head's bias": bias})
+
+    def loss(use: Callable[[TokenScores], Any], is_fast: bool, hidden: torch.Tensor) -> Any:
+        guess = settings.guess and replace(settings.guess)  # these losses must not change the run's guess
+        own_settings = replace(settings, guess=guess, compiled=is_fast and path == COMPILED_LOSS)
+        score = _score_in_chunks if is_fast else twin
+        return use(score(hidden, weight, bias, targets, own_settings))
+
+    def as_expected(scores: TokenScores) -> torch.Tensor:
+        is_plain_sum = settings.guess is not None and settings.guess.holds
+        return scores.log_probs.sum() if is_plain_sum else scores.log_probs
+
+    # The backward pass has one way for the loss that is expected, and another for any loss.
+    for use in (as_expected, tuple):
+        compare(path, partial(loss, use, True), partial(loss, use, False), hidden, parameters=parameters)
 
 
 def score_logits(logits: torch.Tensor, targets: torch.Tensor, with_means: bool = False) -> TokenScores:

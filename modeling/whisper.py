@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from modeling.devices import without_cudnn_attention
 from modeling.hub_kernels import forbid_unasked_kernels
 from modeling.model_source import find_model
 from trainyard.errors import UserError
@@ -57,6 +58,7 @@ class Whisper:
         return [heard for start in starts for heard in self._transcribe(clips[start : start + _BATCH_SIZE])]
 
     @torch.no_grad()
+    @without_cudnn_attention()
     def _transcribe(self, clips: Sequence[torch.Tensor]) -> list[Heard]:
         model = self._model
         inputs = self._processor(

@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import trainyard.quick_imports
+
 from PIL import Image
 
 from data_prep import images

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import trainyard.quick_imports
+
 import numpy as np
 import soundfile
 import torch

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import trainyard.quick_imports
+
 from exporting.checkpoints import export_checkpoints
 from exporting.on_demand import as_model
 from exporting.request import Request

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import trainyard.quick_imports
+
 from tqdm import tqdm
 from transformers import TextStreamer
 
@@ -57,7 +59,7 @@ class Options:
     reward_funcs: list[str] = option([], "Also score with these: accuracy, format, ... or file.py:function")
     compare_with: str | None = option(None, "A second model to score, or base for an adapter's own", is_path=True)
     batch_size: int = option(16, "Rows of --input that are answered at once", at_least=1)
-    cuda_graph: bool = option(False, "On a GPU, replay each token's kernels for --input from a CUDA graph")
+    cuda_graph: bool = option(True, "On a GPU, replay each token's kernels for --input from a CUDA graph")
     images: list[str] = option([], "For a vision-language model: they go with the first prompt", is_path=True)
     image_dir: str | None = option(None, "Where the image paths of --input start (default: beside it)", is_path=True)
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import trainyard.quick_imports
+
 from PIL import Image
 
 from data_prep.cache import ignore

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import trainyard.quick_imports
+
 import numpy as np
 import torch
 from tqdm import tqdm
@@ -40,7 +42,7 @@ class Options:
     overwrite: bool = option(False, "Replace the output if it exists")
     seed: int = option(0, "Another seed gives other readings", at_least=0, at_most=2**32 - 1)
     batch_size: int = option(32, "Texts that are read at once", at_least=1)
-    cuda_graph: bool = option(False, "On a GPU, replay each token's kernels from a CUDA graph")
+    cuda_graph: bool = option(True, "On a GPU, replay each token's kernels from a CUDA graph")
     speech_token_source: Literal["auto", "data", "audio"] = option("auto", "As for train_cosyvoice.py")
     speaker_from_folder: int = option(0, "As for train_cosyvoice.py", at_least=0)
     columns: list[str] = option([], "What a table's columns hold, such as words=text or 2=text; NAME=_ ignores one")

@@ -9,6 +9,8 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Literal, TypeVar
 
+import trainyard.quick_imports
+
 from tqdm import tqdm
 
 from data_prep.data_warnings import collecting_warnings, log_warnings

@@ -14,6 +14,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+import trainyard.quick_imports
+
 import numpy as np
 import torch
 
@@ -68,7 +70,7 @@ class Options:
     speech_tokens: str | None = option(None, 'A JSON file with "speech_tokens", instead of --text', is_path=True)
     save_mel: str | None = option(None, "Also write the log-mel to this .npy, as [80, frames]")
     precision: Literal["fp32", "bf16"] = option("fp32", "Of the language model and the flow")
-    cuda_graph: bool = option(False, "On a GPU, replay each token's kernels from a CUDA graph")
+    cuda_graph: bool = option(True, "On a GPU, replay each token's kernels from a CUDA graph")
 
     def __post_init__(self) -> None:
         sources = [self.text, self.input, self.source_audio, self.speech_tokens]

@@ -318,6 +318,7 @@ def main(run: Run[Options]) -> None:
         compute_loss=compute_loss,
         loss_weights={"flow_loss": 1.0, "content_loss": 1.0} if config.content_error else {"flow_loss": 1.0},
         blocks=blocks_of,
+        pads_rows=lambda: True,
         skeleton=skeleton,
         export=export,
         export_kit=partial(export, {}),

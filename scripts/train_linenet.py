@@ -26,7 +26,7 @@ from data_prep.prepared import PreparedData
 from exporting.on_demand import as_starting_model
 from modeling.backbone_weights import locate_weights
 from modeling.image_backbone import STRIDE, BackboneConfig
-from modeling.linenet.boxes import BOX_TERMS
+from modeling.linenet.boxes import BOX_TERMS, check_box_branch_can_run
 from modeling.linenet.config import LineNetConfig
 from modeling.linenet.flops import TrainingFlops
 from modeling.linenet.folder import ModelFolder
@@ -239,6 +239,8 @@ def main(run: Run[Options]) -> None:
     source = run.fetch(lambda: open_source(options))
     check_unless_resuming(run, source.check_backbone_weights)
     config = source.config
+    if config.box_branch:
+        check_box_branch_can_run(run.world.device)
 
     def prepare_data() -> Path:
         return prepare(data_settings(options, config), options.cache_dir, options.preprocessing_num_workers)

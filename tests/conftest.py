@@ -1,3 +1,4 @@
+import inspect
 import json
 import os
 from pathlib import Path
@@ -5,17 +6,16 @@ from pathlib import Path
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false")
 if os.uname().sysname == "Linux":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-# Everything but the tests marked `cuda` is about CPU ranks. Those run with TRAINYARD_TEST_CUDA=1.
+# Only `make test-cuda` uses a real GPU, and runs the long tests that are marked `cuda`.
 if not os.environ.get("TRAINYARD_TEST_CUDA"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest
-import torch
 
-pytest.register_assert_rewrite("tests.launching")
+pytest.register_assert_rewrite("tests.launching", "tests.on_card")
 
 # A test file that imports one of these starts processes, a browser or a compiler.
-SLOW_IMPORTS = {"run", "Launch", "subprocess", "expect", "compile_blocks"}
+SLOW_IMPORTS = {"run", "run_on_card", "Launch", "subprocess", "expect", "compile_blocks"}
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -56,11 +56,26 @@ def is_fast(item):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--fast"):
         items[:] = filter(is_fast, items)
+    if not os.environ.get("TRAINYARD_TEST_CUDA"):
+        items[:] = [item for item in items if not item.get_closest_marker("cuda")]
     # Files of a few long tests go first, or one worker would be left alone with them at the end.
-    first = ("test_webui_browser", "test_slurm", "test_packaging", "test_launchers")
+    first = (
+        "test_webui_browser",
+        "test_slurm",
+        "test_packaging",
+        "test_launchers",
+        "test_cuda_scripts",
+        "test_cuda_faults",
+    )
     items.sort(key=lambda item: item.path.stem not in first)
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU; run `make test-cuda`")
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if not pyfuncitem.get_closest_marker("in_card_process"):
+        return None
+    from tests.on_card import call_on_card
+
+    names = inspect.signature(pyfuncitem.obj).parameters
+    call_on_card(pyfuncitem.obj, **{name: pyfuncitem.funcargs[name] for name in names})
+    return True

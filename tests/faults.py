@@ -36,6 +36,12 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def abort_on_leaving(on_rank, rank):
+    """As a library's thread does that outlives the interpreter, but before the ranks have said goodbye."""
+    if rank == on_rank:
+        world.World.close = lambda _world: os.abort()
+
+
 def hang():
     time.sleep(600)
 

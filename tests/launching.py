@@ -99,7 +99,10 @@ def _rank_main(script, arguments, environment, console, before):
     seal_options_once_resolved()
     if before:
         before(int(environment.get("RANK", 0)))
-    runpy.run_path(str(script), run_name="__main__")
+    if callable(script):
+        script()
+    else:
+        runpy.run_path(str(script), run_name="__main__")
 
 
 def _reject(constant):
@@ -156,12 +159,14 @@ class Launch(RunFolder):
 
     def __init__(self, script, output_dir=None, *, ranks=1, before=None, environment=None, **options):
         super().__init__(output_dir)
+        if os.environ.get("TRAINYARD_TEST_SEED") and "max_steps" in options:  # to see if a bound holds for any seed
+            options.setdefault("seed", os.environ["TRAINYARD_TEST_SEED"])
         self._console = tempfile.NamedTemporaryFile()  # noqa: SIM115
         # The launcher hosts the store, as torchrun does.
         self._store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True) if ranks > 1 else None
         self.processes = []
         for rank in range(ranks):
-            variables = {**os.environ, **(environment or {})}
+            variables = {**os.environ, "CUDA_VISIBLE_DEVICES": "", **(environment or {})}
             if ranks > 1:
                 variables.update(
                     RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks)
@@ -170,7 +175,10 @@ class Launch(RunFolder):
                 variables.update(TORCHELASTIC_USE_AGENT_STORE="True")
             arguments = (script, flags(output_dir=output_dir, **options), variables, self._console.name, before)
             self.processes.append(_context.Process(target=_rank_main, args=arguments))
-            self.processes[-1].start()
+            self.start_process(self.processes[-1])
+
+    def start_process(self, process):
+        process.start()
 
     @property
     def console(self):

@@ -57,3 +57,14 @@ def test_dealing_is_complete_even_and_within_the_limit(lengths, ranks, accumulat
         assert all(len(micro_batch) < 2 or lengths[micro_batch].sum() <= max_tokens for micro_batch in micro_batches)
     else:
         assert len(dealt[0]) <= accumulation
+
+
+@seeded
+@given(lengths, st.integers(1, 5), st.integers(1, 5), st.integers(1, 600))
+def test_padded_micro_batches_keep_rows_times_longest_within_the_limit(lengths, ranks, accumulation, max_tokens):
+    dealt = Layout(ranks, accumulation, max_tokens, pads_rows=True).deal(np.arange(len(lengths)), lengths)
+    micro_batches = list(itertools.chain(*dealt))
+    assert sorted(itertools.chain(*micro_batches)) == list(range(len(lengths)))
+    assert len(dealt) == ranks and len({len(share) for share in dealt}) == 1
+    assert all(len(rows) < 2 or len(rows) * lengths[rows].max() <= max_tokens for rows in micro_batches)
+    assert len(dealt[0]) >= min(accumulation, len(lengths) // ranks)

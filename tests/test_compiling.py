@@ -138,7 +138,8 @@ def test_a_resumed_run_decides_as_it_did_and_ends_bit_identical(tmp_path):
 def test_without_a_compiler_the_run_says_so_and_goes_on(tmp_path):
     settings = {**SHORT, **SPEECH, "gradient_checkpointing": True}
     result = run(COSYVOICE, tmp_path / "failed", torch_compile=True, before=lose_the_compiler, **settings)
-    assert result.console.count("compiling failed") == 1 and "Traceback" not in result.console
+    assert result.console.count("compiling failed") == 2 and "Traceback" not in result.console
+    assert set(result.status["fast_paths_off"]) == {"compiled_blocks", "compiled_loss"}
     assert_same_run(result, run(COSYVOICE, tmp_path / "plain", **settings), 1e-4)
 
 
@@ -158,9 +159,10 @@ def test_long_runs_on_a_gpu_compile(device, steps, tokens, expected):
 def test_compiled_code_is_kept_unless_the_user_chose_a_place(tmp_path, monkeypatch):
     from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", default_cache_dir())
+    monkeypatch.setattr(os, "environ", {"TORCHINDUCTOR_CACHE_DIR": default_cache_dir()})
     compiling.keep_compiled_code_in(tmp_path / "ours")
     assert cache_dir() == str(tmp_path / "ours")
+    assert os.environ["TRITON_CACHE_DIR"] == str(tmp_path / "ours/triton")  # and not in the home folder
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path / "theirs")
     compiling.keep_compiled_code_in(tmp_path / "ours")
     assert cache_dir() == str(tmp_path / "theirs")

@@ -1,8 +1,5 @@
-"""What only a GPU can show of ERNIE-SAT, GraphDoc and LineNet. Run with `make test-cuda`."""
+"""ERNIE-SAT, GraphDoc and LineNet on a card. These are too long for `make test`: run `make test-cuda`."""
 
-import os
-import subprocess
-import sys
 from functools import partial
 
 import pytest
@@ -10,8 +7,9 @@ import torch
 
 from modeling.devices import on_device
 from modeling.image_backbone import BackboneConfig
-from tests.launching import ERNIE_SAT, GRAPHDOC, LINENET, RunFolder, assert_same_run, flags
+from tests.launching import ERNIE_SAT, GRAPHDOC, LINENET, assert_same_run
 from tests.model_batches import ernie_sat, graphdoc, linenet, train_step
+from tests.on_card import run_on_card
 
 pytestmark = pytest.mark.cuda
 CASES = {
@@ -27,14 +25,12 @@ SCRIPTS = {
 
 
 def run(name, folder, **options):
-    """In a new interpreter, since a forked one cannot use CUDA."""
     script, settings = SCRIPTS[name]
     steps = {"max_steps": 6, "logging_steps": 1, "precision": "bf16", "report_to": "none"}
-    command = [sys.executable, script, *flags(output_dir=folder, **steps, **settings, **options)]
-    subprocess.run(command, check=True, env={**os.environ, "DS_ACCELERATOR": "cuda"})
-    return RunFolder(folder)
+    return run_on_card(script, folder, **steps, **settings, **options)
 
 
+@pytest.mark.in_card_process
 @pytest.mark.parametrize("name", CASES)
 def test_a_step_in_bf16_follows_the_cpu_and_never_waits(name):
     torch.manual_seed(0)
@@ -56,7 +52,7 @@ def test_compiled_blocks_follow_the_eager_ones_and_resume_exactly(name, tmp_path
     eager = run(name, tmp_path / "eager", torch_compile=False)
     options = {"torch_compile": True, "deterministic": True}
     compiled = run(name, tmp_path / "compiled", **options)
-    assert "compiling failed" not in "".join(log.read_text() for log in compiled.path.glob("logs/*"))
+    assert "compiled_blocks" in compiled.status["fast_paths"]
     assert compiled.series("loss") == pytest.approx(eager.series("loss"), rel=0.05)
     run(name, tmp_path / "resumed", stop_at_step=3, **options)
     assert_same_run(run(name, tmp_path / "resumed", **options), compiled)

@@ -1,20 +1,22 @@
-"""Rollouts in a CUDA graph, which only a GPU can show. Run with `make test-cuda`."""
+"""Rollouts in a CUDA graph. These are too long for `make test`: run `make test-cuda`."""
 
 import pytest
 import torch
 
-from modeling.cuda_graphs import CaptureFailed, run_and_capture
+from modeling.cuda_graphs import run_and_capture
 from modeling.llm.rollout import Sampling
 from modeling.llm.sampling_copy import sampling_copy
 from modeling.llm.static_rollout import sample_with_static_cache
 from tests.launching import GRPO, PPO, assert_layout, assert_same_run
-from tests.test_cuda import run
+from tests.on_card import run_on_card as run
 from tests.test_rollouts import PROMPTS, decoding_model, with_adapter
 from tests.tiny_llms import chat, save_model, write_rows
+from trainyard import fast_paths
 
 pytestmark = pytest.mark.cuda
 
 
+@pytest.mark.in_card_process
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "gemma2", "gpt2"])
 @pytest.mark.parametrize("copied", [True, False])
 @pytest.mark.parametrize(("top_p", "top_k"), [(0.9, 50), (0.9, 0), (1, 0)])
@@ -26,10 +28,12 @@ def test_a_graph_samples_the_same_tokens(architecture, copied, top_p, top_k):
     for _ in range(2):
         draws = sampling.draws(2 * len(PROMPTS), torch.device("cuda"))
         with torch.autocast("cuda", torch.bfloat16):
-            plain = sample_with_static_cache(model, PROMPTS, sampling, draws)
-            assert sample_with_static_cache(model, PROMPTS, sampling, draws, in_cuda_graph=True) == plain
+            plain = sample_with_static_cache(model, PROMPTS, sampling, draws, in_cuda_graph=False)
+            assert sample_with_static_cache(model, PROMPTS, sampling, draws) == plain
+    assert fast_paths.CUDA_GRAPHS in fast_paths.passed and not fast_paths.faults
 
 
+@pytest.mark.in_card_process
 @pytest.mark.parametrize("reads_in_call", [1, 2], ids=["before the capture", "inside the capture"])
 def test_the_device_still_works_after_a_failed_capture(reads_in_call):
     count = torch.zeros(1, device="cuda")
@@ -42,7 +46,7 @@ def test_the_device_still_works_after_a_failed_capture(reads_in_call):
 
     torch.manual_seed(0)
     expected = torch.rand(3, device="cuda")
-    with pytest.raises(CaptureFailed):
+    with pytest.raises(RuntimeError, match="capturing failed"):
         run_and_capture(step)
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
     torch.manual_seed(0)
@@ -59,14 +63,15 @@ def test_the_device_still_works_after_a_failed_capture(reads_in_call):
         (GRPO, {"torch_compile": True}),
     ],
 )
-def test_a_run_with_graphs_resumes_to_the_run_without(script, options, tmp_path, capfd):
+def test_a_run_with_graphs_resumes_to_the_run_without(script, options, tmp_path):
     model = save_model(tmp_path / "model", "qwen2", hidden_size=64, eos_token_id=list(range(2, 290, 20)))
     rows = write_rows(tmp_path / "rows.jsonl", [{"messages": chat("when? " * size)} for size in range(1, 9)])
     data = {"model": model, "train_data": rows, "eval_ratio": 0, "reward_funcs": "length"}
     course = {"global_batch_size": 3, "max_steps": 4, "learning_rate": 1e-3, "max_completion_length": 40}
     settings = {**data, **course, "precision": "bf16", "deterministic": True, "logging_steps": 1, **options}
-    plain = run(script, tmp_path / "plain", **settings)
+    plain = run(script, tmp_path / "plain", rollout_cuda_graph=False, **settings)
     assert_layout(plain, 1, 3 if "deepspeed" in options else None, "bf16")
-    run(script, tmp_path / "graphs", rollout_cuda_graph=True, stop_at_step=2, **settings)
-    assert_same_run(run(script, tmp_path / "graphs", rollout_cuda_graph=True, **settings), plain)
-    assert "Rollouts go on" not in "".join(capfd.readouterr())  # without a graph, or uncompiled
+    run(script, tmp_path / "graphs", stop_at_step=2, **settings)
+    resumed = run(script, tmp_path / "graphs", **settings)
+    assert "cuda_graphs" in resumed.status["fast_paths"]
+    assert_same_run(resumed, plain)

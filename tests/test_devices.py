@@ -1,5 +1,6 @@
 """GPUs that torch cannot use, ranks on different devices, and each rank's threads."""
 
+import ast
 import logging
 import os
 import subprocess
@@ -9,7 +10,8 @@ from functools import partial
 import pytest
 import torch
 
-from tests.launching import TOY, assert_layout, run
+from modeling.devices import without_cudnn_attention
+from tests.launching import ROOT, TOY, assert_layout, run
 from training import devices, launcher, threads, world
 from training.launcher import Launcher
 from training.threads import Threads
@@ -127,6 +129,28 @@ def test_fewer_cores_than_ranks_get_a_warning(launched, monkeypatch, caplog):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="GNU's OpenMP")
+def test_calls_that_overlap_give_the_caller_its_cudnn_setting_back():
+    first, second = without_cudnn_attention(), without_cudnn_attention()
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+    second.__exit__(None, None, None)
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.parametrize(
+    "script",
+    sorted(set(ROOT.glob("scripts/[a-z]*.py")) - {ROOT / "scripts/serve_webui.py"}),
+    ids=lambda path: path.stem,
+)
+def test_a_script_makes_torchs_settings_before_it_imports_torch(script):
+    imports = [node for node in ast.parse(script.read_text()).body if isinstance(node, ast.Import | ast.ImportFrom)]
+    modules = [getattr(node, "module", node.names[0].name) for node in imports]
+    first = next(module for module in modules if module.partition(".")[0] not in sys.stdlib_module_names)
+    assert first == "trainyard.quick_imports"
+
+
 def test_idle_threads_soon_stop_spinning():
     environment = {**os.environ, "OMP_DISPLAY_ENV": "verbose"}
     environment.pop("GOMP_SPINCOUNT", None)

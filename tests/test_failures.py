@@ -9,7 +9,7 @@ import torch
 
 from tests import faults
 from tests.launching import TOY, Launch, RunFolder, assert_layout, assert_same_run, run, wait_until
-from training import startup
+from training import loader, startup
 from trainyard import durable
 
 ENDLESS = {"max_steps": 10**7, "logging_steps": 5}
@@ -40,6 +40,22 @@ def test_the_stop_file_and_the_lock(tmp_path):
     wait_until(lambda: killed.reached(step // 5 * 5 + 10))
     killed.kill()
     assert "--max_minutes" in run(TOY, tmp_path, max_minutes=0.01, **ENDLESS).status["message"]
+
+
+@pytest.mark.parametrize(("options", "state"), [({"stop_at_step": 2}, "stopped"), ({}, "finished")])
+def test_a_rank_that_aborts_when_all_is_stored_does_not_fail_the_run(options, state, tmp_path):
+    aborting = partial(faults.abort_on_leaving, 1)
+    result = run(TOY, tmp_path, ranks=2, max_steps=3, before=aborting, expect=[0, -signal.SIGABRT], **options)
+    assert (result.status["state"], result.status["exit_status"]) == (state, 0)
+
+
+def send_what_cannot_be_pickled(_rank):
+    loader._in_one_buffer = lambda _micro_batches: lambda: None
+
+
+def test_a_worker_that_cannot_send_its_batch_ends_the_run(tmp_path):
+    result = run(TOY, tmp_path, dataloader_num_workers=1, ddp_timeout=2, before=send_what_cannot_be_pickled, expect=1)
+    assert "--dataloader_num_workers 0" in result.status["message"]
 
 
 def test_the_clock_asks_for_saves(tmp_path):

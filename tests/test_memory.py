@@ -2,6 +2,8 @@
 
 import json
 from functools import partial
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -9,11 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
+from llm_training.options import LanguageModelOptions
 from modeling.cosyvoice.folder import ModelFolder
 from modeling.cosyvoice.layout import lay_out, pack
+from modeling.cosyvoice.parts import Parts
 from scripts.train_cosyvoice import count_flops
 from tests import faults
-from tests.launching import COSYVOICE, GOLDEN, ROWS, TOY, assert_layout, assert_same_run, run
+from tests.launching import AUDIO_GOLDEN, COSYVOICE, GOLDEN, ROWS, TOY, assert_layout, assert_same_run, run
 from training import loader, mfu, token_limit, update
 from training.deepspeed_config import load_deepspeed_config
 from training.memory_estimate import ModelSize, estimate
@@ -80,6 +84,33 @@ def test_auto_takes_a_whole_step_where_it_fits_and_mfu_follows_from_the_speed(tm
     weights = sum(tensor.numel() for name, tensor in result.weights.items() if "embed" not in name)
     flops_per_token = result.series("mfu")[2] * 1e12 / result.series("tokens_per_second")[2]
     assert 0.7 < flops_per_token / (6 * weights) < 3
+
+
+def test_a_stored_limit_does_not_outlive_a_setting_that_changes_memory():
+    def key(**options):
+        world = SimpleNamespace(size=1, card_names=lambda: ["H100"])
+        engine = SimpleNamespace(
+            world=world, zero_stage=None, options=LanguageModelOptions(train_type="full", **options)
+        )
+        return token_limit._describe_layout(engine, SimpleNamespace(pads_rows=lambda: False))
+
+    assert key() == key(merge_lora=False, logging_steps=3) == '[["H100"], 1, null, null, null, false]'
+    assert len({key(), key(use_liger_kernel=True), key(attn_impl="eager")}) == 3
+
+
+def test_the_flows_layers_share_one_mask():
+    model = Parts.open(AUDIO_GOLDEN / "v2/model").load_flow()
+    masks = []
+
+    def attend(_query, _key, value, mask, *_others):
+        masks.append(mask)
+        return value
+
+    with torch.autocast("cpu", torch.bfloat16), mock.patch("torch.nn.functional.scaled_dot_product_attention", attend):
+        rows = model.frame_rows([7, 3], [False, True])
+        model.velocity(torch.zeros(20, 80), torch.zeros(20, 240), torch.zeros(2), rows)
+    assert len(masks) > 1 and all(mask is masks[0] for mask in masks)
+    assert masks[0].dtype == torch.bfloat16 and masks[0].stride(-2) % 8 == 0  # or the kernel would make its own
 
 
 def test_a_decoders_arithmetic_equals_torchs_count():

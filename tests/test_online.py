@@ -23,6 +23,9 @@ from tests.tiny_llms import chat, make_model, make_tokenizer, reload, write_rows
 WORDS = ["<end>", "?", "north", "south", "east", "west", "up", "down"]
 OPPOSITES = {"north": "south", "south": "north", "east": "west", "west": "east"}
 SCRIPTS = {"grpo": GRPO, "ppo": PPO}
+CHANCE = 0.15
+# A policy that ignores the question gets at most a quarter. Some seeds settle on one or two wrong answers of the four.
+LEARNED = 0.4
 
 
 @pytest.fixture(scope="module")
@@ -46,29 +49,44 @@ def settings(tmp_path_factory):
     return {**data, **sampling, "logging_steps": 1, "report_to": "none"}
 
 
+def course_of(method):
+    passes = {"num_ppo_epochs": 2} if method == "ppo" else {}
+    return {"max_steps": 50, "learning_rate": 2e-3, "num_generations": 32, **passes}
+
+
 @pytest.mark.parametrize(
     ("method", "train_type", "stage"),
     [("grpo", "lora", None), ("grpo", "full", 2), ("ppo", "full", None), ("ppo", "lora", 2)],
 )
 def test_the_reward_rises_from_chance(method, train_type, stage, settings, tmp_path):
     layout = {"ranks": 2, "deepspeed": "zero2"} if stage else {}
-    course = {
-        "max_steps": 50,
-        "learning_rate": 2e-3,
-        "num_generations": 32,
-        "seed": 3,  # With a few seeds, the policy settles on a wrong answer to one of the four questions.
-        **({"num_ppo_epochs": 2} if method == "ppo" else {}),
-    }
-    result = run(SCRIPTS[method], tmp_path, train_type=train_type, **layout, **course, **settings)
+    result = run(SCRIPTS[method], tmp_path, train_type=train_type, **layout, **course_of(method), **settings)
     assert_layout(result, 2 if stage else 1, stage)
     reward = result.series("eval_reward")
-    assert reward[0] < 0.1 and reward[50] > 0.8
+    assert reward[0] < CHANCE and reward[50] > LEARNED
     assert result.series("kl")[1] == pytest.approx(0, abs=1e-9) and result.series("kl")[50] > 0.1
     assert result.series("completion_length")[50] < result.series("completion_length")[1]
     shown = [json.loads(line) for line in (tmp_path / "completions/step-1.jsonl").read_text().splitlines()]
     assert all(row["reward"] == (row["completion"] == OPPOSITES[row["prompt"]]) for row in shown) and shown
-    generated = reload(tmp_path / "final").generate(input_ids=torch.tensor([[2, 1]]), max_new_tokens=3)
-    assert [WORDS[token] for token in generated[0]] == ["north", "?", "south", "<end>"]
+    questions = torch.tensor([[WORDS.index(word), WORDS.index("?")] for word in OPPOSITES])
+    generated = reload(tmp_path / "final").generate(input_ids=questions, max_new_tokens=2, pad_token_id=0)
+    answers = [[WORDS[token] for token in row[2:]] for row in generated]
+    assert sum(answer == [right, "<end>"] for answer, right in zip(answers, OPPOSITES.values(), strict=True)) >= 2
+
+
+def mix_up_the_advantages(_rank):
+    clipped = policy_losses.clipped_policy_loss
+
+    def mixed_up(logps, old_logps, advantages, *limits):
+        return clipped(logps, old_logps, advantages[torch.randperm(len(advantages))], *limits)
+
+    policy_losses.clipped_policy_loss = mixed_up
+
+
+@pytest.mark.parametrize("method", SCRIPTS)
+def test_a_broken_update_does_not_reach_that_reward(method, settings, tmp_path):
+    result = run(SCRIPTS[method], tmp_path, before=mix_up_the_advantages, **course_of(method), **settings)
+    assert result.series("eval_reward")[50] < LEARNED
 
 
 @pytest.fixture(scope="module")

@@ -117,6 +117,9 @@ def test_the_image_installs_every_extra():
         assert requirement.specifier.contains(pins[requirement.name]), requirement
 
 
+WITH_TORCH = ("comparing", "compiled", "fast_paths")
+
+
 @pytest.mark.parametrize(
     ("package", "forbidden"),
     [
@@ -142,12 +145,10 @@ def test_the_image_installs_every_extra():
 )
 def test_imports_run_one_way(package, forbidden):
     for path in (ROOT / package).rglob("*.py"):
-        if path.is_relative_to(ROOT / "trainyard/released"):
-            continue  # these files mirror every package, and load only for a name of an earlier release
-        if path == ROOT / "trainyard/compiled.py":
-            continue  # `modeling` and `training` share it. The command stays free of torch by never importing it.
+        if package == "trainyard" and path.stem in WITH_TORCH:
+            continue  # `modeling` and `training` share them. The command stays free of torch by never importing them.
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 modules = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
-                assert package != "trainyard" or "trainyard.compiled" not in modules, path
+                assert package != "trainyard" or not {f"trainyard.{name}" for name in WITH_TORCH} & set(modules), path
                 assert not {module.partition(".")[0] for module in modules} & forbidden, path

@@ -11,7 +11,6 @@ from torch.utils._pytree import tree_leaves
 from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from llm_training import sampler
-from modeling.cuda_graphs import CaptureFailed
 from modeling.llm import static_rollout
 from modeling.llm.compiled_decoding import GROUPED_SDPA, CompiledCall
 from modeling.llm.rollout import Sampling, sample_completions
@@ -295,28 +294,6 @@ def test_zero3_gathers_once_a_rollout_where_every_rank_has_room(settings, zero3_
     tensors = len(list(with_adapter(make_model("qwen2")).parameters()))
     assert gathers(roomy) == {tensors}
     assert min(gathers(tight)) > 5 * tensors and "no room for a copy" in per_token.console
-
-
-def pretend_that_capturing_fails(_rank):
-    def run_and_fail(step):
-        step()
-        raise CaptureFailed("planted")
-
-    def give_up_only_on_failure(self, reason, give_up=sampler.Sampler._do_without_graph):
-        if "no GPU" not in reason:
-            give_up(self, reason)
-
-    static_rollout.run_and_capture = run_and_fail
-    sampler.Sampler._do_without_graph = give_up_only_on_failure
-
-
-def test_a_run_that_cannot_have_its_graph_says_so_and_samples_the_same(settings, tmp_path):
-    settings = {**settings, "max_steps": 2, "rollout_cuda_graph": True}
-    plain = run(GRPO, tmp_path / "plain", **settings)
-    assert "without a CUDA graph, since there is no GPU" in plain.console
-    failed = run(GRPO, tmp_path / "failed", before=pretend_that_capturing_fails, **settings)
-    assert failed.console.count("capturing it failed: planted") == 1
-    assert_same_run(failed, plain)
 
 
 def test_a_model_without_a_static_cache_trains_under_zero3(settings, zero3_without_reuse, tmp_path):

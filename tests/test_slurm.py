@@ -1,5 +1,6 @@
 """The shipped batch files under a real one-node SLURM on loopback."""
 
+import json
 import os
 import shutil
 import socket
@@ -117,8 +118,10 @@ def cluster():
 
 
 def test_a_warned_job_saves_is_requeued_and_finishes(cluster, tmp_path):
+    """Even though rank 1 aborts on its way out, both times."""
     folder, options = RunFolder(tmp_path / "my run"), {"max_steps": 150, "deepspeed": "zero2"}
-    job = cluster.submit("slurm/train.sbatch", folder, {"PROCESSES_PER_NODE": "2"}, **options)
+    environment = {"PROCESSES_PER_NODE": "2", "PYTHONPATH": f"{ROOT}/tests/aborting_rank{os.pathsep}{ROOT}"}
+    job = cluster.submit("slurm/train.sbatch", folder, environment, **options)
     cluster.wait_for_step(job, folder, 1)
     cluster("scancel", "--batch", "--signal=USR1", job)  # what --signal=B:USR1@300 does
     assert cluster.wait_for(job, "PENDING", "COMPLETED")["Restarts"] == "1", (tmp_path / "job.out").read_text()
@@ -126,6 +129,7 @@ def test_a_warned_job_saves_is_requeued_and_finishes(cluster, tmp_path):
 
     assert cluster.wait_for(job, "COMPLETED")["ExitCode"] == "0:0", (tmp_path / "job.out").read_text()
     assert_layout(folder, 2, 2)
+    assert (folder.path / "logs/rank-1.log").read_text().count("Fatal Python error: Aborted") == 2
     assert_same_run(folder, run(COSYVOICE, tmp_path / "unbroken", ranks=2, **SETTINGS, **options))
 
 
@@ -137,6 +141,15 @@ def test_the_web_launchers_sbatch_line_trains(cluster, tmp_path):
     assert cluster.wait_for(job, "COMPLETED")["ExitCode"] == "0:0"
     assert_layout(folder, 2, None)
     assert folder.status["state"] == "finished"
+
+
+def test_the_doctor_runs_under_the_batch_file(cluster, tmp_path):
+    arguments = flags(output_dir=tmp_path, output=tmp_path / "doctor.json")
+    batch = ("sbatch", "--parsable", f"--output={tmp_path}/job.out", "slurm/train.sbatch")
+    job = cluster(*batch, "doctor", *arguments, PROCESSES_PER_NODE="2")
+    assert cluster.wait_for(job, "COMPLETED")["ExitCode"] == "0:0", (tmp_path / "job.out").read_text()
+    results = {check["name"]: check["result"] for check in json.loads((tmp_path / "doctor.json").read_text())["checks"]}
+    assert results["all_reduce"] == results["zero"] == results["save_and_resume"] == "ok"
 
 
 def test_a_job_is_preempted_six_times_and_finishes(cluster, tmp_path):

@@ -4,11 +4,13 @@ import base64
 import json
 import math
 import shutil
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+import transformers.models.idefics3.modeling_idefics3
 from PIL import Image
 from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
@@ -39,6 +41,26 @@ def rows(tmp_path_factory):
     for seed, size in enumerate([(24, 16), (24, 16), (16, 40)]):
         noise_image(seed, size).save(folder / f"{seed}.png")
     return write_rows(folder / "rows.jsonl", ROWS)
+
+
+def note_what_the_tower_sees(path, _rank):
+    tower = transformers.models.idefics3.modeling_idefics3.Idefics3VisionTransformer
+    forward = tower.forward
+
+    def noting(self, pixel_values, *others, **settings):
+        output = forward(self, pixel_values, *others, **settings)
+        with path.open("a") as file:
+            print(json.dumps([len(pixel_values), output.last_hidden_state.requires_grad]), file=file)
+        return output
+
+    tower.forward = noting
+
+
+def test_the_trial_of_packing_takes_one_tile_and_keeps_nothing_of_the_tower(models, rows, tmp_path):
+    noting = partial(note_what_the_tower_sees, tmp_path / "seen")
+    run(LLM, tmp_path / "run", model=models["smolvlm"], eval_data=rows, eval_only=True, before=noting, report_to="none")
+    *in_the_trial, in_evaluation = map(json.loads, (tmp_path / "seen").read_text().splitlines())
+    assert in_the_trial == [[1, False], [1, False]] and in_evaluation[0] > 10
 
 
 def summed_loss(model, processor, messages, paths):

@@ -108,12 +108,16 @@ class Layout:
     world_size: int
     accumulation: int = 1
     max_tokens: int | None = None
+    pads_rows: bool = False
+    """Whether `max_tokens` counts a micro-batch as rows x longest row."""
 
     def deal(self, examples: np.ndarray, lengths: np.ndarray) -> list[list[list[int]]]:
         """Micro-batches of near-equal cost, as [rank][micro-batch]. All ranks get as many; some may be empty."""
         costs = dict(zip(examples.tolist(), lengths[examples].tolist(), strict=True))
         longest_first = sorted(costs, key=lambda example: -costs[example])
         rank_shares = _balance(longest_first, costs, self.world_size)
+        if self.pads_rows and self.max_tokens:
+            return self._deal_by_length(rank_shares, costs, self.max_tokens)
         count = self.accumulation
         if self.max_tokens:
             fullest = max(sum(min(costs[example], self.max_tokens) for example in share) for share in rank_shares)
@@ -125,11 +129,36 @@ class Layout:
                 return dealt
             count += 1
 
+    def _deal_by_length(
+        self, rank_shares: list[list[int]], costs: dict[int, int], max_tokens: int
+    ) -> list[list[list[int]]]:
+        """Puts rows of like length together, since one long row would make a whole micro-batch as long."""
+        dealt = [_runs_within(share, costs, max_tokens) for share in rank_shares]
+        count = max(min(self.accumulation, max(map(len, rank_shares))), *map(len, dealt))
+        for micro_batches in dealt:
+            while len(micro_batches) < count:
+                fullest = max(micro_batches, key=len)
+                half = math.ceil(len(fullest) / 2)
+                micro_batches.append(fullest[half:])
+                del fullest[half:]
+        return dealt
+
     def _fits(self, micro_batch: list[int], costs: dict[int, int]) -> bool:
         """A single example always fits, since it cannot be split."""
         if not self.max_tokens or len(micro_batch) < 2:
             return True
         return sum(costs[example] for example in micro_batch) <= self.max_tokens
+
+
+def _runs_within(longest_first: list[int], costs: dict[int, int], max_tokens: int) -> list[list[int]]:
+    """Cuts the examples, in order, into as few parts as keep rows x longest within the limit."""
+    parts: list[list[int]] = [[]]
+    for example in longest_first:
+        part = parts[-1]
+        if part and (len(part) + 1) * costs[part[0]] > max_tokens:
+            parts.append([])
+        parts[-1].append(example)
+    return parts
 
 
 def _balance(longest_first: list[int], costs: dict[int, int], count: int) -> list[list[int]]:

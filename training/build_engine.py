@@ -36,7 +36,7 @@ def build_engine(run: Run[Any], task: Task, resumes: bool = False) -> Engine:
     if run.compiles:
         compile_model(run, task, model)
     run.watchdog.beat()
-    if run.world.device.type == "cpu" and options.cpu_tuning:
+    if run.world.device.type == "cpu" and options.cpu_tuning and options.fast_paths:
         cpu_tuning.keep_freed_memory()
         cpu_tuning.use_onednn_on_amd()
 

@@ -17,6 +17,7 @@ import jsonargparse
 import yaml
 
 from training.logs import log_warnings_plainly
+from trainyard import quick_imports
 from trainyard.errors import UserError, exit_on_explained_error
 from trainyard.shipped import find_file, shipped_names
 from trainyard.text_files import read_text
@@ -123,6 +124,7 @@ def parse(options_class: type[Options], arguments: Sequence[str], description: s
 
 def run_command(options_class: type[Options], main: Callable[[Options], None], description: str | None) -> None:
     """Calls the `main` of a script that has no run folder."""
+    quick_imports.finish()
     log_warnings_plainly()
     with exit_on_explained_error():
         main(parse(options_class, sys.argv[1:], description or ""))

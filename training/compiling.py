@@ -11,15 +11,18 @@ from typing import Any
 import torch
 
 from training.batch_plan import BatchPlan, Layout
+from training.compiled_block import compile_block
 from training.engine import Engine
+from training.forward_only import forward_passes_of_step
 from training.loader import StepBatches
 from training.resume import Progress
 from training.run import Run
+from training.self_check import check_compiled
 from training.step import rehearse
 from training.task import Task
+from training.verdicts import Verdicts
 from training.zero_engine import gather_whole_blocks
 from trainyard.cache_root import cache_root
-from trainyard.compiled import compile_or_go_on
 from trainyard.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -32,6 +35,8 @@ LEAST_TOKENS_PER_PROCESS = 3_000_000
 def decide_on_compiling(run: Run[Any], task: Task, plan: BatchPlan, progress: Progress) -> bool:
     """A resumed run keeps its decision, since compiled code rounds differently."""
     assert task.train is not None
+    if not run.options.fast_paths:
+        return False
     if run.options.torch_compile is not None:
         return run.options.torch_compile
     device = run.world.device
@@ -63,13 +68,15 @@ def compile_model(run: Run[Any], task: Task, model: torch.nn.Module) -> None:
     compile_blocks(blocks)
 
 
-def warm_up(engine: Engine, task: Task, plan: BatchPlan, layout: Layout, next_step: int) -> None:
+def warm_up(engine: Engine, task: Task, plan: BatchPlan, layout: Layout, next_step: int, verdicts: Verdicts) -> None:
     """Compiles on the batch of step 1, also after a resume: the compiler fits its kernels to the first sizes."""
     assert task.train is not None
     logger.info("Compiling the model; --torch_compile false switches this off")
     started = time.perf_counter()
     batches = StepBatches(task, task.train, plan.examples, layout, engine.world.rank, engine.options.seed)
-    rehearse(engine, task, batches[1][0], next_step)
+    check_compiled(verdicts, forward_passes_of_step(engine, task, batches[1][0], next_step))
+    rehearse(engine, task, batches[1][0], next_step)  # for the graphs that run without gradients
+    verdicts.agree()
     logger.info("Compiling took %.0f s", time.perf_counter() - started)
 
 
@@ -78,12 +85,12 @@ def keep_compiled_code_in(folder: Path) -> None:
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
     # torch puts its default into this variable when it is first asked for it.
-    if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) != default_cache_dir():
-        return
-    with suppress(OSError):  # a read-only cache of prepared data is no reason not to compile
-        folder.mkdir(parents=True, exist_ok=True)
-    if os.access(folder, os.W_OK):
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) == default_cache_dir():
+        with suppress(OSError):  # a read-only cache of prepared data is no reason not to compile
+            folder.mkdir(parents=True, exist_ok=True)
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder) if os.access(folder, os.W_OK) else default_cache_dir()
+    # Triton would build its driver in the home folder, which a compute node may not be able to write.
+    os.environ.setdefault("TRITON_CACHE_DIR", str(Path(os.environ["TORCHINDUCTOR_CACHE_DIR"], "triton")))
 
 
 def compile_blocks(blocks: Iterable[torch.nn.Module]) -> None:
@@ -92,4 +99,4 @@ def compile_blocks(blocks: Iterable[torch.nn.Module]) -> None:
     Only `forward` is compiled. A block's hooks, with which ZeRO-3 fetches its weights, stay outside the graph.
     """
     for block in blocks:
-        block.forward = compile_or_go_on(block.forward)
+        compile_block(block)

@@ -1,9 +1,12 @@
 """A model with its optimizer, behind the calls that are the same for every layout."""
 
 import math
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +24,7 @@ from trainyard.errors import UserError
 
 Objective = Callable[[Any, Batch], tuple[torch.Tensor, Sums]]
 WEIGHT = "weight"
+_STDERR = 2
 
 
 class Caller(nn.Module):
@@ -231,8 +235,7 @@ class ReplicatedEngine(Engine):
 
     def _wrap(self, caller: Caller) -> Any:
         if self.world.size > 1:
-            # DDP prints a warning whenever its search for unused parameters finds none.
-            caller.unused = nn.Parameter(torch.zeros(1))
+            _use_up_ddps_warning(self.world)
         return self.world.accelerator.prepare_model(caller)
 
     def accumulate(self, objective: Objective, batch: Batch, last: bool) -> Sums:
@@ -315,6 +318,23 @@ class OwnOptimizerEngine(ReplicatedEngine):
 
     def finish_writing(self, updates: int) -> None:
         pass
+
+
+@cache
+def _use_up_ddps_warning(world: World) -> None:
+    """Once in a process, DDP's C++ advises against a search for unused parameters that has found none.
+
+    A spare parameter would silence that too, but then each step would wait for the GPU to learn that no rank used it.
+    """
+    layer = world.accelerator.prepare_model(nn.Linear(1, 1))
+    console = os.dup(_STDERR)
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), _STDERR)
+            layer(torch.zeros(1, device=world.device)).backward()
+    finally:
+        os.dup2(console, _STDERR)
+        os.close(console)
 
 
 def _gradient_norm(gradients: list[torch.Tensor]) -> torch.Tensor:

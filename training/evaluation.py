@@ -45,6 +45,15 @@ def evaluate(
     return _with_prefix(metrics)
 
 
+def rehearse_evaluation(engine: Engine, task: Task, micro_batch: MicroBatch) -> None:
+    """Makes the calls that evaluating this micro-batch would, and keeps nothing."""
+    trainer = Trainer(engine, task, "rehearsal")
+    engine.wrapped.eval()
+    for completed in task.prepare_evaluation(trainer, [micro_batch]) if task.prepare_evaluation else [micro_batch]:
+        trainer.no_grad(task.compute_loss, completed)
+    engine.wrapped.train()
+
+
 def measure(run: Run[Any], task: Task, weights: Weights) -> dict[str, float]:
     """The `eval_` metrics of `Task.measure`, on all ranks. Only rank 0 needs to have the `weights`."""
     measure_weights = task.measure

@@ -7,6 +7,7 @@ import traceback
 import torch
 
 from training.folder import Ending
+from training.options import TrainingOptions
 from training.watchdog import stall_message
 from trainyard.errors import ExplainedError, death_message
 
@@ -27,7 +28,7 @@ def _is_from_a_collective(error: Exception) -> bool:
     return isinstance(error, torch.distributed.DistError) or bool(_FROM_A_COLLECTIVE.search(str(error)))
 
 
-def explain(error: Exception, rank: int, timeout: float) -> Ending | None:
+def explain(error: Exception, rank: int, options: TrainingOptions) -> Ending | None:
     """None for an error that only its traceback can explain."""
     text = str(error)
     first_line = text.partition("\n")[0]
@@ -36,19 +37,24 @@ def explain(error: Exception, rank: int, timeout: float) -> Ending | None:
     if (isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)) or "No space left on" in text:
         message = f"the disk is full ({first_line}). Free some space and run the same command to go on"
     elif isinstance(error, MemoryError | torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(text):
-        message = f"rank {rank} is out of memory{_memory_advice(error)} ({first_line})"
+        message = f"rank {rank} is out of memory{_memory_advice(error, options)} ({first_line})"
+    elif text.startswith("DataLoader timed out"):
+        message = (
+            f"rank {rank} got no batch from its loader's workers in {options.ddp_timeout} seconds (--ddp_timeout). The "
+            "console may show why. With --dataloader_num_workers 0, the rank builds its batches itself"
+        )
     elif not _is_from_a_collective(error):
         return None
     elif _PEER_GONE.search(text):
         message = f"{death_message('another rank')} (rank {rank}: {first_line})"
     elif _TIMED_OUT.search(text):
-        message = stall_message(timeout)
+        message = stall_message(options.ddp_timeout)
     else:
         return None
     return Ending("failed", message, 1)
 
 
-def _memory_advice(error: Exception) -> str:
+def _memory_advice(error: Exception, options: TrainingOptions) -> str:
     """Smaller batches help only if a batch was being computed. The traceback tells."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     modules = [frame.f_globals.get("__name__", "") for frame in frames]
@@ -56,10 +62,13 @@ def _memory_advice(error: Exception) -> str:
     has_a_batch = _IN_A_FORWARD_PASS in functions or any(module.startswith(_IN_THE_LOOP) for module in modules)
     updates_or_saves = any(module.startswith(_UPDATES_OR_SAVES) for module in modules)
     if has_a_batch and not updates_or_saves:
+        lower_limit = "a lower --max_tokens_per_device (or auto)"
+        if options.max_tokens_per_device == "auto":
+            lower_limit = "a number for --max_tokens_per_device, below the one that auto has logged"
         return (
-            ". Run the same command with a lower --max_tokens_per_device (or auto), with --gradient_checkpointing "
-            "true, or with --deepspeed zero2, zero3 or zero3_offload: none of them changes the result. Nor does a "
-            "higher --gradient_accumulation_steps under a global batch size."
+            f". Run the same command with {lower_limit}, with --gradient_checkpointing true, or with --deepspeed "
+            "zero2, zero3 or zero3_offload: none of them changes the result. Nor does a higher "
+            "--gradient_accumulation_steps under a global batch size."
         )
     if any(module.startswith("data_prep") for module in modules):
         return " while it prepares the data. Lower --preprocessing_num_workers, or ask for more memory."

@@ -25,6 +25,7 @@ _OVERWRITTEN = (
     run_folder.METRICS,
     run_folder.RECORD,
     run_folder.EXPORT_KIT,
+    run_folder.SELF_CHECK,
 )
 
 
@@ -98,7 +99,7 @@ class Folder:
         blank = {"step": 0, "max_steps": None, "world_size": None, "zero_stage": None, "precision": None}
         state = "finished" if self.finished else "running"
         self.status: dict[str, Any] = {"state": state, **blank, **last_status}
-        self.status.update(state=state, message="", stopped_by=None, seconds_left=None)
+        self.status.update(state=state, message="", stopped_by=None, seconds_left=None, exit_status=None)
 
     @property
     def finished(self) -> dict[str, Any] | None:
@@ -154,6 +155,13 @@ class Folder:
                 if self._is_main:
                     durable.write_json(self.path / run_folder.STATUS, self.status)
 
+    @property
+    def clean_ending(self) -> Ending | None:
+        """How the run has stopped or finished, once all its work is stored."""
+        if self.status["exit_status"] != 0:
+            return None
+        return Ending(self.status["state"], self.status["message"], 0, self.status["stopped_by"])
+
     def read_ending(self) -> Ending | None:
         content = durable.read_object(self._ending_path)
         return Ending(**content) if content else None
@@ -165,7 +173,7 @@ class Folder:
                 json.dump(asdict(ending), file)
             ending = self.read_ending() or ending
             self._ended = True
-            self.status.update(message=ending.message, stopped_by=ending.stopped_by)
+            self.status.update(message=ending.message, stopped_by=ending.stopped_by, exit_status=ending.exit_status)
             if self.status["state"] != "finished":  # a refused launch does not undo a finished run
                 self.status["state"] = ending.state
             status_path = (self.path if self._is_in_place() else self._current_path()) / run_folder.STATUS

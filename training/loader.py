@@ -1,5 +1,7 @@
 """Builds this rank's micro-batches, step by step, ahead of time if there are workers."""
 
+import itertools
+import math
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -7,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from training.batch_plan import Layout
 from training.host_memory import local_world_size
@@ -19,6 +21,7 @@ from trainyard.signals import stop_signals_blocked
 
 EVALUATION_EPOCH = -1
 _MOST_DEFAULT_WORKERS = 4
+_ALIGNMENT = 64  # bytes
 
 
 @dataclass
@@ -78,7 +81,25 @@ class _PlannedSteps(Dataset[list[MicroBatch]]):
     batches: StepBatches
 
     def __getitem__(self, planned: tuple[int, np.ndarray]) -> list[MicroBatch]:
-        return self.batches.collate_step(*planned)
+        micro_batches = self.batches.collate_step(*planned)
+        return _in_one_buffer(micro_batches) if get_worker_info() else micro_batches
+
+
+def _in_one_buffer(micro_batches: list[MicroBatch]) -> list[MicroBatch]:
+    """A worker needs two open files for each buffer that it sends. A step's tensors could pass the usual 1,024."""
+    tensors: list[torch.Tensor] = []
+    for micro_batch in micro_batches:
+        _map_tensors(micro_batch.batch, tensors.append)
+    sizes = [math.ceil(tensor.nbytes / _ALIGNMENT) * _ALIGNMENT for tensor in tensors]
+    buffer = torch.empty(sum(sizes) + _ALIGNMENT, dtype=torch.uint8).share_memory_()
+    offsets = itertools.accumulate(sizes, initial=0)
+
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        strides = torch.empty_like(tensor, device="meta").stride()  # an image may have its channels last
+        offset = next(offsets) // tensor.itemsize
+        return tensor.new_empty(0).set_(buffer.untyped_storage(), offset, tensor.shape, strides).copy_(tensor)
+
+    return [MicroBatch(_map_tensors(each.batch, move), each.examples) for each in micro_batches]
 
 
 def count_workers(options: TrainingOptions, device: torch.device) -> int:
@@ -100,12 +121,14 @@ def load_steps(
     options: TrainingOptions,
     world: World,
 ) -> Generator[list[MicroBatch], None, None]:
+    workers = count_workers(options, world.device)
     loader = DataLoader(
         _PlannedSteps(StepBatches(task, split, examples_of, layout, world.rank, options.seed)),
         sampler=map(examples_of, steps),
         batch_size=None,
         collate_fn=list,
-        num_workers=count_workers(options, world.device),
+        num_workers=workers,
+        timeout=options.ddp_timeout if workers else 0,  # a worker that cannot send a batch only prints why
         pin_memory=options.dataloader_pin_memory and world.device.type == "cuda",
     )
     # Schedulers signal every process of a job. Workers inherit this mask, so they live until the save is done.
@@ -124,7 +147,7 @@ def load_passes(
 ) -> Generator[list[MicroBatch], None, None]:
     """Each of the examples once, in order, in batches of the evaluation's size."""
     size = options.per_device_eval_batch_size * world.size
-    layout = Layout(world.size, max_tokens=max_tokens or options.token_limit)
+    layout = Layout(world.size, max_tokens=max_tokens or options.token_limit, pads_rows=task.pads_rows())
     starts = range(0, len(examples), size)
     return load_steps(task, split, partial(_pass_from, examples, size), starts, layout, options, world)
 
@@ -133,7 +156,7 @@ def _pass_from(examples: np.ndarray, size: int, start: int) -> tuple[int, np.nda
     return EVALUATION_EPOCH, examples[start : start + size]
 
 
-def _map_tensors(value: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+def _map_tensors(value: Any, function: Callable[[torch.Tensor], Any]) -> Any:
     if isinstance(value, torch.Tensor):
         return function(value)
     if isinstance(value, dict):

@@ -200,12 +200,16 @@ class Loop:
         self._throughput = Throughput()
 
     def _check_requests(self) -> bool:
-        """Agrees among the ranks whether to stop, whether the clock asks for a save, and whether one is written."""
+        """Agrees among the ranks on stopping, on a save that is due or under way, and on the fast paths."""
         self._run.watchdog.beat()
-        on_this_rank = [self._run.stop.pending(), self._saver.is_overdue(), self._saver.is_writing()]
-        reason, overdue, is_writing = self._world.max(on_this_rank)
+        saver = self._saver
+        verdicts = self._run.verdicts
+        on_this_rank = [self._run.stop.pending(), saver.is_overdue(), saver.is_writing(), verdicts.has_news()]
+        reason, overdue, is_writing, has_news = self._world.max(on_this_rank)
+        if has_news:
+            verdicts.agree()
         if not is_writing:
-            self._saver.publish()
+            saver.publish()
         self._stopped_by = self._stopped_by or REASONS[int(reason)]
         self._save_is_overdue = bool(overdue)
         return bool(self._stopped_by)

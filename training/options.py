@@ -130,6 +130,9 @@ class TrainingOptions:
         "end", "Upload at the end, or the model at every save, or with the newest or every checkpoint too"
     )
     torch_compile: bool | None = _by_keyword(_layout(None, _COMPILE_HELP))
+    fast_paths: bool = _by_keyword(
+        _layout(True, "false takes the plain path throughout: no fused attention, chunked loss, compiling or graphs")
+    )
 
     @classmethod
     def defaults_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:

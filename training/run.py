@@ -21,7 +21,8 @@ from training.reporting import check_trackers
 from training.spare_ranks import SpareRanks
 from training.startup import check_ranks_agree, resolve_options
 from training.stopping import REASONS, StopRequests
-from training.watchdog import Watchdog
+from training.verdicts import Verdicts
+from training.watchdog import Watchdog, stall_message
 from training.world import World
 from training.zero_engine import start_deepspeed
 from trainyard import durable, quick_imports, run_folder
@@ -66,13 +67,15 @@ class Run(Generic[Options]):
         self.folder.keep_track()
         log = logs.log_to_file(self.path / run_folder.LOGS, world.rank)
         self.watchdog = Watchdog(self.folder, log, world, options.ddp_timeout, self.leave)
-        tell_supervisor(self.path)
         self.stop.limit_minutes(options.max_minutes)
         if world.is_main:
             self.stop.stop_file = self.path / run_folder.STOP
-        if not self.folder.finished:
-            stage = self.deepspeed.stage if self.deepspeed else None
-            self.folder.update_status(world_size=world.size, zero_stage=stage, precision=options.precision)
+        stage = self.deepspeed.stage if self.deepspeed else None
+        layout = {"world_size": world.size, "zero_stage": stage, "precision": options.precision}
+        self.folder.update_status(**({} if self.folder.finished else layout))
+        self.verdicts = Verdicts(self.path, world, options, self.folder.update_status)
+        self.stop.on_signal = self.verdicts.expect_a_kill
+        tell_supervisor(self.path)  # only now has the status lost the last launch's ending
         if self.deepspeed:
             for note in self.deepspeed.notes(options):
                 logger.info("%s", note)
@@ -162,12 +165,14 @@ class Run(Generic[Options]):
     def cause_elsewhere(self, error: Exception) -> Ending | None:
         """A broken connection does not say which rank is gone. The watchdog of this rank or of another may."""
         if lost_a_peer(error) and hasattr(self, "watchdog"):
-            return self.watchdog.wait_for_cause()
+            return self.folder.clean_ending or self.watchdog.wait_for_cause()
         return None
 
     def leave(self, ending: Ending) -> NoReturn:
         """Ends this rank at once, from any thread. An orderly exit could wait for ever on ranks that are gone."""
         self._leaving.acquire()
+        if hasattr(self, "verdicts") and ending.message != stall_message(self.options.ddp_timeout):
+            self.verdicts.expect_a_kill()
         ending = self.folder.end(self.folder.moved_away() or ending)
         quiet = logs.FILE_ONLY if os.environ.get("LOCAL_RANK", "0") != "0" else None
         logger.log(logging.ERROR if ending.exit_status else logging.INFO, "%s", ending.message, extra=quiet)
@@ -204,7 +209,7 @@ def run_script(options_class: type[Options], main: Callable[[Run[Options]], None
         run.watchdog.close()
         run.world.close()
     except Exception as error:
-        ending = run.folder.moved_away() or run.cause_elsewhere(error) or explain(error, rank, options.ddp_timeout)
+        ending = run.folder.moved_away() or run.cause_elsewhere(error) or explain(error, rank, options)
         if not isinstance(error, ExplainedError):
             follows_another = run.folder.read_ending() is not None
             logger.exception("rank %d failed", rank, extra=logs.FILE_ONLY if ending or follows_another else None)

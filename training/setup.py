@@ -21,6 +21,7 @@ from training.folder import Ending
 from training.loader import load_passes
 from training.resume import FREE_IN_A_BRANCH, course_options
 from training.run import Run
+from training.self_check import check_without_gradients
 from training.stopping import REASONS
 from training.task import Batch, Split, Task
 from trainyard import durable
@@ -67,6 +68,12 @@ class Setup:
         if unfinished:
             model = self._call_whole(build_model()) if build_model else self.engine.wrapped
             model.eval()
+            first = unfinished[0]
+            device = self._run.world.device
+            with torch.no_grad():
+                check_without_gradients(
+                    self._run, self._task, first.split, first.missing, lambda batch: model(compute, batch.to(device))
+                )
             for column in unfinished:
                 column.fill(model, compute)
             model.train()

@@ -40,13 +40,18 @@ def resolve_options(
             raise UserError(f"Accelerate's mixed_precision {launched} is not supported: use bf16 or fp16")
         given["precision"] = launched
     options, deepspeed = settle_options(options_class, given, script, int(os.environ.get("WORLD_SIZE", "1")))
+    settle_device(options, deepspeed)
+    return options, deepspeed
+
+
+def settle_device(options: TrainingOptions, deepspeed: DeepSpeedConfig | None = None) -> None:
+    """Gives the options their precision, which depends on the device."""
     if options.use_cpu:
         keep_to_cpu()
     options.precision = options.precision or _default_precision(deepspeed)
     if not supports(options.precision) and not unusable_gpus():  # `World` reports those, to all ranks
         device, instead = ("GPU", "fp16 or fp32") if uses_gpu() else ("CPU", "bf16 or fp32")
         raise UserError(f"this {device} does not support {options.precision}. Use --precision {instead}")
-    return options, deepspeed
 
 
 def _default_precision(deepspeed: DeepSpeedConfig | None) -> Precision:
@@ -92,9 +97,7 @@ def check_ranks_agree(world: World, options: TrainingOptions, folder: Folder) ->
     deadline = time.monotonic() + min(VISIBILITY_SECONDS, options.ddp_timeout / 4)
     while not folder.is_visible() and time.monotonic() < deadline:
         time.sleep(0.2)
-    facts: dict[str, Any] = {"python": platform.python_version(), "trainyard": __version__}
-    facts.update({name: _version(name) for name in _SAME_EVERYWHERE})
-    facts.update({f"--{name}": value for name, value in asdict(options).items()})
+    facts = versions() | {f"--{name}": value for name, value in asdict(options).items()}
     reports = world.gather((socket.gethostname(), folder.is_visible(), facts))
     for rank, (host, sees_folder, theirs) in enumerate(reports):
         for name, ours in reports[0][2].items():
@@ -104,6 +107,12 @@ def check_ranks_agree(world: World, options: TrainingOptions, folder: Folder) ->
             raise UserError(
                 f"rank {rank} on {host} does not see {folder.path}. --output_dir must be on a shared file system"
             )
+
+
+def versions() -> dict[str, Any]:
+    """Of all that must be the same on every node."""
+    packages = {name: _version(name) for name in _SAME_EVERYWHERE}
+    return {"python": platform.python_version(), "trainyard": __version__, **packages}
 
 
 def _version(package: str) -> str | None:

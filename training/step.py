@@ -39,12 +39,14 @@ class Step:
         return sum(count_flops(each.batch) for each in self._trainer.trained_on if each.examples)
 
 
-def rehearse(engine: Engine, task: Task, micro_batch: MicroBatch, step: int) -> None:
+def rehearse(
+    engine: Engine, task: Task, micro_batch: MicroBatch, step: int, trainer_class: type[Trainer] = Trainer
+) -> None:
     """Runs the step on one micro-batch, and leaves no trace in the model, the optimizer or the further state."""
     task = without_shorthands(task)
     state_before = {name: tensor.clone() for name, tensor in task.further_state.items()}
     seed_torch(engine.options.seed, 0, engine.world.rank)
-    _run_step(task, Trainer(engine, task, "rehearsal", step), [micro_batch])
+    _run_step(task, trainer_class(engine, task, "rehearsal", step), [micro_batch])
     for name, tensor in task.further_state.items():
         tensor.copy_(state_before[name])
 

@@ -4,6 +4,7 @@ import atexit
 import os
 import signal
 import time
+from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
 
@@ -19,6 +20,7 @@ class StopRequests:
 
     def __init__(self) -> None:
         self.stop_file: Path | None = None
+        self.on_signal: Callable[[], None] = lambda: None
         self._signal = ""
         self._deadline = float("inf")
         self._started = time.monotonic()
@@ -31,6 +33,7 @@ class StopRequests:
 
     def _remember(self, number: int, _frame: FrameType | None) -> None:
         self._signal = signal.Signals(number).name
+        self.on_signal()
         if number == signal.SIGINT:
             signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second Ctrl-C does not wait
 

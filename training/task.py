@@ -144,6 +144,8 @@ class Task:
     # Speed, and large models.
     blocks: Callable[[Any], Iterable[torch.nn.Module]] | None = None
     """Finds the model's repeated blocks, which a run that compiles turns into shared graphs for inputs of any size."""
+    pads_rows: Callable[[], bool] = field(default=lambda: False)
+    """Says whether a micro-batch's memory follows rows x longest row. It is asked once the model is built."""
     flops: Callable[[Batch], float] | None = None
     """Counts the operations of a micro-batch's forward and backward pass, for `mfu`. It must not read tensors."""
     skeleton: Callable[[], torch.nn.Module] | None = None

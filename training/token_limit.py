@@ -14,23 +14,27 @@ import psutil
 import torch
 
 from training import host_memory
+from training.command_line import default_of, fields_of
 from training.engine import Engine
 from training.loader import MicroBatch, collate_examples
+from training.options import LAYOUT_GROUP, TrainingOptions
 from training.resume import Course, Progress
 from training.step import rehearse
 from training.task import Task
 from training.throughput import peak_memory_bytes
+from trainyard import fast_paths
 
 logger = logging.getLogger(__name__)
 _USABLE_SHARE = 0.85  # the rest is for fragmentation, and for batches that are shaped worse than the trials
 _SORTED_AT_A_TIME = 2**22
 _MOST_GROWTH = 4.0
 _LEAST_GROWTH = 1.05
+_MOST_PADDED = 2  # times the tokens that a rank gets. A higher limit would only buy more padding
 
 
 def find_token_limit(engine: Engine, task: Task, course: Course, progress: Progress) -> int:
     """The same on all ranks. A resumed run keeps what it found on this layout, so that it rounds as it did."""
-    layout = _describe_layout(engine)
+    layout = _describe_layout(engine, task)
     if layout not in progress.token_limits:
         progress.token_limits[layout] = _measure(engine, task, course, progress)
     limit = progress.token_limits[layout]
@@ -38,12 +42,20 @@ def find_token_limit(engine: Engine, task: Task, course: Course, progress: Progr
     return limit
 
 
-def _describe_layout(engine: Engine) -> str:
+def _describe_layout(engine: Engine, task: Task) -> str:
+    """All that decides how much fits, and that a resume may change."""
     world = engine.world
     options = engine.options
-    card = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "cpu"
     memory_settings = [options.precision, options.deepspeed, engine.zero_stage, options.gradient_checkpointing]
-    return json.dumps([sorted(set(world.gather(card))), world.size, *memory_settings])
+    # The rest is named only where it is not the default, so that a limit that was stored without it still counts.
+    unusual = [f"without {path}" for path in fast_paths.KERNELS if not fast_paths.is_on(path)]
+    if task.pads_rows():
+        unusual.append("padded")
+    of_the_script = options.options_in(LAYOUT_GROUP) - TrainingOptions.options_in(LAYOUT_GROUP)
+    for name in sorted(of_the_script):
+        if getattr(options, name) != default_of(fields_of(options)[name]):
+            unusual.append(f"{name}={getattr(options, name)}")
+    return json.dumps([world.card_names(), world.size, *memory_settings, *unusual])
 
 
 def _measure(engine: Engine, task: Task, course: Course, progress: Progress) -> int:
@@ -52,6 +64,14 @@ def _measure(engine: Engine, task: Task, course: Course, progress: Progress) -> 
     world = engine.world
     longest_first = _longest_examples(split.lengths, course)
     tokens_in_first = np.cumsum(split.lengths[longest_first], dtype=np.int64)
+    needed = _largest_share(tokens_in_first, course, world.size)
+    if task.pads_rows():
+        # The worst micro-batch has only rows of the greatest length, whether or not the data has that many.
+        longest = int(tokens_in_first[0])
+        rows = min(len(longest_first), math.ceil(_MOST_PADDED * needed / longest))
+        longest_first = longest_first[:1].repeat(rows)
+        tokens_in_first = longest * np.arange(1, rows + 1)
+        needed = longest * rows
 
     # This creates Adam's state, which would otherwise appear only in the first step.
     engine.set_update_counts(progress.updates, progress.network_updates)
@@ -66,12 +86,11 @@ def _measure(engine: Engine, task: Task, course: Course, progress: Progress) -> 
         micro_batch = MicroBatch(collate_examples(task, split, examples, engine.options.seed, epoch=0), examples)
         memory.reset_peak()
         # Without compiling, which takes more memory: the replay of a NaN step, or a failed compiler, must fit too.
-        with torch.compiler.set_stance("force_eager"):
+        with fast_paths.paused(*fast_paths.COMPILED):
             rehearse(engine, task, micro_batch, progress.step + 1)
         share_of_room = max(memory.peak_growth(), 1) / max(room, 1)
         return int(tokens_in_first[count - 1]), 1 / world.max([share_of_room])[0]
 
-    needed = _largest_share(tokens_in_first, course, world.size)
     limit = largest_that_fits(headroom_after, int(tokens_in_first[0]), needed)
     if world.device.type == "cuda":
         torch.cuda.empty_cache()  # the trials' blocks have sizes that training may not ask for

@@ -28,7 +28,11 @@ class Totals:
         return {name: sums[name] / self.counts[name] if self.counts[name] else 0.0 for name in self.sums}
 
     def _plain_sums(self) -> dict[str, float]:
-        return {name: value.item() for name, value in self.sums.items()}
+        if not self.sums:
+            return {}
+        device = next(iter(self.sums.values())).device
+        values = torch.stack([value.to(device).reshape(()) for value in self.sums.values()])
+        return dict(zip(self.sums, values.tolist(), strict=True))
 
     def state(self, world: World) -> dict[str, Any]:
         # Kept apart by rank, since adding them now would round differently from an unbroken run.

@@ -2,24 +2,28 @@
 
 import copy
 import logging
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import yaml
 
-from training import hub, memory_estimate
+from training import hub, memory_estimate, self_check
 from training.average import WeightAverage, warn_if_average_lags
 from training.batch_plan import BatchPlan, Layout
 from training.build_engine import build_engine, check_engine_fits
 from training.checkpoint import load_checkpoint
 from training.compiling import decide_on_compiling, warm_up
 from training.engine import Engine
-from training.evaluation import evaluate, measure
+from training.evaluation import evaluate, measure, rehearse_evaluation
 from training.example_preview import preview_examples
 from training.export_kit import write_export_kit
+from training.forward_only import forward_passes_of_step, short_micro_batch
 from training.host_memory import local_world_size
 from training.loop import Loop
 from training.reporting import Reporter
@@ -99,7 +103,9 @@ def _confirm_finished(run: Run[Any], task: Task, start: Start, repository: str |
 def _mark_as_running(run: Run[Any], task: Task, start: Start) -> dict[str, Any]:
     """Returns what it wrote to config.yaml, which names the global batch, so that it means the same on any layout."""
     run.folder.update_record(finished=None, uploaded_to=None)
-    run.folder.update_status(state="running", step=start.progress.step, max_steps=start.course.total_steps)
+    run.folder.update_status(
+        state="running", step=start.progress.step, max_steps=start.course.total_steps, exit_status=None
+    )
     config = {
         **asdict(run.options),
         "global_batch_size": start.course.global_batch_size,
@@ -134,7 +140,7 @@ def _set_up(run: Run[Any], task: Task, plan: BatchPlan | None, resumes: bool) ->
 
 
 def _settle_layout(run: Run[Any], task: Task, start: Start, engine: Engine, progress: Progress) -> Layout:
-    """Finds the size of the micro-batches, and compiles the model for them."""
+    """Checks the fast paths, finds the size of the micro-batches, and compiles the model for them."""
     assert task.train is not None
     course = start.course
     if course.global_batch_size:
@@ -143,15 +149,31 @@ def _settle_layout(run: Run[Any], task: Task, start: Start, engine: Engine, prog
         batch = f"{course.global_batch_tokens} tokens"
     logger.info("%d steps of up to %s, over %d examples", course.total_steps, batch, len(task.train.lengths))
 
-    has_steps_left = progress.step < course.total_steps  # otherwise only the export is left to do
-    max_tokens = run.options.token_limit
-    if has_steps_left and run.options.max_tokens_per_device == "auto":
-        max_tokens = find_token_limit(engine, task, course, progress)
-    layout = Layout(run.world.size, start.accumulation * task.minibatches, max_tokens)
-    if has_steps_left and run.compiles:
-        warm_up(engine, task, start.plan, layout, progress.step + 1)
+    layout = Layout(run.world.size, start.accumulation * task.minibatches, run.options.token_limit, task.pads_rows())
+    if progress.step == course.total_steps:  # only the export is left to do
+        return layout
+
+    next_step = progress.step + 1
+    finds_limit = run.options.max_tokens_per_device == "auto"
+    sure_to_fit = replace(layout, max_tokens=int(task.train.lengths.max())) if finds_limit else layout
+    _check_kernels(run, task, engine, start.plan, sure_to_fit, next_step)
+    if finds_limit:
+        layout = replace(layout, max_tokens=find_token_limit(engine, task, course, progress))
+    if run.compiles:
+        warm_up(engine, task, start.plan, layout, next_step, run.verdicts)
+    if run.verdicts.proven:
+        logger.info("These fast paths agree with their plain paths: %s", ", ".join(run.verdicts.proven))
     run.watchdog.beat()
     return layout
+
+
+def _check_kernels(run: Run[Any], task: Task, engine: Engine, plan: BatchPlan, layout: Layout, next_step: int) -> None:
+    started = time.perf_counter()
+    _, examples = plan.examples(next_step)
+    micro_batch = short_micro_batch(task, examples, layout, run.options.seed)
+    self_check.check_kernels(run.verdicts, forward_passes_of_step(engine, task, micro_batch, next_step))
+    logger.info("The self-check took %.1f s", time.perf_counter() - started)
+    run.watchdog.beat()
 
 
 def _mark_as_finished(run: Run[Any], task: Task, start: Start, repository: str | None) -> None:
@@ -177,8 +199,10 @@ def _evaluate_only(run: Run[Any], task: Task) -> None:
     if task.eval is None:
         raise UserError("--eval_only needs --eval_data")
     _describe_run(run, task, asdict(run.options))
-    run.compiles = bool(run.options.torch_compile)
+    run.compiles = bool(run.options.torch_compile) and run.options.fast_paths
     engine = _set_up(run, task, plan=None, resumes=False)
+    examples = np.arange(len(task.eval.lengths))
+    self_check.check_without_gradients(run, task, task.eval, examples, partial(rehearse_evaluation, engine, task))
     stop_reason = 0
 
     def interrupted() -> bool:
@@ -223,5 +247,7 @@ def _reporter(run: Run[Any], config: dict[str, Any], steps: range, evaluated_ste
 
 def _end(run: Run[Any], message: str, stopped_by: str | None = None) -> None:
     run.stop.honoured(stopped_by)
-    run.folder.update_status(state="stopped" if stopped_by else "finished", message=message, stopped_by=stopped_by)
+    state = "stopped" if stopped_by else "finished"
+    run.folder.update_status(state=state, message=message, stopped_by=stopped_by, exit_status=0)
     logger.info("%s", message[0].upper() + message[1:])
+    run.world.wait_for_main()  # no rank leaves before the ending is stored, so it does not matter how it leaves

@@ -22,8 +22,8 @@ class StepEnded(BaseException):
 class Trainer:
     """Serves one step, or one evaluation. All ranks must make the same calls in the same order.
 
-    In the mode "rehearsal", the step runs once before training, to measure its memory or to compile it. No update
-    takes effect then. A step that samples should make its batches as large as they can get.
+    In the mode "rehearsal", the step runs before training, to check its fast paths, measure its memory or compile it.
+    No update takes effect then. A step that samples should make its batches as large as they can get.
     """
 
     def __init__(

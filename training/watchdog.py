@@ -81,7 +81,9 @@ class Watchdog:
     def _death(self) -> Ending | None:
         """NCCL does not notice that a rank on the same node is gone."""
         dead = next((rank for rank, process in self._neighbours.items() if not is_alive(process)), None)
-        return None if dead is None else Ending("failed", death_message(f"rank {dead}"), 1)
+        if dead is None:
+            return None
+        return self._folder.clean_ending or Ending("failed", death_message(f"rank {dead}"), 1)
 
     def _stall(self) -> Ending | None:
         last_beat = self._last_beat

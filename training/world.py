@@ -14,6 +14,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs
 
 from training.devices import claim_device
 from training.devices import uses_gpu as uses_gpu
+from training.host_memory import local_world_size
 from training.options import Precision, TrainingOptions
 from training.threads import Threads
 from trainyard.errors import ExplainedError, UserError
@@ -39,6 +40,7 @@ class World:
         self.is_main = self.rank == 0
         self._store = self._meet() if self.size > 1 or with_deepspeed else None
         self._patient_calls = 0
+        self._host_group: Any = None
         self.device = self._agree_on_device()
         os.environ["DS_ACCELERATOR"] = self.device.type  # read when DeepSpeed is imported, by us or by transformers
         if self._store is not None:
@@ -100,6 +102,16 @@ class World:
             timeout=timeout,
             device_id=self.device if on_gpu else None,
         )
+        # Counts and flags are on the host. Sent through NCCL, each would wait for all the work that the GPU has queued.
+        # Between nodes, gloo finds its network only if it is told, so there it is not tried unasked.
+        gloo_can_connect = local_world_size() == self.size or "GLOO_SOCKET_IFNAME" in os.environ
+        if on_gpu and self.size > 1 and all(self.gather(gloo_can_connect)):
+            self._host_group = dist.new_group(backend="gloo", timeout=timeout)
+
+    def card_names(self) -> list[str]:
+        """The kinds of device that the ranks have."""
+        own = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu"
+        return sorted(set(self.gather(own)))
 
     def sum(self, values: Mapping[str, float]) -> dict[str, float]:
         names = sorted(values)
@@ -111,8 +123,8 @@ class World:
     def _reduce(self, values: Sequence[float], operation: Any) -> list[float]:
         if self.size == 1 or not values:
             return [float(value) for value in values]
-        tensor = torch.tensor(values, dtype=torch.float64, device=self.device)
-        dist.all_reduce(tensor, operation)
+        tensor = torch.tensor(values, dtype=torch.float64, device="cpu" if self._host_group else self.device)
+        dist.all_reduce(tensor, operation, self._host_group)
         return tensor.tolist()
 
     def gather(self, value: T) -> list[T]:

@@ -39,8 +39,9 @@ def run(arguments: list[str]) -> int:
     launcher_flags, script_flags = arguments[:position], arguments[position + 1 :]
     script = str(ROOT / "scripts" / f"{names[position]}.py")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    if not names[position].startswith("train_") or {"-h", "--help"} & set(script_flags):
-        if launcher_flags and not names[position].startswith("train_"):
+    is_launched = names[position].startswith("train_") or names[position] == "doctor"
+    if not is_launched or {"-h", "--help"} & set(script_flags):
+        if launcher_flags and not is_launched:
             raise UserError(f"{names[position]} runs in one process: its flags go after its name")
         os.execv(sys.executable, [sys.executable, script, *script_flags])
     if "--cpu" in launcher_flags:  # Accelerate would start one process, however many are asked for

@@ -1,7 +1,7 @@
 """A script imports this first. torch and transformers make millions of objects as they load, and hardly any garbage.
 
-Searching them for some, over and over, would take a seventh of the time to the first step. It also holds the one
-setting that must be made before torch loads.
+Searching them for some, over and over, would take a seventh of the time to the first step. It also holds the
+settings that must be made before torch loads.
 """
 
 import gc
@@ -11,6 +11,9 @@ import os
 # that it waits for. This many spins still bridge the gap between two operations.
 if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+
+# torch 2.14 would run a few eager operations through Triton, and so fail on a node without a C compiler.
+os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
 
 _USUAL = gc.get_threshold()
 gc.set_threshold(100_000)

@@ -6,6 +6,7 @@ from pathlib import Path
 CONFIG = "config.yaml"
 STATUS = "status.json"
 RECORD = "run.json"
+SELF_CHECK = "self_check.json"
 STOP = "STOP"
 LOCK = ".lock"
 DATA_REPORT = "data_report.json"

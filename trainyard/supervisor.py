@@ -4,7 +4,6 @@ A launcher that hears SIGTERM kills its workers after 5 or 30 seconds, saved or 
 itself. The workers inherit the blocked signals, and unblock them once they can act on them.
 """
 
-import json
 import os
 import signal
 import socket
@@ -26,19 +25,21 @@ WARNING_FILE = "TRAINYARD_WARNING_FILE"  # names a file whose appearance counts 
 
 
 def supervise(command: list[str], requeue_status: int) -> int:
-    """The exit status: `requeue_status` if SIGUSR1 stopped the run, else the launcher's."""
+    """The exit status: `requeue_status` if SIGUSR1 stopped the run, 0 after another clean end, else the launcher's."""
     with tempfile.NamedTemporaryFile(prefix="trainyard-") as note:
         exit_status = _run(command, {**os.environ, SUPERVISOR_PID: str(os.getpid()), FOLDER_NOTE: note.name})
         folder = os.fsdecode(note.read())
-    if folder:
-        with suppress(OSError, ValueError):
-            path = Path(folder, run_folder.STATUS)
-            status = json.loads(path.read_text(encoding="utf-8"))
-            if exit_status == 0 and status.get("stopped_by") == "SIGUSR1":
-                return requeue_status
-            if exit_status != 0 and status["state"] == "running":
-                message = death_message(f"a rank on {socket.gethostname()}")
-                durable.write_json(path, {**status, "state": "failed", "message": message})
+    if not folder:
+        return exit_status
+    path = Path(folder, run_folder.STATUS)
+    status = durable.read_object(path)
+    # The stored ending decides. A rank that crashes on its way out, when all is saved, changes nothing.
+    if exit_status == 0 or status.get("exit_status") == 0:
+        return requeue_status if status.get("stopped_by") == "SIGUSR1" else 0
+    if status.get("state") == "running":
+        message = death_message(f"a rank on {socket.gethostname()}")
+        with suppress(OSError):
+            durable.write_json(path, {**status, "state": "failed", "message": message})
     return exit_status
 
 

@@ -187,6 +187,7 @@ options:
   trust_remote_code: 允许运行 --model 自带的 Python 代码
   attn_impl: 改用 transformers 的注意力实现；只有 flash 支持拼接
   use_liger_kernel: 在 CUDA 上使用 Liger 的融合算子
+  fast_paths: 设为 false 则全程使用朴素实现：不用融合注意力、分块损失、编译和 CUDA graph
   torch_compile: 编译模型的各层；默认在 GPU 上、且训练足够长时启用
   router_aux_loss_coef: 专家负载均衡损失的权重（默认沿用模型的）
   export_dtype: final/ 中完整模型的精度（默认同 --precision）
@@ -259,7 +260,7 @@ options:
   temperature: 策略的温度，用于采样和损失
   top_p: 采样时保留的累计概率
   top_k: 采样时最多考虑的 token 数；0 表示全部
-  rollout_cuda_graph: 把生成一个 token 的步骤作为 CUDA graph 重放
+  rollout_cuda_graph: 在 GPU 上把生成一个 token 的步骤作为 CUDA graph 重放
   rollout_weight_copy: 用一份完整且已合并的权重副本采样（默认：放得下时使用）
   num_generations: 每个提示词生成的回答数；批大小按提示词计
   epsilon: 与采样策略的概率比最多可下降多少

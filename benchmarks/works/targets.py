@@ -167,10 +167,6 @@ def grpo(settings: Settings, folder: Path) -> Work:
     sides = [Side(OURS, command), peer]
     title = "GRPO, 0.5B LoRA"
     targets = [Target(title, OURS, peer.name, 6)]
-    if torch.cuda.is_available():
-        with_graph = [*command, "--rollout_cuda_graph=true"]
-        sides.append(_optional(f"{OURS}, CUDA graph", with_graph, same_first_batch=False))
-        targets.append(Target(f"{title}, --rollout_cuda_graph true", sides[-1].name, peer.name, 6))
     tokens = settings.steps * prompts_per_step * _COMPLETIONS_PER_PROMPT * length
     return Work(title, sides, settings.warm_up, tokens, "Tokens", targets=targets)
 

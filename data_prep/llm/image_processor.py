@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ DEFAULT_MAX_PIXELS = 1024 * 1024
 MAX_PIXELS_KEY = "trainyard_max_pixels"
 """An export keeps --max_pixels under this name, among the settings of its image processor."""
 _SPARE_IMAGE_SIZE = (64, 64)
+_TILING_SWITCHES = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")
 
 
 @dataclass
@@ -118,6 +119,11 @@ class ImageProcessor:
             marked_tokens = own_tokens[inputs.pop(name).bool()].unique()
             token_marks[name] = torch.isin(tokens, marked_tokens).long()
         return {"pixels": inputs, "token_marks": token_marks, "spare_row": spare_row}
+
+    def without_tiles(self) -> "ImageProcessor":
+        """Some processors enlarge even a tiny picture, and cut it into a dozen tiles. A trial needs only one."""
+        switches = [name for name in _TILING_SWITCHES if getattr(self._processor.image_processor, name, False)]
+        return replace(self, settings=self.settings | dict.fromkeys(switches, False)) if switches else self
 
     def probe_row(self) -> tuple[np.ndarray, bytes]:
         """The tokens and the image of a row on which a model can be tried."""

@@ -1,7 +1,8 @@
 """Runs the language model a token at a time for several texts at once, with a key-value cache of fixed size."""
 
-import logging
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import nn
@@ -9,10 +10,10 @@ from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention, apply_rotar
 
 from modeling.cosyvoice.layout import Laid, pack
 from modeling.cosyvoice.model import CosyVoiceLM
-from modeling.cuda_graphs import CaptureFailed, run_and_capture
-from modeling.devices import on_device
+from modeling.cuda_graphs import STEPS_OF_THE_CHECK, Step, can_capture, checked_replay
+from modeling.devices import on_device, without_cudnn_attention
 
-logger = logging.getLogger(__name__)
+_CACHE_MULTIPLE = 8  # attention kernels would pad a mask of an odd width at every call
 
 
 class CachedDecoder:
@@ -20,14 +21,22 @@ class CachedDecoder:
 
     def __init__(self, model: CosyVoiceLM, prefixes: Sequence[Laid], most_new_tokens: int, cuda_graph: bool) -> None:
         self._model = model
+        self._filled = max(len(prefix.inputs) for prefix in prefixes)
+        self._capacity = _CACHE_MULTIPLE * math.ceil((self._filled + most_new_tokens) / _CACHE_MULTIPLE)
+        self._read(prefixes)
+        self._replay: Step | None = None
+        if cuda_graph and can_capture(self.logits.device) and most_new_tokens >= STEPS_OF_THE_CHECK:
+            # A graph's shapes are fixed, so it attends over the whole cache.
+            self._replay = checked_replay(partial(self._step, self._capacity), lambda: [self._places, self.logits])
+            if self._replay is None:
+                self._read(prefixes)
+
+    def _read(self, prefixes: Sequence[Laid]) -> None:
+        model = self._model
         device = model.llm_decoder.weight.device
         prefix = pack(prefixes)
         lengths = prefix["lengths"]
-        self._filled = max(lengths)
-        self._capacity = self._filled + most_new_tokens
         self._cache: dict[nn.Module, torch.Tensor] = {}
-        self._wants_graph = cuda_graph and device.type == "cuda"
-        self._replay: Callable[[], None] | None = None
 
         embedded = nn.utils.rnn.pad_sequence(model.embed(on_device(prefix, device))[0].split(lengths), batch_first=True)
         places = torch.arange(self._filled, device=device).expand(len(lengths), -1)
@@ -40,28 +49,18 @@ class CachedDecoder:
 
     def advance(self, tokens: Sequence[int]) -> None:
         self._tokens.copy_(torch.tensor(tokens)[:, None])
-        self._places += 1
         self._filled += 1
         if self._replay:
             self._replay()
-        elif self._wants_graph:
-            self._capture()
         else:
             self._step(self._filled)
 
-    def _capture(self) -> None:
-        try:
-            # A graph's shapes are fixed, so it attends over the whole cache.
-            self._replay = run_and_capture(lambda: self._step(self._capacity))
-        except CaptureFailed as error:
-            logger.warning("speech tokens are made without a CUDA graph: %s", error)
-            self._wants_graph = False
-            self._step(self._filled)  # A step only overwrites its own place, so it can be done again.
-
     def _step(self, keys: int) -> None:
+        self._places += 1
         hidden = self._run_layers(self._model.speech_embedding(self._tokens), self._places, keys)
         self.logits.copy_(self._model.llm_decoder(hidden[:, 0]))
 
+    @without_cudnn_attention()
     def _run_layers(self, hidden: torch.Tensor, places: torch.Tensor, keys: int) -> torch.Tensor:
         """`hidden` is [rows, queries, width] and `places` is [rows, queries]. The first `keys` places are read."""
         backbone = self._model.backbone

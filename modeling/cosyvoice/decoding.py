@@ -54,7 +54,7 @@ def _forbid_an_early_end(logits: torch.Tensor, made: int, least: int, config: Co
 
 @torch.no_grad()
 def stream_tokens(
-    model: CosyVoiceLM, requests: Sequence[Request], cuda_graph: bool = False
+    model: CosyVoiceLM, requests: Sequence[Request], cuda_graph: bool = True
 ) -> Iterator[tuple[int, int]]:
     """Gives each speech token as soon as it is drawn, after the position of its request."""
     config = model.config
@@ -80,7 +80,7 @@ def stream_tokens(
             decoder.advance([tokens[-1] if tokens else 0 for tokens in made])
 
 
-def generate_many(model: CosyVoiceLM, requests: Sequence[Request], cuda_graph: bool = False) -> list[list[int]]:
+def generate_many(model: CosyVoiceLM, requests: Sequence[Request], cuda_graph: bool = True) -> list[list[int]]:
     made: list[list[int]] = [[] for _ in requests]
     for row, token in stream_tokens(model, requests, cuda_graph):
         made[row].append(token)

@@ -57,7 +57,8 @@ def filter_bank(samples: torch.Tensor) -> torch.Tensor:
 
 class SpeakerEncoder:
     def __init__(self, path: Path) -> None:
-        self._graph = open_graph(path, threads=1)  # Clips run side by side instead.
+        # Clips run side by side instead of in threads. On a GPU, the training may have left onnxruntime no memory.
+        self._graph = open_graph(path, threads=1, may_use_gpu=False)
 
     def encode(self, samples: torch.Tensor) -> torch.Tensor:
         """From 16 kHz audio to [192]."""

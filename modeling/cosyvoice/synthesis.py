@@ -58,7 +58,7 @@ class TokenWriter:
 
     model: CosyVoiceLM
     tokenizer: Tokenizer
-    cuda_graph: bool = False
+    cuda_graph: bool = True
     on_cut_off: Callable[[str], None] | None = None
     """Gets each piece whose speech ran into the length limit."""
 

@@ -14,6 +14,8 @@ from torchvision.ops import MultiScaleRoIAlign
 from modeling.image_backbone import STRIDE
 from modeling.linenet.config import LineNetConfig
 from modeling.linenet.truths import padded_truths_of
+from trainyard.compiled import obstacle_to_triton
+from trainyard.errors import UserError
 
 BOX_TERMS = ("loss_objectness", "loss_rpn_box_reg", "loss_classifier", "loss_box_reg")
 POOLED_SIZE = 14
@@ -73,6 +75,13 @@ class BoxBranch(nn.Module):
         _, region_losses = self.regions(features, proposals, sizes, targets)
         mean_losses = proposal_losses | region_losses
         return {name: mean.float() * len(images) for name, mean in mean_losses.items()}
+
+
+def check_box_branch_can_run(device: torch.device) -> None:
+    """torchvision's deterministic RoIAlign exists only as compiled code."""
+    obstacle = obstacle_to_triton()
+    if obstacle and device.type == "cuda" and torch.are_deterministic_algorithms_enabled():
+        raise UserError(f"with --deterministic true, the box branch has to compile its RoIAlign, but {obstacle}")
 
 
 def segment_boxes(segments: torch.Tensor) -> torch.Tensor:

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-from modeling.devices import on_device
+from modeling.devices import on_device, without_cudnn_attention
 from trainyard.errors import UserError
 
 
+@without_cudnn_attention()
 def continue_tokens(
     model: Any,
     prompt: Sequence[int],

@@ -1,4 +1,7 @@
-"""Tries the shortcuts of `Forward` on a few tokens, and keeps those that give the model's own result."""
+"""The self-check's trial of packed rows: which shortcuts of `Forward` give this architecture's own result.
+
+It runs on a few tokens as the model loads, with plain kernels. The fast ones are tried later, in the run's precision.
+"""
 
 import logging
 import math
@@ -15,7 +18,9 @@ from modeling.devices import on_device
 from modeling.llm.forward import Forward, pack, plain_head
 from modeling.llm.vision import packed_image_inputs, set_attention
 from modeling.packed_attention import PACKED
+from trainyard import fast_paths
 from trainyard.errors import UserError
+from trainyard.fast_paths import PACKED_ROWS
 
 logger = logging.getLogger(__name__)
 _ROWS = (np.arange(11, 18), np.array([11, 12, 30, 31]), np.arange(20, 25))  # The first two share a prefix.
@@ -31,14 +36,21 @@ def choose_forward(model: Any, attention: str | None, with_images: dict[str, Any
     if _setting(model.eval(), "attn_logit_softcapping"):
         model.set_attn_implementation("eager")  # transformers' sdpa ignores the cap
     forward = Forward(logit_shape=_measure_logit_shape(model))
-    with _short_window(model):
+
+    def try_packing() -> str | None:
+        obstacle = _obstacle_to_packing(model, replace(forward, attention="packed"), alone)
+        if with_images and obstacle is None:
+            return _obstacle_to_packing_images(model, forward, on_device(with_images, model.device))
+        return obstacle
+
+    with _short_window(model), _frozen(model):
         alone = _states(model, replace(forward, most_padding=0))
         if attention and (with_images or "flash" not in attention):
             obstacle: str | None = f"--attn_impl {attention}"
+        elif fast_paths.is_on(PACKED_ROWS):
+            obstacle = fast_paths.prove(PACKED_ROWS, try_packing, is_about_model=True)
         else:
-            obstacle = _obstacle_to_packing(model, replace(forward, attention="packed"), alone)
-        if with_images and obstacle is None:
-            obstacle = _obstacle_to_packing_images(model, forward, on_device(with_images, model.device))
+            obstacle = "that fast path is off"
         if obstacle is None:
             return replace(forward, attention="flash" if attention else "packed"), attention or PACKED
         if not agree(_states(model, replace(forward, most_padding=1)), alone, model):
@@ -107,6 +119,18 @@ def _short_window(model: Any) -> Iterator[None]:
             holder.sliding_window = window
 
 
+@contextmanager
+def _frozen(model: Any) -> Iterator[None]:
+    """The trials need a gradient at the decoder's input only. For its weights, a vision tower would keep gigabytes."""
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    model.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad_(True)
+
+
 def _obstacle_to_packing(model: Any, packed: Forward, alone: torch.Tensor) -> str | None:
     decoder = model.get_decoder()
     if not any(
@@ -129,8 +153,6 @@ def _obstacle_to_packing(model: Any, packed: Forward, alone: torch.Tensor) -> st
             together, _ = packed.states(model, _batch(model, *_ROWS))
             # A gradient shows the faintest leak, at any precision.
             (influence,) = torch.autograd.grad(together[-1].float().cos().sum(), embedded[0])
-    except (RuntimeError, TypeError, AttributeError, ValueError, IndexError) as error:
-        return f"{type(error).__name__}: {error}"
     finally:
         model.set_attn_implementation(before)
     if influence[0, : -len(_ROWS[-1])].any():
@@ -161,8 +183,6 @@ def _obstacle_to_packing_images(model: Any, padded: Forward, batch: dict[str, An
         set_attention(model, PACKED)
         with torch.no_grad():
             together, _ = replace(padded, attention="packed").states(model, batch)
-    except (RuntimeError, TypeError, AttributeError, ValueError, IndexError, KeyError) as error:
-        return f"{type(error).__name__}: {error}"
     finally:
         model.set_attn_implementation(before)
     return None if agree(together, own.detach(), model) else "it would change the result for images"

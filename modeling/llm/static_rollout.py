@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
 
-from modeling.cuda_graphs import run_and_capture
+from modeling.cuda_graphs import STEPS_OF_THE_CHECK, can_capture, checked_replay
 from modeling.llm.compiled_decoding import CompiledCall
 from modeling.llm.forward import without_peft
 from modeling.llm.rollout import CachedCall, Sampling, pad_prompts, positions_of
 
 TOKENS_BETWEEN_READS = 16
+_LOGITS_TO_CHECK = 256
 _CACHE_MULTIPLE = 64  # attention kernels would pad a mask of an odd width at every call
 
 
@@ -77,12 +78,19 @@ class StaticDecoder:
         self._count = torch.zeros(1, dtype=torch.long, device=device)
         self._written = torch.full(draws.shape, -1, device=device)  # [rows, max_tokens]
         self._end_tokens = torch.tensor(sampling.end_tokens, device=device)
+        self._some_logits = logits[prompt_of_row, :_LOGITS_TO_CHECK].float()  # these show faults that tokens hide
         self._append(logits[prompt_of_row])
 
     def step(self) -> None:
         """Changes its state in place and reads nothing. Rows that have ended go on, and are cut afterwards."""
         logits, _ = self._call(self._latest, self._mask, self._positions, self._cache)
+        self._some_logits.copy_(logits[:, :_LOGITS_TO_CHECK])
         self._append(logits)
+
+    def state(self) -> list[torch.Tensor]:
+        """All that a step changes, but for the keys and values."""
+        cache_lengths = [layer.cumulative_length for layer in self._cache.layers]
+        return [self._latest, self._positions, self._count, self._written, self._some_logits, *cache_lengths]
 
     def _append(self, logits: torch.Tensor) -> None:
         self._latest.copy_(self._sampling.choose(logits, self._draws.index_select(1, self._count)))
@@ -110,17 +118,21 @@ def sample_with_static_cache(
     sampling: Sampling,
     draws: torch.Tensor,
     anyone_goes_on: Callable[[bool], bool] = bool,
-    in_cuda_graph: bool = False,
+    in_cuda_graph: bool = True,
     compiled: CompiledCall | None = None,
 ) -> list[list[int]]:
     """As `sample_completions`, with a completion for each row of `draws`. A graph lives for one call."""
     decoder = StaticDecoder(model, prompts, sampling, draws, compiled)
     step: Callable[[], None] = decoder.step
+    wants_graph = in_cuda_graph and can_capture(draws.device) and sampling.max_tokens >= 2 + STEPS_OF_THE_CHECK
     for written in range(1, sampling.max_tokens):
         if written % TOKENS_BETWEEN_READS == 0 and not anyone_goes_on(decoder.any_row_goes_on()):
             break
-        if in_cuda_graph and written == 2:  # the first step may compile, which waits for the device
-            step = run_and_capture(decoder.step)
-        else:
-            step()
+        if wants_graph and written == 2:  # the first step may compile, which waits for the device
+            replay = checked_replay(decoder.step, decoder.state)
+            if replay is None:
+                del decoder, step  # two caches may not fit
+                return sample_with_static_cache(model, prompts, sampling, draws, anyone_goes_on, False, compiled)
+            step = replay
+        step()
     return decoder.completions()

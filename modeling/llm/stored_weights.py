@@ -164,9 +164,13 @@ def has_head_of_its_own(model: Any, stored: StoredWeights) -> bool:
     return not torch.equal(stored.read(names[0], embedding.dtype), stored.read(names[1], embedding.dtype))
 
 
-def warn_of_unused(model: Any, stored: StoredWeights, source: str) -> None:
+def unused_names(model: Any, stored: StoredWeights) -> list[str]:
     expected = [*_DERIVED_KEYS, *(model._keys_to_ignore_on_load_unexpected or ())]
-    unused = [key for key in stored.unused_keys if not _matches(key, expected)]
+    return [key for key in stored.unused_keys if not _matches(key, expected)]
+
+
+def warn_of_unused(model: Any, stored: StoredWeights, source: str) -> None:
+    unused = unused_names(model, stored)
     if unused:
         logger.warning("%s has %d weight(s) that the model does not use, such as %s", source, len(unused), unused[0])
 

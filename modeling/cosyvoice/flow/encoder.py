@@ -57,7 +57,7 @@ class RelativeAttention(nn.Module):
         distance_keys = into_heads(self.linear_pos(features.to(hidden.dtype))[None], self.heads)
         distance_query = (query + self.pos_bias_v[:, None]) / math.sqrt(head_width)
         distance_scores = by_key(distance_query @ distance_keys.mT, keys)  # [rows, heads, queries, keys]
-        bias = distance_scores.masked_fill(~rows.visible_among(keys), -math.inf)
+        bias = distance_scores + rows.mask_among(keys)
 
         content_query = (query + self.pos_bias_u[:, None]).to(value.dtype)
         attended = nn.functional.scaled_dot_product_attention(content_query, key, value, bias, dropout)

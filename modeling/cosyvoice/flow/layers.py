@@ -87,7 +87,7 @@ class Attention(nn.Module):
         if rotate:
             query = rotate(query, key.shape[2] - query.shape[2])
             key = rotate(key, 0)
-        attended = nn.functional.scaled_dot_product_attention(query, key, value, rows.visible_among(key.shape[2]))
+        attended = nn.functional.scaled_dot_product_attention(query, key, value, rows.mask_among(key.shape[2]))
         return self.to_out(joined_heads(attended, rows))
 
 

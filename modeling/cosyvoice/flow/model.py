@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from modeling.chunked_head import matmul_dtype
 from modeling.cosyvoice.flow.config import FRAMES_PER_TOKEN, MEL_BINS, SPEAKER_WIDTH, FlowConfig
 from modeling.cosyvoice.flow.dit import DiT
 from modeling.cosyvoice.flow.encoder import Encoder
@@ -54,6 +55,10 @@ class Flow(nn.Module):
     def device(self) -> torch.device:
         return self.input_embedding.weight.device
 
+    @property
+    def _dtype(self) -> torch.dtype:
+        return matmul_dtype(self.input_embedding.weight)
+
     def standardise(self, log_mel: torch.Tensor) -> torch.Tensor:
         return (log_mel - self.config.mel_mean) / self.config.mel_std
 
@@ -61,12 +66,12 @@ class Flow(nn.Module):
         return standardised * self.config.mel_std + self.config.mel_mean
 
     def token_rows(self, lengths: Sequence[int], streaming: Sequence[bool], past: Past | None = None) -> Rows:
-        return Rows.of(lengths, streaming, self.config.chunk_tokens, self.device, past)
+        return Rows.of(lengths, streaming, self.config.chunk_tokens, self.device, self._dtype, past)
 
     def frame_rows(self, lengths: Sequence[int], streaming: Sequence[bool], past: Past | None = None) -> Rows:
         """`lengths` counts tokens here too."""
         frames = [FRAMES_PER_TOKEN * length for length in lengths]
-        return Rows.of(frames, streaming, FRAMES_PER_TOKEN * self.config.chunk_tokens, self.device, past)
+        return Rows.of(frames, streaming, FRAMES_PER_TOKEN * self.config.chunk_tokens, self.device, self._dtype, past)
 
     def content(
         self, token_ids: torch.Tensor, tokens: Rows, frames: Rows, following_ids: torch.Tensor | None = None

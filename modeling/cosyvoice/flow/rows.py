@@ -9,6 +9,8 @@ from torch import nn
 
 from modeling.host_values import to_device
 
+_ALIGNMENT = 16  # the fused attention kernel wants the lines of a mask this many values apart
+
 
 class Past:
     """What the layers keep from the earlier pieces of a stream, so that they compute each position only once."""
@@ -48,15 +50,25 @@ class Rows:
     """[rows, longest]. A cell of padding holds the number of positions, where `pad` puts a zero."""
     cell_of_position: torch.Tensor
     """[positions]. An index into the flattened cells."""
-    visible: torch.Tensor
-    """[rows, 1, longest, longest]. Whether a query sees a key."""
+    mask: torch.Tensor
+    """[rows, 1, longest, longest]: 0 where a query sees a key, and else -inf.
+
+    All layers share it. Of a boolean one, or one of another dtype or with odd strides, each would keep its own copy.
+    """
     past: Past | None = None
     """With a past, all rows are equally long, and they start at the edge of a chunk."""
 
     @classmethod
     def of(
-        cls, lengths: Sequence[int], streaming: Sequence[bool], chunk: int, device: torch.device, past: Past | None
+        cls,
+        lengths: Sequence[int],
+        streaming: Sequence[bool],
+        chunk: int,
+        device: torch.device,
+        dtype: torch.dtype,
+        past: Past | None,
     ) -> "Rows":
+        """`dtype` is the one that attention computes in."""
         longest = max(lengths)
         steps = np.arange(longest)
         ends = np.array(lengths)[:, None]
@@ -66,12 +78,14 @@ class Rows:
 
         chunk_ends = (steps // chunk + 1) * chunk
         visible_keys = np.where(np.array(streaming)[:, None], np.minimum(chunk_ends, ends), ends)  # [rows, longest]
-        visible = torch.arange(longest, device=device) < to_device(visible_keys, device)[:, None, :, None]
+        keys = torch.arange(longest + -longest % _ALIGNMENT, device=device)
+        is_hidden = keys >= to_device(visible_keys, device)[:, None, :, None]
+        mask = torch.zeros_like(is_hidden, dtype=dtype).masked_fill_(is_hidden, -torch.inf)
         return cls(
             row_of_position=to_device(np.repeat(np.arange(len(lengths)), lengths), device),
             position_of_cell=to_device(position_of_cell, device),
             cell_of_position=to_device(np.flatnonzero(is_filled), device),
-            visible=visible,
+            mask=mask[..., :longest],
             past=past,
         )
 
@@ -88,8 +102,8 @@ class Rows:
         """From [rows, channels] to [positions, channels]. It is fp32, since the gradient adds up many positions."""
         return per_row.float().index_select(0, self.row_of_position)
 
-    def visible_among(self, keys: int) -> torch.Tensor:
+    def mask_among(self, keys: int) -> torch.Tensor:
         """[rows, 1, longest, keys]. The keys of the past come first, and every query sees them."""
         if self.past is None:
-            return self.visible
-        return nn.functional.pad(self.visible, (keys - self.visible.shape[-1], 0), value=True)
+            return self.mask
+        return nn.functional.pad(self.mask, (keys - self.mask.shape[-1], 0))

@@ -10,6 +10,7 @@ import torch
 from modeling.cosyvoice.flow.config import FRAMES_PER_TOKEN, LOOKAHEAD_TOKENS, MEL_BINS, SPEAKER_WIDTH
 from modeling.cosyvoice.flow.model import Flow
 from modeling.cosyvoice.flow.rows import Past, Rows
+from modeling.devices import without_cudnn_attention
 from modeling.host_values import to_device
 
 _NOISE_FRAMES = 15000
@@ -69,7 +70,7 @@ def _solve(
     mel = config.temperature * noise
     for step in range(config.euler_steps):
         rows = rows_at_step(step)
-        time = torch.full((len(rows.visible),), times[step], device=model.device)
+        time = torch.full((len(rows.mask),), times[step], device=model.device)
         velocity = model.velocity(mel.repeat(_passes(model), 1), conditions, time, rows).float()
         if config.guidance:
             conditioned, unconditioned = velocity.chunk(2)
@@ -79,6 +80,7 @@ def _solve(
 
 
 @torch.no_grad()
+@without_cudnn_attention()
 def make_mels(model: Flow, utterances: Sequence[Sequence[int]], prompt: FlowPrompt) -> list[torch.Tensor]:
     """The log-mel of each utterance's tokens, as [frames, 80]. The utterances do not affect each other."""
     mels: dict[int, torch.Tensor] = {}
@@ -145,6 +147,7 @@ class _Stream:
         self._step_pasts = [Past(REMEMBERED_FRAMES, REMEMBERED_FRAMES) for _ in range(model.config.euler_steps)]
 
     @torch.no_grad()
+    @without_cudnn_attention()
     def advance(self, tokens: list[int], following: list[int] | None) -> torch.Tensor:
         model = self._model
         device = model.device

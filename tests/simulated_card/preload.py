@@ -1,0 +1,27 @@
+"""Imported once by the card's fork server. Nothing here may touch CUDA, since a fork could then not use it."""
+
+import gc
+from unittest import mock
+
+import torch
+
+with mock.patch.multiple(torch.cuda, is_available=lambda: False, device_count=lambda: 0):
+    import peft.utils.transformers_weight_conversion  # noqa: F401
+    import torch._dynamo.backends.debugging
+    import torch.utils.tensorboard
+    import transformers.models.llama.modeling_llama
+
+    import scripts.edit_speech
+    import scripts.train_cosyvoice
+    import scripts.train_graphdoc
+    import scripts.train_linenet
+    import scripts.train_ppo  # noqa: F401
+    import tests.on_card  # noqa: F401
+    from tests.simulated_card.install import install
+
+    install()
+
+for answer in vars(transformers.utils.import_utils).values():  # what it has learned of the devices is not true
+    if hasattr(answer, "cache_clear") and "torch_" in answer.__name__:
+        answer.cache_clear()
+gc.freeze()
