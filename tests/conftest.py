@@ -44,6 +44,15 @@ def prepared(tmp_path):
     return lambda *rows, **options: Prepared(write_rows(tmp_path / "rows.jsonl", rows), **options)
 
 
+@pytest.fixture
+def own_switches(monkeypatch):
+    """For a test that switches a fast path off in this process."""
+    from trainyard import fast_paths
+
+    for name, fresh in {"faults": {}, "passed": set(), "_is_on": dict.fromkeys(fast_paths.ALL, True)}.items():
+        monkeypatch.setattr(fast_paths, name, fresh)
+
+
 def pytest_addoption(parser):
     parser.addoption("--fast", action="store_true", help="Run only the tests for daily work")
 

@@ -11,12 +11,7 @@ from trainyard import fast_paths
 from trainyard.comparing import compare
 
 PATH = fast_paths.COMPILED_BLOCKS
-
-
-@pytest.fixture(autouse=True)
-def own_switches(monkeypatch):
-    for name, fresh in {"faults": {}, "passed": set(), "_is_on": dict.fromkeys(fast_paths.ALL, True)}.items():
-        monkeypatch.setattr(fast_paths, name, fresh)
+pytestmark = pytest.mark.usefixtures("own_switches")
 
 
 def objection_to(fast, plain, *inputs, **parameters):

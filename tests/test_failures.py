@@ -2,6 +2,8 @@
 
 import shutil
 import signal
+import threading
+import time
 from functools import partial
 
 import pytest
@@ -9,7 +11,7 @@ import torch
 
 from tests import faults
 from tests.launching import TOY, Launch, RunFolder, assert_layout, assert_same_run, run, wait_until
-from training import loader, startup
+from training import loader, startup, world
 from trainyard import durable
 
 ENDLESS = {"max_steps": 10**7, "logging_steps": 5}
@@ -49,8 +51,34 @@ def test_a_rank_that_aborts_when_all_is_stored_does_not_fail_the_run(options, st
     assert (result.status["state"], result.status["exit_status"]) == (state, 0)
 
 
+def let_the_last_collective_linger(note, rank):
+    """As gloo's thread does when it is descheduled. Had the interpreter begun to end, its release would abort."""
+    close = world.World.close
+    all_reduce = torch.distributed.all_reduce
+
+    def hold(_tensor):
+        time.sleep(0.5)
+
+    def lingering(tensor, **settings):
+        all_reduce(tensor, **settings)
+        threading.Thread(target=hold, args=(tensor,), daemon=True).start()
+
+    def timed_close(self):
+        torch.distributed.all_reduce = lingering
+        started = time.monotonic()
+        close(self)
+        (note / str(rank)).write_text(str(time.monotonic() - started))
+
+    world.World.close = timed_close
+
+
+def test_a_rank_leaves_only_when_its_last_collective_is_released(tmp_path):
+    run(TOY, tmp_path / "run", ranks=2, max_steps=1, before=partial(let_the_last_collective_linger, tmp_path))
+    assert all(float((tmp_path / rank).read_text()) >= 0.5 for rank in "01")
+
+
 def send_what_cannot_be_pickled(_rank):
-    loader._in_one_buffer = lambda _micro_batches: lambda: None
+    loader._in_one_buffer = lambda _micro_batches: [lambda: None]
 
 
 def test_a_worker_that_cannot_send_its_batch_ends_the_run(tmp_path):

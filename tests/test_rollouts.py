@@ -19,6 +19,7 @@ from modeling.llm.static_rollout import StaticDecoder, obstacle_to_static_cache,
 from tests.launching import GRPO, PPO, assert_layout, assert_same_run, run
 from tests.tiny_llms import chat, make_model, save_model, write_rows
 from training.compiling import compile_blocks
+from trainyard import fast_paths
 
 CPU = torch.device("cpu")
 PROMPTS = [list(range(10, 22)), [40], [7, 8, 9], [99, 5]]
@@ -221,7 +222,6 @@ def test_one_compiled_graph_serves_every_rollout_and_samples_the_same(monkeypatc
     monkeypatch.setattr(
         torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
     )
-    monkeypatch.setattr("torch.fx.experimental._config.use_duck_shape", False)  # as in a run that compiles
     policy, compiled = with_adapter(decoding_model("qwen2")), CompiledCall()
     for prompts, copies in ((PROMPTS, 2), ([list(range(70))], 3)):
         sampling = Sampling(10, [2], top_k=50)
@@ -236,13 +236,13 @@ def test_one_compiled_graph_serves_every_rollout_and_samples_the_same(monkeypatc
     assert len(graphs) == 1
 
 
-def test_a_step_that_cannot_be_compiled_runs_as_it_is(caplog):
+def test_a_step_that_cannot_be_compiled_runs_as_it_is(own_switches):
     """This rotary embedding reads the longest position, to see whether it must rescale."""
     model = decoding_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
     sampling = Sampling(5, [2])
     sample = partial(sample_with_static_cache, model, PROMPTS, sampling, sampling.draws(4, CPU))
     assert sample(compiled=CompiledCall()) == sample()
-    assert caplog.text.count("Rollouts go on uncompiled") == 1
+    assert "data-dependent" in fast_paths.faults["compiled_decoding"].lower()
 
 
 @pytest.fixture(scope="module")

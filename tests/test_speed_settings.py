@@ -29,6 +29,7 @@ def products(with_onednn):
             torch.addmm(bias, left, weight.T, beta=2, alpha=3),
             torch.addmm(bias[:1], left, weight.T),
             left[:, ::2] @ weight.T[::2],
+            torch.arange(360.0).view(9, 40).T.double() @ left.double(),
             left.double() @ weight.double().T,
         ]
     results += torch.autograd.grad(sum(result.square().sum() for result in results), (left, weight, bias))

@@ -10,6 +10,7 @@ import torch
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
+_NARROW = 32  # columns
 _LEAST_PRODUCTS = 2**26  # below this, planning for a new shape takes longer than it saves
 
 
@@ -53,6 +54,9 @@ def _onednn(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None =
 
 def _mm(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     if not _pays(left, right):
+        if left.ndim == right.ndim == 2 and right.shape[1] <= _NARROW < len(left) and not left.is_contiguous():
+            # The gradient of an adapter's second factor. MKL is several times faster at its transpose.
+            return torch.mm(right.T, left.T, out=left.new_empty(0)).T.contiguous()
         return torch.mm(left, right, out=left.new_empty(0))
     # In a weight's gradient the left factor lies transposed, and has to be copied. Swapped, less may have to be.
     if not left.is_contiguous() and right.numel() + len(left) * right.shape[1] < left.numel():

@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
@@ -21,6 +22,7 @@ from trainyard.errors import ExplainedError, UserError
 from trainyard.launcher_flags import RENDEZVOUS_SECONDS
 
 T = TypeVar("T")
+_RELEASE_SECONDS = 5.0
 
 
 def supports(precision: Precision) -> bool:
@@ -123,9 +125,12 @@ class World:
     def _reduce(self, values: Sequence[float], operation: Any) -> list[float]:
         if self.size == 1 or not values:
             return [float(value) for value in values]
-        tensor = torch.tensor(values, dtype=torch.float64, device="cpu" if self._host_group else self.device)
+        tensor = self._on_the_wire(values)
         dist.all_reduce(tensor, operation, self._host_group)
         return tensor.tolist()
+
+    def _on_the_wire(self, values: Sequence[float]) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.float64, device="cpu" if self._host_group else self.device)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -166,9 +171,18 @@ class World:
         self.on_main(lambda: None)
 
     def close(self) -> None:
-        if dist.is_initialized():
-            self.max([0])  # nobody hangs up on a rank that is still listening
-            dist.destroy_process_group()
+        if not dist.is_initialized():
+            return
+        goodbye = self._on_the_wire([0])
+        own_references = sys.getrefcount(goodbye)
+        dist.all_reduce(goodbye, group=self._host_group)  # nobody hangs up on a rank that is still listening
+        goodbye.item()
+        # gloo's thread lets go of the tensor a moment later, and needs Python for that. If the interpreter has begun
+        # to end by then, the process aborts. The thread outlives the group, to which DeepSpeed and DDP hold on.
+        deadline = time.monotonic() + _RELEASE_SECONDS
+        while sys.getrefcount(goodbye) > own_references and time.monotonic() < deadline:
+            time.sleep(0.001)
+        dist.destroy_process_group()
 
 
 def _check_devices(reports: list[dict[str, str]]) -> None:

@@ -24,7 +24,7 @@ def compile_or_go_on(
 
     Without `dynamic`, only the sizes that the caller marks may vary.
     """
-    _configure()
+    configure_compiler()
     compiled = torch.compile(function, dynamic=dynamic)
 
     @wraps(function)
@@ -51,7 +51,7 @@ def obstacle_to_triton() -> str | None:
     return None
 
 
-def _configure() -> None:
+def configure_compiler() -> None:
     import torch._dynamo
     import torch._functorch.config
     import torch.fx.experimental._config

@@ -73,6 +73,7 @@ class Settings:
             "seed": SEED,
             "eval_ratio": 0,
             "report_to": "none",
+            "save_steps": 0,  # as for the peers. Or the memory for a save would be set aside in the timed steps
         }
         schedule = {"learning_rate": RATE, "lr_scheduler_type": "constant", "warmup_steps": 0, "logging_steps": 1}
         given = {**shared, **schedule, "cache_dir": folder / "cache", **flags}

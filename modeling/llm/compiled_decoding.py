@@ -11,6 +11,7 @@ from transformers.masking_utils import sdpa_mask
 
 from modeling.llm.rollout import CachedCall
 from trainyard import fast_paths
+from trainyard.compiled import configure_compiler
 from trainyard.fast_paths import COMPILED_DECODING
 
 _TOLERANCE = 0.1  # in 16 bits, the rounding of all the layers adds up
@@ -21,6 +22,7 @@ class CompiledCall:
     """Makes a `CachedCall` on a static cache. One graph serves every batch, and every copy of a model."""
 
     def __init__(self) -> None:
+        configure_compiler()
         # With the whole call in one graph, a failure to compile comes before the cache has changed.
         self._compiled: Any = torch.compile(CachedCall.__call__, dynamic=True, fullgraph=True)
         self._is_checked = False
