@@ -12,7 +12,7 @@ from modeling import packed_attention
 from tests import faults
 from tests.launching import COSYVOICE, GOLDEN, LLM, PREFERENCE, ROWS, assert_layout, assert_same_run, run
 from tests.tiny_llms import save_model, uneven_chats, write_rows
-from training import compiling
+from training import compiling, loop
 
 SPEECH = {"model": GOLDEN / "model", "train_data": ROWS, "eval_data": ROWS, "learning_rate": 1e-3}
 SHORT = {"max_steps": 6, "global_batch_size": 4, "logging_steps": 1, "eval_steps": 3, "report_to": "none"}
@@ -140,6 +140,26 @@ def test_without_a_compiler_the_run_says_so_and_goes_on(tmp_path):
     result = run(COSYVOICE, tmp_path / "failed", torch_compile=True, before=lose_the_compiler, **settings)
     assert result.console.count("compiling failed") == 2 and "Traceback" not in result.console
     assert set(result.status["fast_paths_off"]) == {"compiled_blocks", "compiled_loss"}
+    assert_same_run(result, run(COSYVOICE, tmp_path / "plain", **settings), 1e-4)
+
+
+def fail_at_graphs_for_evaluation(rank):
+    take_the_gpus_attention(rank)
+
+    def backend(graph, _inputs):
+        if rank == 1 and faults_are_due:
+            raise RuntimeError("planted")
+        return graph
+
+    faults_are_due = []
+    faults._wrap(loop, "evaluate", lambda *_: faults_are_due.append(True))
+    torch.compile = partial(torch.compile, backend=backend)
+
+
+def test_a_compiler_that_fails_later_on_one_rank_is_switched_off_on_all(tmp_path):
+    settings = {**SHORT, **SPEECH, "ranks": 2}
+    result = run(COSYVOICE, tmp_path / "failed", torch_compile=True, before=fail_at_graphs_for_evaluation, **settings)
+    assert "on rank 1, compiling failed" in result.status["fast_paths_off"]["compiled_blocks"]
     assert_same_run(result, run(COSYVOICE, tmp_path / "plain", **settings), 1e-4)
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests import card_faults
-from tests.launching import COSYVOICE, GENERATE, GOLDEN, GRPO, PREFERENCE, ROWS, SYNTHESIZE, assert_same_run
+from tests.launching import COSYVOICE, GENERATE, GOLDEN, GRPO, LLM, PREFERENCE, ROWS, SYNTHESIZE, assert_same_run
 from tests.on_card import run_on_card
 from tests.simulated_card import notes, stand_ins
 from tests.simulated_card.card import Card
@@ -115,6 +115,16 @@ def test_one_flag_takes_the_plain_path_throughout(sound, tmp_path):
     assert result.status["fast_paths"] == [] and notes.COMPILED_GRAPHS not in result.notes
     assert not [kernel for kernel in result.notes[notes.KERNELS] if "attention" in kernel]
     assert_follows(result, sound)
+
+
+@pytest.mark.parametrize("script", [LLM, GRPO], ids=["llm", "grpo"])
+def test_the_plain_path_of_a_language_model_works_under_zero3(script, language, online, zero3_without_reuse, tmp_path):
+    settings = {**(online if script == GRPO else language), "precision": "fp32", "train_type": "full", "ranks": 2}
+    plain = {"fast_paths": False, "deepspeed": zero3_without_reuse, "gradient_checkpointing": True}
+    result = run_with_fault(script, tmp_path / "plain", **plain, **settings)
+    assert result.status["fast_paths"] == [] and notes.CUDA_GRAPHS not in result.notes
+    fast = run_on_card(script, tmp_path / "fast", card=Card(), **settings)
+    assert result.series("grad_norm") == pytest.approx(fast.series("grad_norm"), rel=1e-3)
 
 
 def watch_the_check(path, rank):

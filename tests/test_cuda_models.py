@@ -33,6 +33,7 @@ def run(name, folder, **options):
 @pytest.mark.in_card_process
 @pytest.mark.parametrize("name", CASES)
 def test_a_step_in_bf16_follows_the_cpu_and_never_waits(name):
+    torch.backends.cuda.enable_cudnn_sdp(False)  # as in a run
     torch.manual_seed(0)
     case = CASES[name]()
     model, batch = case.build_model(), case.batch([9, 30, 4, 17])

@@ -38,6 +38,13 @@ def test_a_run_in_format_2_resumes_with_its_slices_and_its_average(layout, tmp_p
         assert resumed.series(name)[4] == pytest.approx(expected, rel=1e-4)
 
 
+def test_a_stored_verdict_keeps_its_path_off(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/stored/format-2/run", tmp_path / "run")
+    shutil.copy(ROOT / "tests/stored/self-check-1/self_check.json", folder)
+    resumed = run(COSYVOICE, folder, config=folder / "config.yaml", train_data=STORED / "rows.jsonl")
+    assert list(resumed.status["fast_paths_off"]) == ["chunked_loss"] and resumed.status["state"] == "finished"
+
+
 def test_a_final_speaks_and_listens_as_it_did():
     source = ModelFolder.open(STORED / "final")
     assert source.codec.encode(torch.tensor(tone(300)).float()) == EXPECTED["codes_of_the_tone"]

@@ -1,5 +1,6 @@
 """The doctor's findings: they are printed as they come, and written to a report that can be passed on."""
 
+import gc
 import os
 import re
 import time
@@ -48,6 +49,7 @@ class Report:
     def check(self, world: World, name: str, advice: str, examine: Callable[[], list[Finding]]) -> None:
         """All ranks call this together. `advice` is for a failure that brings none, and for a crash."""
         self._write([Finding(name, "failed", "the doctor died in this check, or is still in it", advice)])
+        gc.collect()  # the last check's model may fill the card
         try:
             findings = examine()
         except Exception as error:
