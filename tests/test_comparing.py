@@ -21,8 +21,8 @@ def objection_to(fast, plain, *inputs, **parameters):
     return fast_paths.faults.get(PATH)
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_other_rounding_is_no_fault_even_where_a_layer_magnifies_it(seed):
+@pytest.mark.parametrize("seed", range(50))
+def test_where_a_layer_magnifies_rounding_that_is_no_fault_but_a_doubled_gradient_is(seed):
     """ReLUs flip, and the bias before the norm has a gradient of pure rounding."""
     torch.manual_seed(seed)
     block = nn.Sequential(nn.Conv2d(8, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 8, 3), nn.ReLU())
@@ -31,10 +31,16 @@ def test_other_rounding_is_no_fault_even_where_a_layer_magnifies_it(seed):
         with torch.autocast("cpu", enabled=False):
             return block(images)
 
+    def doubled(images):
+        result = in_fp32(images)
+        return 2 * result - result.detach()
+
+    images = torch.randn(2, 8, 12, 12, requires_grad=True)
+    weights = dict(block.named_parameters())
     with torch.autocast("cpu", torch.bfloat16):
-        images = torch.randn(2, 8, 12, 12, requires_grad=True)
-        assert objection_to(in_fp32, block, images, **dict(block.named_parameters())) is None
-    assert PATH in fast_paths.passed
+        assert objection_to(in_fp32, block, images, **weights) is None
+        assert PATH in fast_paths.passed
+        assert "the gradient of" in objection_to(doubled, block, images, **weights)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

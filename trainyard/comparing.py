@@ -18,6 +18,7 @@ _FOLDED_SIZE = 65521  # a prime, so that a matrix's columns do not fall onto eac
 _COTANGENT_SCALE = 2**-4  # small enough that a weight's gradient stays finite in fp16
 _SHARE_OF_LARGEST = 0.02  # some gradients are zero but for rounding, such as that of a bias before a batch norm
 _ROUNDINGS_ALLOWED = 3
+_JITTERED_CALLS = 8  # a ReLU flips in one and not in the next
 
 
 @dataclass(frozen=True)
@@ -55,9 +56,20 @@ class Call:
         device = first.device.type
         return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else first.dtype
 
-    def outcome(self, function: Callable[..., Any], jitter: float = 0.0) -> "Outcome":
-        """`jitter` moves each input by about that share."""
-        inputs = tree_map_only(torch.Tensor, lambda tensor: _own_copy(tensor, jitter), self.inputs)
+    def jittered(self, seed: int) -> "Call":
+        """Each input is moved by about one rounding."""
+        share = torch.finfo(self.dtype).eps / 2
+
+        def moved(tensor: torch.Tensor) -> torch.Tensor:
+            if not tensor.is_floating_point():
+                return tensor
+            values = tensor.detach() * (1 + share * _noise_like(tensor, seed))
+            return values.to(tensor.dtype).requires_grad_(tensor.requires_grad)
+
+        return Call(tree_map_only(torch.Tensor, moved, self.inputs), self.parameters)
+
+    def outcome(self, function: Callable[..., Any]) -> "Outcome":
+        inputs = tree_map_only(torch.Tensor, _own_copy, self.inputs)
         sources = {f"input {number}": each for number, each in enumerate(_floats_in(inputs), 1)}
         sources = {name: each for name, each in {**sources, **self.parameters}.items() if each.requires_grad}
         # The pass around this one keeps nothing for a backward pass.
@@ -116,29 +128,30 @@ def _objection(path: str, call: Call, found: Outcome, expected: Outcome, plain: 
     suspects = [name for name in distances if not distances[name] <= allowed[name]]
     if not suspects:
         return None
-
-    # A sharp softmax, a ReLU or a router magnifies rounding. How far rounding moves the plain result shows how much.
-    by_rounding = call.outcome(plain, jitter=torch.finfo(call.dtype).eps / 2).distances(expected)
     for name in suspects:
         if not math.isfinite(distances[name]):
             return f"{name} is not finite"
-        if distances[name] > allowed[name] + _ROUNDINGS_ALLOWED * by_rounding[name]:
-            return f"{name} differs from the plain path's by {distances[name] / (norms[name] or 1):.1%}"
-    return None
+
+    # A sharp softmax, a ReLU or a router magnifies rounding. How far rounding moves the plain result shows how much.
+    for seed in range(_JITTERED_CALLS):
+        moved = call.jittered(seed).outcome(plain).distances(expected)
+        limits = {name: allowed[name] + _ROUNDINGS_ALLOWED * moved[name] for name in suspects}
+        suspects = [name for name in suspects if not distances[name] <= limits[name]]
+        if not suspects:
+            return None
+    name = suspects[0]
+    return f"{name} differs from the plain path's by {distances[name] / (norms[name] or 1):.1%}"
 
 
 def _floats_in(values: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()]
 
 
-def _own_copy(tensor: torch.Tensor, jitter: float) -> torch.Tensor:
+def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
     if not tensor.is_floating_point():
         return tensor
-    values = tensor.detach()
-    if jitter:
-        values = (values * (1 + jitter * _noise_like(values, seed=0))).to(tensor.dtype)
     # A function may write into its input, which autograd allows for a clone only.
-    return values.requires_grad_(tensor.requires_grad).clone()
+    return tensor.detach().requires_grad_(tensor.requires_grad).clone()
 
 
 def _gradients(results: list[torch.Tensor], sources: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
