@@ -59,7 +59,7 @@ def trained(tmp_path_factory):
 
 
 def test_the_sample_is_learned_and_drawn(trained):
-    assert trained.series("eval_sap10")[160] > 30
+    assert trained.series("eval_sap10")[160] > 15  # the worst of ten seeds has 28, and shuffled gradients give 0
     pictures = EventAccumulator(str(trained.path / "tensorboard")).Reload().Images("eval/truth_and_prediction/0")
     assert [(picture.step, picture.width) for picture in pictures] == [(0, 256), (160, 256)]
 
