@@ -11,7 +11,7 @@ from typing import Literal, TypeVar
 
 import torch
 
-from modeling.cosyvoice.config import CODES_PER_SECOND, OFFICIAL_TOKENIZERS, CosyVoiceConfig
+from modeling.cosyvoice.config import CODES_PER_SECOND, OFFICIAL_BACKBONE, OFFICIAL_TOKENIZERS, CosyVoiceConfig
 from modeling.cosyvoice.decoding import Request, generate_many, stream_tokens
 from modeling.cosyvoice.flow.config import FRAMES_PER_TOKEN, MEL_BINS, SAMPLE_RATE, SPEAKER_WIDTH
 from modeling.cosyvoice.flow.model import Flow
@@ -26,14 +26,6 @@ from modeling.hift.generator import Hift
 from training.command_line import option, run_command
 
 Result = TypeVar("Result")
-QWEN2_0_5B = {
-    "vocab_size": 151936,
-    "hidden_size": 896,
-    "intermediate_size": 4864,
-    "num_hidden_layers": 24,
-    "num_attention_heads": 14,
-    "num_key_value_heads": 2,
-}
 PROMPT_TOKENS = 3 * CODES_PER_SECOND
 TOKENS_PER_TEXT_TOKEN = 5
 
@@ -60,7 +52,7 @@ class Bench:
         # The least and the most length are equal, so that random weights speak for exactly as long as is asked.
         lengths = (TOKENS_PER_TEXT_TOKEN, TOKENS_PER_TEXT_TOKEN)
         config = CosyVoiceConfig(
-            QWEN2_0_5B, speech_tokenizer=OFFICIAL_TOKENIZERS[version], speech_per_text_token=lengths
+            OFFICIAL_BACKBONE, speech_tokenizer=OFFICIAL_TOKENIZERS[version], speech_per_text_token=lengths
         )
         torch.manual_seed(0)
         device = best_device()

@@ -16,24 +16,16 @@ from pathlib import Path
 
 import numpy as np
 
-from modeling.cosyvoice.config import OFFICIAL_CODES
+from modeling.cosyvoice.config import OFFICIAL_BACKBONE, OFFICIAL_CODES
 from modeling.cosyvoice.folder import ModelFolder
 
 ROOT = Path(__file__).parents[1]
-QWEN_0_5B = {
-    "vocab_size": 151936,
-    "hidden_size": 896,
-    "intermediate_size": 4864,
-    "num_hidden_layers": 24,
-    "num_attention_heads": 14,
-    "num_key_value_heads": 2,
-}
 SAVED = re.compile(r"Saved \S+: (?P<size>.+) in (?P<written>[\d.]+) s, and training paused for (?P<paused>[\d.]+) s")
 
 
 def write_inputs(folder: Path) -> None:
     source = ModelFolder.new(hidden_size=896, layers=24, heads=14, codes=OFFICIAL_CODES)
-    source.config.backbone.update(QWEN_0_5B)
+    source.config.backbone.update(OFFICIAL_BACKBONE)
     (folder / "model").mkdir()
     source.export(source.build_model().state_dict(), folder / "model")
     tokens = np.random.default_rng(0).integers(OFFICIAL_CODES, size=(64, 50))

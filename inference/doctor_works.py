@@ -28,14 +28,6 @@ Shape = dict[str, int]
 Work = Callable[[], int]
 """It returns the number of its tokens."""
 
-COSYVOICE2: Shape = {
-    "vocab_size": 151936,
-    "hidden_size": 896,
-    "intermediate_size": 4864,
-    "num_hidden_layers": 24,
-    "num_attention_heads": 14,
-    "num_key_value_heads": 2,
-}
 SMALL: Shape = {
     "vocab_size": 256,
     "hidden_size": 64,

@@ -23,6 +23,7 @@ import torch
 
 from inference import doctor_works as works
 from inference.doctor_weights import check_weights
+from modeling.cosyvoice.config import OFFICIAL_BACKBONE
 from training import logs
 from training.command_line import option, run_command
 from training.compiling import keep_compiled_code_in
@@ -90,7 +91,7 @@ def largest_step(world: World, precision: Precision) -> tuple[works.Shape, int, 
         tokens = min(world.gather(min(by_memory, by_time, MOST_TOKENS)))
     if tokens < LEAST_TOKENS:
         return works.SMALL, SMALL_STEP_TOKENS, "a small model, since CosyVoice2 is too large or slow here"
-    return works.COSYVOICE2, int(tokens), f"CosyVoice2's shape, {int(tokens):,} tokens a step"
+    return OFFICIAL_BACKBONE, int(tokens), f"CosyVoice2's shape, {int(tokens):,} tokens a step"
 
 
 def check_fast_paths(report: Report, world: World, settings: TrainingOptions, folder: Path) -> None:

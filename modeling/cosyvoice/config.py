@@ -4,6 +4,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 CODES_PER_SECOND = 25
+OFFICIAL_BACKBONE = {  # Qwen2.5-0.5B
+    "vocab_size": 151936,
+    "hidden_size": 896,
+    "intermediate_size": 4864,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 14,
+    "num_key_value_heads": 2,
+}
 OFFICIAL_CODES = 3**8
 FROM_DATA = "data"
 OFFICIAL_TOKENIZER = "speech_tokenizer_v2"
