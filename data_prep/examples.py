@@ -1,7 +1,6 @@
 """Prepares data whose items, such as clips or pages, each become one example on their own."""
 
 import hashlib
-import itertools
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
@@ -15,10 +14,12 @@ import pyarrow as pa
 from data_prep.data_warnings import collecting_warnings
 from data_prep.holdout import content_key, hold_out
 from data_prep.parallel import Workers
+from data_prep.parts import Entry
 from data_prep.preparing import Report, Sources
-from data_prep.rows import LeftOut
+from data_prep.rows import ALSO_EVALUATED, LeftOut
 from data_prep.shards import Block, Shard, map_shards
 from data_prep.splits import Splits, storable
+from trainyard import data_rules
 from trainyard.errors import DataError
 
 Item = TypeVar("Item")
@@ -37,6 +38,10 @@ class Example:
     """What was mended in it, or is odd."""
     digest: bytes = field(default=b"", kw_only=True)
     """The SHA-256 of the content, which a shard keeps in its place."""
+    origin: str = field(default="", kw_only=True)
+    """A digest of the file, such as a PDF, that gives several examples. They are all trained on, or all held out."""
+    split: str | None = field(default=None, kw_only=True)
+    """What `Entry` chose for it, where the data set has parts."""
 
 
 def make_examples(
@@ -67,7 +72,8 @@ def make_examples(
                 yield LeftOut(**{**facts["left_out"], "place": place})
             else:
                 digest = bytes.fromhex(facts["digest"])
-                yield Example(place, next(rows), facts["length"], b"", facts["notes"], digest=digest)
+                origin = facts.get("origin", "")
+                yield Example(place, next(rows), facts["length"], b"", facts["notes"], digest=digest, origin=origin)
 
 
 def _in_blocks(items: Iterable[Any], usual_count: int) -> Iterator[Block]:
@@ -112,7 +118,9 @@ def _make_shard(schema: pa.Schema, make: Callable[[Any], Example | LeftOut], ite
             facts["left_out"] = asdict(result)
         else:
             rows.append({**result.row, "id": storable(result.row["id"])})
-            facts.update(length=int(result.length), notes=result.notes, digest=_digest(result).hex())
+            facts.update(
+                length=int(result.length), notes=result.notes, digest=_digest(result).hex(), origin=result.origin
+            )
         all_facts.append(facts)
     return Shard(pa.Table.from_pylist(rows, schema), all_facts)
 
@@ -130,24 +138,49 @@ def _digest(example: Example) -> bytes:
 def write_splits(
     folder: Path, schema: pa.Schema, sources: Sources, read: Callable[[Path], Iterable[Example | LeftOut]]
 ) -> Report:
-    """Writes what `read` gives for each path. Held-out rows stay in the training file, and a mask picks them."""
-    given = {split: paths for split, paths in sources.by_split.items() if paths}
-    for path in (*sources.train_data, *sources.eval_data):
-        if not Path(path).exists():
-            raise DataError(f"{path} does not exist")
+    """Writes what `read` gives for each path, for data that has no parts of its own."""
+    return write_entries(folder, schema, sources, lambda entry: read(entry.path))
+
+
+def write_entries(
+    folder: Path, schema: pa.Schema, sources: Sources, read: Callable[[Entry], Iterable[Example | LeftOut]]
+) -> Report:
+    """Writes what `read` gives for each entry. Held-out rows stay in the training file, and a mask picks them."""
+    entries = [sources.entry(path, split) for split, paths in sources.by_split.items() for path in paths]
+    for entry in entries:
+        if not entry.path.exists():
+            raise DataError(f"{entry.path} does not exist")
     splits = Splits(folder, schema, sources.skip_bad_rows)
-    train_keys = array("Q")
-    for split, paths in given.items():
-        for example in itertools.chain.from_iterable(read(Path(path)) for path in paths):
+    keys = {"train": array("Q"), "eval": array("Q")}
+    train_places = []
+    for entry in entries:
+        for example in read(entry):
             if isinstance(example, LeftOut):
-                splits.leave_out(split, example)
+                splits.leave_out(entry.given_as, example)
                 continue
+            split = example.split or entry.given_as
             name = storable(example.row["id"])
-            digest = _digest(example)
-            splits.add(split, {**example.row, "id": name}, example.length, digest)
+            splits.add(split, {**example.row, "id": name}, example.length, _digest(example))
             for note in example.notes:
                 splits.note(split, example.place, name, note)
+            keys[split].append(_side_key(example, sources.seed))
             if split == "train":
-                train_keys.append(content_key(sources.seed, digest))
-    held_out = None if sources.eval_data else hold_out(np.array(train_keys), sources.eval_ratio)
-    return splits.close(given, held_out)
+                train_places.append((example.place, name))
+
+    given = {entry.given_as for entry in entries}
+    train_keys = np.array(keys["train"])
+    if not keys["eval"] and not sources.eval_data:
+        return splits.close(given, hold_out(train_keys, sources.eval_ratio))
+    if not sources.train_on_eval_data:
+        shared = np.flatnonzero(np.isin(train_keys, np.array(keys["eval"]))).tolist()
+        splits.withdraw(
+            {row: LeftOut.aside(train_places[row][0], ALSO_EVALUATED, train_places[row][1]) for row in shared}
+        )
+    return splits.close(given)
+
+
+def _side_key(example: Example, seed: int) -> int:
+    """Examples with one key stay on one side."""
+    if example.origin and not data_rules.is_earlier_run():
+        return content_key(seed, example.origin)
+    return content_key(seed, _digest(example))

@@ -18,6 +18,7 @@ from trainyard.errors import UserError
 SPLITS = ("train", "eval")
 REPORT = "report.json"
 HELD_OUT = "held_out.npy"
+WITHDRAWN = "withdrawn.npy"
 _PYTHON_ROWS = 256
 _PYTHON_TOKENS = 2**22
 _BATCH_BYTES = 2**25  # every rank reads the header of each batch when it starts, so there should be few
@@ -105,9 +106,14 @@ class PreparedData:
 
 
 def open_splits(folder: Path) -> tuple[PreparedSplit | None, PreparedSplit | None]:
-    """Where there is a `HELD_OUT` mask, it picks the evaluation rows out of the training file."""
+    """Where there is a `HELD_OUT` mask, it picks the evaluation rows out of the training file.
+
+    A `WITHDRAWN` mask marks the rows of that file that turned out to be evaluation rows too.
+    """
     train = open_split(folder, "train")
     evaluation = open_split(folder, "eval")
+    if train and (folder / WITHDRAWN).exists():
+        return _part(train, ~np.load(folder / WITHDRAWN)), evaluation
     if train is None or not (folder / HELD_OUT).exists():
         return train, evaluation
     held_out = np.load(folder / HELD_OUT)

@@ -9,17 +9,24 @@ from typing import Any, Self
 from data_prep.cache import Watch, find_entry, make_entry, shard_folder
 from data_prep.data_warnings import collecting_warnings, log_warnings
 from data_prep.parallel import Workers, start_workers
+from data_prep.parts import Entry
 from data_prep.prepared import REPORT, SPLITS, has_report, read_report, train_fingerprint
 from data_prep.rows import log_summary
-from trainyard import durable
-from trainyard.errors import DataError
+from trainyard import data_rules, durable
+from trainyard.errors import DataError, UserError
 from trainyard.fingerprints import resumed_data
 
 logger = logging.getLogger(__name__)
 Report = dict[str, Any]
-READING_VERSION = 2
-"""Raise it when the same files give other rows or warnings than before, so that older cache entries are not used."""
-_ABOUT_THE_WHOLE = ("train_data", "eval_data", "files", "file_warnings", "eval_ratio", "skip_bad_rows")
+_ABOUT_THE_WHOLE = (
+    "train_data",
+    "eval_data",
+    "files",
+    "file_warnings",
+    "eval_ratio",
+    "skip_bad_rows",
+    "train_on_eval_data",
+)
 """The parts of an identity that do not affect any single row, so that shards outlast a change in them."""
 
 
@@ -32,6 +39,7 @@ class Sources:
     eval_ratio: float = 0.05
     seed: int = 42
     skip_bad_rows: bool = False
+    train_on_eval_data: bool = field(default=False, kw_only=True)
 
     @classmethod
     def from_options(cls, options: Any, sample: Callable[[], Path] | None, **own: Any) -> Self:
@@ -40,14 +48,21 @@ class Sources:
         if options.eval_only and options.eval_data:
             train_data = []
         elif sample and not train_data:
+            if options.model and not data_rules.is_earlier_run():
+                needed = "--eval_data" if options.eval_only else "--train_data"
+                raise UserError(f"--model needs {needed}. To try it on the built-in sample, add {needed} {sample()}")
             logger.info("There is no --train_data, so this run uses the built-in sample")
             train_data = [str(sample())]
         skip_bad_rows = options.on_bad_rows == "skip"
+        own["train_on_eval_data"] = options.train_on_eval_data
         return cls(train_data, options.eval_data, options.eval_ratio, options.seed, skip_bad_rows, **own)
 
     @property
     def by_split(self) -> dict[str, list[str]]:
         return {"train": self.train_data, "eval": self.eval_data}
+
+    def entry(self, path: str | Path, given_as: str) -> Entry:
+        return Entry(Path(path), given_as, may_evaluate=not self.eval_data and self.eval_ratio > 0)
 
 
 def prepare_once(
@@ -64,7 +79,9 @@ def prepare_once(
     The `identity` is JSON with every setting that the result depends on. `added_settings` are those of its keys
     that the first release did not have, each with the value that stands for how that release behaved.
     """
-    versioned = {**identity, "reading_version": READING_VERSION}
+    if data_rules.is_earlier_run():  # so that it finds the entry that it began with
+        identity = {key: value for key, value in identity.items() if key != "train_on_eval_data"}
+    versioned = {**identity, "reading_version": data_rules.version()}
     row_settings = {key: value for key, value in versioned.items() if key not in _ABOUT_THE_WHOLE}
 
     def build(folder: Path, watch: Watch) -> None:

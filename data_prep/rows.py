@@ -15,6 +15,7 @@ from trainyard.errors import DataError, UserError
 
 logger = logging.getLogger(__name__)
 MAX_MALFORMED_ROWS = 100_000
+ALSO_EVALUATED = "it is in the evaluation data too; --train_on_eval_data true trains on it"
 _LISTED_IN_MESSAGES = 100
 
 
@@ -26,6 +27,18 @@ class LeftOut:
     malformed: bool = True
     """False for a sound row that a filter took out."""
     id: str | None = None
+    set_aside: bool = False
+    """True for a row that is no loss, such as one of the test part. `--max_left_out_share` does not count it."""
+
+    @classmethod
+    def aside(cls, place: str, reason: str, name: str | None = None) -> "LeftOut":
+        return cls(place, reason, malformed=False, id=name, set_aside=True)
+
+    @property
+    def kind(self) -> str:
+        if self.malformed:
+            return "malformed"
+        return "set aside" if self.set_aside else "filtered"
 
     @classmethod
     def from_error(cls, error: Exception, place: str, name: str | None = None) -> "LeftOut":
@@ -63,15 +76,7 @@ class SplitReport:
             raise_on_malformed({"data": self})
 
     def as_dict(self) -> dict[str, Any]:
-        rows = [
-            {
-                "place": row.place,
-                "id": row.id,
-                "reason": row.reason,
-                "kind": "malformed" if row.malformed else "filtered",
-            }
-            for row in self.left_out
-        ]
+        rows = [{"place": row.place, "id": row.id, "reason": row.reason, "kind": row.kind} for row in self.left_out]
         read = self.rows_kept + len(rows)
         return {"rows_read": read, "rows_kept": self.rows_kept, "lengths": self.lengths, "left_out": rows}
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from data_prep.prepared import HELD_OUT, SPLITS, SplitWriter
+from data_prep.prepared import HELD_OUT, SPLITS, WITHDRAWN, SplitWriter
 from data_prep.preparing import Report
 from data_prep.rows import LeftOut, SplitReport, check_reports, length_statistics
 
@@ -22,6 +22,7 @@ class Splits:
         self._writers = {split: SplitWriter(folder, split, schema) for split in SPLITS}
         self._reports = {split: SplitReport() for split in SPLITS}
         self._notes: dict[str, list[dict[str, str]]] = {split: [] for split in SPLITS}
+        self._withdrawn: list[int] = []
         self.lengths: dict[str, np.ndarray] = {}
         """Of each split's examples, once it is closed."""
 
@@ -44,6 +45,12 @@ class Splits:
     def count_rows(self, split: str, rows_kept: int) -> None:
         self._reports[split].rows_kept += rows_kept
 
+    def withdraw(self, rows: Mapping[int, LeftOut]) -> None:
+        """Leaves out rows that were added for training, by their positions. It cannot go with a `held_out` mask."""
+        self._withdrawn += rows
+        self._reports["train"].rows_kept -= len(rows)
+        self._reports["train"].left_out += rows.values()
+
     def check_so_far(self, usable_rows: Mapping[str, int]) -> None:
         """Stops before the costly step if a row was malformed, or if one of these splits has no usable row."""
         reports = {
@@ -59,6 +66,11 @@ class Splits:
         """
         self.lengths = {split: writer.close() for split, writer in self._writers.items()}
         check_reports(self._reports, given, self._skip_bad_rows)
+        if self._withdrawn:
+            withdrawn = np.zeros(len(self.lengths["train"]), dtype=bool)
+            withdrawn[self._withdrawn] = True
+            np.save(self._folder / WITHDRAWN, withdrawn)
+            self.lengths["train"] = self.lengths["train"][~withdrawn]
         if held_out is not None:
             np.save(self._folder / HELD_OUT, held_out)
             all_lengths = self.lengths["train"]

@@ -3,19 +3,23 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
+import soundfile
 import torch
 
 from data_prep.prepared import PreparedData
 from modeling.cosyvoice.folder import ModelFolder
 from modeling.cosyvoice.synthesis import speak
-from tests.launching import COSYVOICE, ERNIE_SAT, GRAPHDOC, LINENET, LLM, PREFERENCE, ROOT, run
+from tests.launching import COSYVOICE, ERNIE_SAT, GRAPHDOC, LINENET, LLM, PREFERENCE, ROOT, SYNTHESIZE, VOCODER, run
 from tests.promises import export
 from tests.speech_files import tone
 
 STORED = ROOT / "tests/stored/format-1"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
 EXPECTED_OF_LLMS = json.loads((STORED / "llm/expected.json").read_text())
+VOICE = ROOT / "tests/stored/format-2/voice"
+EXPECTED_OF_VOICE = json.loads((VOICE / "expected.json").read_text())
 
 
 def test_a_stopped_run_resumes_from_its_config(tmp_path):
@@ -41,7 +45,8 @@ def test_a_run_in_format_2_resumes_with_its_slices_and_its_average(layout, tmp_p
 def test_a_stored_verdict_keeps_its_path_off(tmp_path):
     folder = shutil.copytree(ROOT / "tests/stored/format-2/run", tmp_path / "run")
     shutil.copy(ROOT / "tests/stored/self-check-1/self_check.json", folder)
-    resumed = run(COSYVOICE, folder, config=folder / "config.yaml", train_data=STORED / "rows.jsonl")
+    paths = {"config": folder / "config.yaml", "train_data": STORED / "rows.jsonl", "cache_dir": tmp_path / "cache"}
+    resumed = run(COSYVOICE, folder, **paths)
     assert list(resumed.status["fast_paths_off"]) == ["chunked_loss"] and resumed.status["state"] == "finished"
 
 
@@ -59,6 +64,27 @@ def test_a_stored_export_kit_makes_the_model_that_it_made(tmp_path):
     )
     expected = json.loads((stored / "expected.json").read_text())
     assert result.series("eval_loss")[0] == pytest.approx(expected["eval_loss"], rel=1e-3)
+
+
+def test_a_stopped_vocoder_run_resumes_on_rows_that_it_also_evaluates(tmp_path):
+    folder = shutil.copytree(VOICE / "vocoder", tmp_path / "run")
+    rows = VOICE / "data/rows.jsonl"
+    paths = {"model": VOICE / "flow/final", "train_data": rows, "eval_data": rows}
+    resumed = run(VOCODER, folder, config=folder / "config.yaml", **paths)
+    assert "checkpoint-2" in resumed.console
+    assert resumed.series("eval_loss")[4] == pytest.approx(EXPECTED_OF_VOICE["eval_loss"], rel=1e-3)
+
+
+@pytest.mark.parametrize("model", ["final", "vocoder/checkpoint-2"])
+def test_a_stored_flow_and_vocoder_render_as_they_did(model, tmp_path):
+    (tmp_path / "tokens.json").write_text('{"speech_tokens": [1, 5, 2, 7, 3, 3, 0, 6]}')
+    outputs = {"output": tmp_path / "a.wav", "save_mel": tmp_path / "mel.npy"}
+    run(SYNTHESIZE, model=VOICE / model, speech_tokens=tmp_path / "tokens.json", **outputs)
+    assert np.load(outputs["save_mel"]).mean(0) == pytest.approx(EXPECTED_OF_VOICE["mel_by_frame"], abs=1e-3)
+    samples, _ = soundfile.read(outputs["output"])
+    assert len(samples) == EXPECTED_OF_VOICE["samples"]
+    if model == "final":  # the checkpoint's vocoder is two steps younger
+        assert samples.std() == pytest.approx(EXPECTED_OF_VOICE["rms"], rel=1e-2)
 
 
 def test_prepared_data_opens():

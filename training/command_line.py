@@ -36,11 +36,13 @@ def option(
     sets_course: bool = True,
     is_path: bool = False,
     one_of: str | None = None,
+    earlier_default: Any = dataclasses.MISSING,
 ) -> Any:
     """Declares an option.
 
     A resumed run refuses a new value for an option that `sets_course`. Options with the same `one_of` exclude each
-    other, and a flag for one displaces the others from the config file.
+    other, and a flag for one displaces the others from the config file. A run that began under the earlier
+    `data_rules` has had the `earlier_default`, and keeps it.
     """
     metadata = {
         "help": help,
@@ -51,6 +53,8 @@ def option(
         "is_path": is_path,
         "one_of": one_of,
     }
+    if earlier_default is not dataclasses.MISSING:
+        metadata["earlier_default"] = earlier_default
     if isinstance(default, list):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)

@@ -34,10 +34,25 @@ def _by_keyword(declared: Any) -> Any:
 class TrainingOptions:
     model: str | None = _data(None, "Hub id or folder to start from, also an earlier final/", is_path=True)
     # A resumed run compares the data by content, so the files may move.
-    train_data: list[str] = _data([], "Files or folders; none: the built-in sample", is_path=True, sets_course=False)
-    eval_data: list[str] = _data([], "Files or folders; none: a held-out share", is_path=True, sets_course=False)
+    train_data: list[str] = _data(
+        [], "Files or folders; none: a sample, for a new model", is_path=True, sets_course=False
+    )
+    eval_data: list[str] = _data([], "Files or folders; none: a part of --train_data", is_path=True, sets_course=False)
     eval_ratio: float = _data(0.05, "Share held out without --eval_data; 0: no evaluation", at_least=0, at_most=0.9)
     on_bad_rows: Literal["error", "skip"] = _data("error", "What a malformed row does", sets_course=False)
+    max_left_out_share: float = _by_keyword(
+        _data(
+            0.1,
+            "Stop if filters, limits and doubts leave out more than this share of the rows; 1: never",
+            at_least=0,
+            at_most=1,
+            sets_course=False,
+            earlier_default=1.0,
+        )
+    )
+    train_on_eval_data: bool = _by_keyword(
+        _data(False, "Train on rows that are in --eval_data too, as a test of overfitting", earlier_default=True)
+    )
     prepare_only: bool = _data(False, "Check and cache the data, without loading weights", sets_course=False)
     eval_only: bool = _data(False, "Evaluate --model on --eval_data", sets_course=False)
     cache_dir: str | None = _data(
@@ -111,12 +126,17 @@ class TrainingOptions:
     output_dir: str = _run("", "The run folder (default: outputs/SCRIPT)", is_path=True)
     logging_steps: int = _run(10, "Steps between records; 0: only the last step", at_least=0)
     eval_steps: int = _run(500, "Steps between evaluations; 0: only at the start and the end", at_least=0)
+    eval_every_epoch: bool = _by_keyword(_run(False, "Also evaluate at the end of each epoch"))
     save_steps: int = _run(500, "Steps between checkpoints; 0: only at a stop and the end", at_least=0)
     save_minutes: float = _run(30.0, "Also save when this long has passed since the last save; 0: never", at_least=0)
-    save_total_limit: int = _run(3, "Newest checkpoints kept beside the best one; 0: all", at_least=0)
+    save_total_limit: int = _run(3, "Newest checkpoints kept beside the best; 0: all", at_least=0)
     save_in_background: bool = _by_keyword(_run(True, "Train on while a checkpoint is written, if host memory allows"))
     load_best_model_at_end: bool = _run(False, "Make final/ from the best evaluated step instead of the last")
     metric_for_best_model: str = _run("eval_loss", "Lowest wins if the name holds 'loss' or 'error', else highest")
+    save_best_limit: int = _by_keyword(_run(1, "Best checkpoints kept beside the newest ones", at_least=1))
+    early_stopping_patience: int = _by_keyword(
+        _run(0, "Finish after this many evaluations in a row without a new best; 0: never", at_least=0)
+    )
     resume_from_checkpoint: str | None = _run(None, "Go on from this checkpoint, not the newest", is_path=True)
     stop_at_step: int | None = _run(None, "Save and stop on reaching this step", at_least=1)
     max_minutes: float | None = _run(None, "Save and stop this long after the launch", at_least=0)
@@ -125,7 +145,7 @@ class TrainingOptions:
     report_to: list[str] = _reporting(["tensorboard"], "tensorboard, none, or Accelerate's trackers such as wandb")
     push_to_hub: bool = _reporting(False, "Upload final/; the token comes from HF_TOKEN or `hf auth login`")
     hub_model_id: str | None = _reporting(None, "The repository (default: the run folder's name)")
-    hub_private_repo: bool = _reporting(True, "Whether a new repository is private")
+    hub_private_repo: bool = _reporting(True, "Upload only to a private repository; false allows a public one")
     hub_strategy: Literal["end", "every_save", "checkpoint", "all_checkpoints"] = _reporting(
         "end", "Upload at the end, or the model at every save, or with the newest or every checkpoint too"
     )

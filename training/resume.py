@@ -10,7 +10,8 @@ from typing import Any
 from training.command_line import default_of, fields_of
 from training.options import TrainingOptions
 from training.task import Task
-from trainyard import durable, run_folder
+from trainyard import data_rules, durable, run_folder
+from trainyard.data_rules import EARLIER
 from trainyard.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -45,6 +46,7 @@ class Course:
     total_steps: int = 0
     frozen_models: dict[str, str] = field(default_factory=dict)
     """This maps an option to the fingerprint of weights that are not in the checkpoint. Format 1 has none."""
+    data_rules: int = EARLIER
 
 
 @dataclass
@@ -109,6 +111,7 @@ def course_of(options: TrainingOptions, task: Task, world_size: int) -> Course:
         best_metric=options.metric_for_best_model,
         started_from=options.resume_from_checkpoint,
         frozen_models=dict(task.frozen_models),
+        data_rules=data_rules.version(),
     )
 
 
@@ -130,7 +133,8 @@ def continue_course(
 
     for name, value in course.options.items():
         # An option that is newer than the run had its default then.
-        before = stored.options.get(name, default_of(fields_of(options)[name]))
+        declared = fields_of(options)[name]
+        before = stored.options.get(name, declared.metadata.get("earlier_default", default_of(declared)))
         is_same_model = name in known_by_content or (name == "model" and was_moved(before, value))
         if value == before or is_same_model:
             continue

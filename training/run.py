@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, Generic, NoReturn, TypeVar
 
 from training import logs
-from training.checkpoint_format import MANIFEST
 from training.deepspeed_config import DeepSpeedConfig
+from training.earlier_runs import rules_of, stored_courses
 from training.failures import explain, lost_a_peer
 from training.folder import Ending, Folder, claim
 from training.launcher import check_deepspeed_flags_apply, check_launch, tell_supervisor
@@ -25,7 +25,7 @@ from training.verdicts import Verdicts
 from training.watchdog import Watchdog, stall_message
 from training.world import World
 from training.zero_engine import start_deepspeed
-from trainyard import durable, quick_imports, run_folder
+from trainyard import data_rules, durable, quick_imports, run_folder
 from trainyard.errors import DataError, ExplainedError, UserError
 from trainyard.fingerprints import resumed_data
 from trainyard.launcher_flags import flag_value
@@ -52,6 +52,8 @@ class Run(Generic[Options]):
         self.folder = Folder(self.path, record, last_status, self.world.is_main)
         self._leaving = threading.Lock()
         self._preparations = 0
+        self._stored_courses = self.world.on_main(self._read_stored_courses)
+        data_rules.follow(rules_of(self._stored_courses))
 
     def _choose_folder(self) -> Path:
         path = Path(self.options.output_dir)
@@ -110,7 +112,7 @@ class Run(Generic[Options]):
             return Ending("stopped", message, 0, REASONS[reason])
 
         def work_and_report() -> T:
-            token = resumed_data.set(self._stored_fingerprints())
+            token = resumed_data.set(frozenset(course["train_data"] for course in self._stored_courses))
             try:
                 return work()
             except DataError as error:
@@ -126,19 +128,10 @@ class Run(Generic[Options]):
         finally:
             self.watchdog.also_check = None
 
-    def _stored_fingerprints(self) -> frozenset[str]:
-        """The fingerprints of the training data of whatever this launch may go on from."""
+    def _read_stored_courses(self) -> list[dict[str, Any]]:
         if self.options.eval_only:
-            return frozenset()
-        own = Path(self.options.output_dir)
-        checkpoints = [run_folder.checkpoint_path(own, step) for step in run_folder.checkpoint_steps(own)]
-        if self.options.resume_from_checkpoint:
-            checkpoints.append(Path(self.options.resume_from_checkpoint))
-        courses = [durable.read_object(checkpoint / MANIFEST).get("course") for checkpoint in checkpoints]
-        courses.append(self.folder.finished)
-        return frozenset(
-            course["train_data"] for course in courses if isinstance(course, dict) and "train_data" in course
-        )
+            return []
+        return stored_courses(Path(self.options.output_dir), self.options.resume_from_checkpoint)
 
     def _with_spare_ranks(self, work: Callable[[], T]) -> T:
         world = self.world

@@ -11,16 +11,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
-import yaml
-
 from training import command_line
 from training.deepspeed_config import DeepSpeedConfig, load_deepspeed_config
 from training.devices import keep_to_cpu, unusable_gpus
+from training.earlier_runs import earlier_defaults, stored_courses, unless_begun_otherwise
 from training.folder import Folder
 from training.launcher import launcher_flag, without_local_rank
 from training.options import Precision, TrainingOptions
 from training.world import World, supports, uses_gpu
-from trainyard import __version__, run_folder
+from trainyard import __version__
 from trainyard.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -67,29 +66,19 @@ def settle_options(
     """The part that does not depend on the device, which a launcher can check beforehand."""
     deepspeed = load_deepspeed_config(given.get("deepspeed"))
     output_dir = str(Path("outputs", script))
+    folder = Path(given.get("output_dir") or output_dir).expanduser()
     if deepspeed:
         given = deepspeed.adopt_into(given, processes)
         if "lr_scheduler_type" not in given:
-            folder = Path(given.get("output_dir") or output_dir).expanduser()
-            given = {**_unless_begun_otherwise(deepspeed.default_schedule(), folder), **given}
+            given = {**unless_begun_otherwise(deepspeed.default_schedule(), folder), **given}
     defaults = {"output_dir": output_dir, **options_class.defaults_for(given)}
+    if not given.get("eval_only"):
+        defaults.update(earlier_defaults(options_class, stored_courses(folder, given.get("resume_from_checkpoint"))))
     options = command_line.build(options_class, command_line.overlay(options_class, defaults, given))
     options.output_dir = str(Path(options.output_dir).expanduser().resolve())
     if options.resume_from_checkpoint:  # spelled the same after it has been pruned
         options.resume_from_checkpoint = str(Path(options.resume_from_checkpoint).expanduser().resolve())
     return options, deepspeed
-
-
-def _unless_begun_otherwise(schedule: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Runs from before `--warmup_type` existed passed over a scheduler without values. They go on as they began."""
-    if not schedule or not run_folder.holds_training(folder):
-        return schedule
-    try:
-        stored = yaml.safe_load((folder / run_folder.CONFIG).read_text(encoding="utf-8"))
-        began_with = (stored["lr_scheduler_type"], stored.get("warmup_type", "linear"))
-    except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError):
-        return schedule
-    return schedule if began_with == (schedule["lr_scheduler_type"], schedule["warmup_type"]) else {}
 
 
 def check_ranks_agree(world: World, options: TrainingOptions, folder: Folder) -> None:

@@ -26,6 +26,7 @@ from training.export_kit import write_export_kit
 from training.forward_only import forward_passes_of_step, short_micro_batch
 from training.host_memory import local_world_size
 from training.loop import Loop
+from training.remnant import check_enough_is_kept
 from training.reporting import Reporter
 from training.resume import Progress, set_aside_later_checkpoints
 from training.run import Run
@@ -45,6 +46,7 @@ logger = logging.getLogger(__name__)
 def train(run: Run[Any], task: Task) -> None:
     task = without_shorthands(task)
     check_engine_fits(run, task)
+    run.prepare(lambda: check_enough_is_kept(task.data_report, run.options.max_left_out_share))
     # cuDNN plans its attention anew for each shape, which takes longer than the step when shapes vary.
     torch.backends.cuda.enable_cudnn_sdp(False)
     if run.options.prepare_only:

@@ -101,10 +101,15 @@ page:
 
 options:
   model: 起始模型的 Hub ID 或文件夹，也可以是以往任务的 final/
-  train_data: 文件或文件夹；留空则使用内置样例
+  train_data: 文件或文件夹；留空则新模型使用内置样例
   eval_data: 文件或文件夹；留空则从训练数据中留出一部分
   eval_ratio: 没有 --eval_data 时留出的比例；0 表示不评估
   on_bad_rows: 遇到格式错误的数据时报错还是跳过
+  max_left_out_share: 被过滤、超限或存疑的数据超过这一比例时停止；1 表示从不停止
+  train_on_eval_data: 同时出现在 --eval_data 中的数据也参与训练，用于过拟合测试
+  eval_every_epoch: 每轮结束时也进行评估
+  save_best_limit: 除最新检查点之外，再保留几个最佳检查点
+  early_stopping_patience: 连续这么多次评估没有新的最佳结果时结束；0 表示从不
   prepare_only: 只检查并缓存数据，不加载权重
   eval_only: 只在 --eval_data 上评估 --model
   cache_dir: 数据缓存的位置；默认 $TRAINYARD_CACHE 或 ~/.cache/trainyard
@@ -161,7 +166,7 @@ options:
   report_to: tensorboard、none，或 wandb 等 Accelerate 支持的工具
   push_to_hub: 上传 final/；令牌来自 HF_TOKEN 或 `hf auth login`
   hub_model_id: 仓库名（默认为任务文件夹名）
-  hub_private_repo: 新建的仓库是否私有
+  hub_private_repo: 只上传到私有仓库；false 表示允许公开仓库
   hub_strategy: 结束时上传、每次保存都上传模型，或连同最新的、全部的检查点一起上传
 
   hidden_size: 隐藏层宽度

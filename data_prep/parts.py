@@ -1,0 +1,138 @@
+"""Tells the training, validation and test parts of a data set apart, by the names of folders, files and splits."""
+
+import re
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from data_prep.data_warnings import warn
+from trainyard import data_rules
+from trainyard.errors import DataError
+
+Part = Literal["train", "validation", "test"]
+_WORDS: dict[str, Part] = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev", "eval", "evaluation"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_FILLERS = {"data", "dataset", "set", "split", "part", "of", "clean", "other", "a", "b"}
+"""Words that go with a part's name, as in `test-clean` and `dev-00000-of-00002`."""
+
+
+def part_named(name: str) -> Part | None:
+    """The part that a split's name stands for, such as `test`, `dev_clean` or `TrainSet`."""
+    parts = [part for word in _words(name) if (part := _part_of_word(word))]
+    if "train" in parts:  # `train_val` and `trainval` are meant for training
+        return "train"
+    return parts[-1] if parts else None
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One value of `--train_data` or `--eval_data`. It decides what each part of that data set is used for."""
+
+    path: Path
+    given_as: str
+    """The split whose option names it: "train" or "eval"."""
+    may_evaluate: bool = False
+    """Whether the validation part of `--train_data` evaluates. With `--eval_data` it does not."""
+
+    def split_for(self, part: Part | None, present: Collection[Part | None]) -> str | None:
+        """The split that rows of this part go to, or None. `present` are the parts of all rows; None is no part."""
+        if data_rules.is_earlier_run() or len(set(present)) == 1:
+            return self.given_as  # whoever names a test file means it
+        if self.given_as == "eval":
+            wanted = next((name for name in ("validation", "test") if name in present), None)
+            return "eval" if part == wanted else None
+        if part == "validation":
+            return "eval" if self.may_evaluate else None
+        return None if part == "test" else "train"
+
+    def split_files(self, files: Iterable[Path], holds_many: Callable[[Path], bool]) -> dict[Path, str]:
+        """The split of each file that is used, in order. The others are reported as warnings.
+
+        `files` lie in the folder `path` and make examples. `holds_many` tells a table from a single clip or page.
+        """
+        files = list(files)
+        if data_rules.is_earlier_run() or not self.path.is_dir():
+            return dict.fromkeys(files, self.given_as)
+        marks = _marks(self.path, files, holds_many)
+        present = {part for part, _ in marks.values()}
+        if self.given_as == "train" and present and present <= {"validation", "test"}:
+            _, marked = next(iter(marks.values()))
+            raise DataError(
+                f"{self.path} has only validation or test data, such as {marked}. "
+                "To train on that, name it itself as --train_data"
+            )
+
+        splits = {}
+        unused = {}
+        for file, (part, marked) in marks.items():
+            split = self.split_for(part, present)
+            if split:
+                splits[file] = split
+            else:
+                unused[marked] = part
+        for marked, part in unused.items():
+            warn(marked, self.why_unused(part))
+        return splits
+
+    def why_unused(self, part: Part | None) -> str:
+        described = {"train": "training", "validation": "validation", "test": "test"}.get(part or "train")
+        return f"this is the {described} part of --{self.given_as}_data, and is left out"
+
+
+def _marks(root: Path, files: list[Path], holds_many: Callable[[Path], bool]) -> dict[Path, tuple[Part | None, Path]]:
+    """Each file's part, and the outermost folder or file whose name says so."""
+    folders = {folder for parent in {file.parent for file in files} for folder in _folders_down_to(parent, root)}
+    named = {path: part for path in (*folders, *files) if (part := part_named(_stem(path, path in folders)))}
+    with_training = {path.parent for path, part in named.items() if part == "train"}
+
+    def is_part(path: Path) -> bool:
+        if path not in folders and not holds_many(path):
+            # A clip may be called `test.wav`, and a scan `blood_test.png`.
+            return path.parent in with_training and _is_numbered_part(_stem(path, False))
+        if named[path] == "train" or path.parent in with_training or _ends_with_part(_stem(path, path in folders)):
+            return True
+        raise DataError(
+            f"{path}: its name may mark it as {named[path]} data, or not. Rename it, or name the training data one "
+            "by one after --train_data"
+        )
+
+    folder_marks: dict[Path, Path | None] = {}
+    marks: dict[Path, tuple[Part | None, Path]] = {}
+    for file in files:
+        if file.parent not in folder_marks:
+            above = _folders_down_to(file.parent, root)
+            folder_marks[file.parent] = next((path for path in above if path in named and is_part(path)), None)
+        marked = folder_marks[file.parent] or (file if file in named and is_part(file) else None)
+        marks[file] = (named[marked], marked) if marked else (None, file)
+    return marks
+
+
+def _folders_down_to(folder: Path, root: Path) -> list[Path]:
+    names = folder.relative_to(root).parts if folder.is_relative_to(root) else ()
+    return [root.joinpath(*names[:depth]) for depth in range(1, len(names) + 1)]
+
+
+def _stem(path: Path, is_folder: bool) -> str:
+    return path.name if is_folder else Path(path.name.removesuffix(".gz")).stem
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+
+
+def _part_of_word(word: str) -> Part | None:
+    return _WORDS.get(re.sub(r"(?<=.)(set|data|val)$", "", word) if word not in _WORDS else word)
+
+
+def _ends_with_part(name: str) -> bool:
+    """True of `chats_test` and `dev-clean`, and not of `dev_ops`."""
+    return _part_of_word([word for word in _words(name) if word not in _FILLERS][-1]) is not None
+
+
+def _is_numbered_part(name: str) -> bool:
+    """True of `test_0012`."""
+    return len(_words(name)) == 1 and any(character.isdigit() for character in name)
