@@ -1,20 +1,19 @@
 """Prepares data whose items, such as clips or pages, each become one example on their own."""
 
 import hashlib
-from array import array
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 import pyarrow as pa
 
 from data_prep.data_warnings import collecting_warnings
-from data_prep.holdout import content_key, hold_out
+from data_prep.holdout import Side, hold_out
 from data_prep.parallel import Workers
 from data_prep.parts import Entry
+from data_prep.prepared import SPLITS
 from data_prep.preparing import Report, Sources
 from data_prep.rows import ALSO_EVALUATED, LeftOut
 from data_prep.shards import Block, Shard, map_shards
@@ -39,7 +38,7 @@ class Example:
     digest: bytes = field(default=b"", kw_only=True)
     """The SHA-256 of the content, which a shard keeps in its place."""
     origin: str = field(default="", kw_only=True)
-    """A digest of the file, such as a PDF, that gives several examples. They are all trained on, or all held out."""
+    """Identifies what gives several examples, such as a PDF. They are all trained on, or all held out."""
     split: str | None = field(default=None, kw_only=True)
     """What `Entry` chose for it, where the data set has parts."""
 
@@ -58,6 +57,7 @@ def make_examples(
     """What `make` gives for each item, in order. It runs in worker processes, and only on what is not in the cache.
 
     An item must name each file that `make` opens by a `Path`, and `depends_on` must name those that all items share.
+    An item's `split`, if it has one, becomes its example's.
     `items_per_shard` should come to a few seconds of work. `map_shards` explains the other arguments.
     """
     make_shard = partial(_make_shard, schema, make)
@@ -73,7 +73,11 @@ def make_examples(
             else:
                 digest = bytes.fromhex(facts["digest"])
                 origin = facts.get("origin", "")
-                yield Example(place, next(rows), facts["length"], b"", facts["notes"], digest=digest, origin=origin)
+                split = getattr(item, "split", None)
+                row = next(rows)
+                yield Example(
+                    place, row, facts["length"], b"", facts["notes"], digest=digest, origin=origin, split=split
+                )
 
 
 def _in_blocks(items: Iterable[Any], usual_count: int) -> Iterator[Block]:
@@ -151,8 +155,8 @@ def write_entries(
         if not entry.path.exists():
             raise DataError(f"{entry.path} does not exist")
     splits = Splits(folder, schema, sources.skip_bad_rows)
-    keys = {"train": array("Q"), "eval": array("Q")}
-    train_places = []
+    sides = {split: Side(sources.seed) for split in SPLITS}
+    train_rows = []
     for entry in entries:
         for example in read(entry):
             if isinstance(example, LeftOut):
@@ -160,27 +164,19 @@ def write_entries(
                 continue
             split = example.split or entry.given_as
             name = storable(example.row["id"])
-            splits.add(split, {**example.row, "id": name}, example.length, _digest(example))
+            digest = _digest(example)
+            splits.add(split, {**example.row, "id": name}, example.length, digest)
             for note in example.notes:
                 splits.note(split, example.place, name, note)
-            keys[split].append(_side_key(example, sources.seed))
+            sides[split].add(digest, "" if data_rules.is_earlier_run() else example.origin)
             if split == "train":
-                train_places.append((example.place, name))
+                train_rows.append((example.place, name))
 
     given = {entry.given_as for entry in entries}
-    train_keys = np.array(keys["train"])
-    if not keys["eval"] and not sources.eval_data:
-        return splits.close(given, hold_out(train_keys, sources.eval_ratio))
+    if not sides["eval"] and not sources.eval_data:
+        return splits.close(given, hold_out(sides["train"].keys_by_origin(), sources.eval_ratio))
     if not sources.train_on_eval_data:
-        shared = np.flatnonzero(np.isin(train_keys, np.array(keys["eval"]))).tolist()
-        splits.withdraw(
-            {row: LeftOut.aside(train_places[row][0], ALSO_EVALUATED, train_places[row][1]) for row in shared}
-        )
+        for position in sides["train"].shared_with(sides["eval"]):
+            place, name = train_rows[position]
+            splits.withdraw(position, LeftOut.aside(place, ALSO_EVALUATED, name))
     return splits.close(given)
-
-
-def _side_key(example: Example, seed: int) -> int:
-    """Examples with one key stay on one side."""
-    if example.origin and not data_rules.is_earlier_run():
-        return content_key(seed, example.origin)
-    return content_key(seed, _digest(example))

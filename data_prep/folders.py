@@ -41,6 +41,10 @@ def files_below(root: Path, watch: Watch) -> Iterator[Path]:
     return (folder / name for folder, names in walk(root, watch) for name in names)
 
 
+def is_paperwork(file: Path) -> bool:
+    return bool(_PAPERWORK.fullmatch(file.name))
+
+
 def warn_of_unused_files(found: Iterable[Path], used: Iterable[Path], why: str = "") -> None:
     """Reports the `found` files that are not among the `used`, grouped by suffix.
 
@@ -49,7 +53,7 @@ def warn_of_unused_files(found: Iterable[Path], used: Iterable[Path], why: str =
     # Unlike `Path.resolve`, this asks the file system nothing, which matters with a million clips.
     used_paths = {os.path.abspath(file) for file in used}  # noqa: PTH100
     for file in found:
-        if os.path.abspath(file) in used_paths or _PAPERWORK.fullmatch(file.name):  # noqa: PTH100
+        if os.path.abspath(file) in used_paths or is_paperwork(file):  # noqa: PTH100
             continue
         kind = f"{file.suffix.lower()} file" if file.suffix else "file"
         warn(file, f"this {kind} is not used" + (f": {why}" if why else ""))

@@ -41,7 +41,7 @@ class UnitCheck:
     """Marks the pixels that a label [x1, y1, x2, y2] should find edges in."""
 
     def doubts(self, labels: np.ndarray, image: Image.Image, size: Size, units: Units | None) -> list[str]:
-        """Refuses `labels` [count, 2, 2] that are clearly in another unit, and gives warnings for lesser doubts.
+        """Refuses `labels` [count, 2, 2] that are clearly in another unit, and gives the lesser doubts.
 
         `size` is that of the picture that they were drawn on.
         """
@@ -83,7 +83,8 @@ class UnitCheck:
         if min(size) >= 1.5 * _FULL_SCALE[smallest_unit] and fit_in_pixels < _LEAST_FIT:
             return [
                 f"all its {self.what} lie in the image's top left {_FULL_SCALE[smallest_unit]} pixels. "
-                f"If they are {smallest_unit} of its width and height, give {self.flag} {smallest_unit}"
+                f"If they are {smallest_unit} of its width and height, give {self.flag} {smallest_unit}, "
+                f"and otherwise {self.flag} pixels"
             ]
         return []
 

@@ -1,7 +1,7 @@
 """Tells the training, validation and test parts of a data set apart, by the names of folders, files and splits."""
 
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -16,6 +16,8 @@ _WORDS: dict[str, Part] = {
     **dict.fromkeys(("validation", "valid", "val", "dev", "eval", "evaluation"), "validation"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+_RANKS = {None: 0, "train": 1, "validation": 2, "test": 3}
+"""What is named in two parts belongs to the one that is held out further."""
 _FILLERS = {"data", "dataset", "set", "split", "part", "of", "clean", "other", "a", "b"}
 """Words that go with a part's name, as in `test-clean` and `dev-00000-of-00002`."""
 
@@ -26,6 +28,15 @@ def part_named(name: str) -> Part | None:
     if "train" in parts:  # `train_val` and `trainval` are meant for training
         return "train"
     return parts[-1] if parts else None
+
+
+@dataclass(frozen=True)
+class Placement:
+    split: str | None
+    """None for what is left out."""
+    part: Part | None = None
+    marked: Path | None = None
+    """The folder or file whose name says which part it is."""
 
 
 @dataclass(frozen=True)
@@ -55,28 +66,26 @@ class Entry:
         `files` lie in the folder `path` and make examples. `holds_many` tells a table from a single clip or page.
         """
         files = list(files)
+        places = self.place([[file] for file in files], holds_many)
+        return {file: place.split for file, place in zip(files, places, strict=True) if place.split}
+
+    def place(self, groups: Sequence[Sequence[Path]], holds_many: Callable[[Path], bool]) -> list[Placement]:
+        """`split_files` for examples of several files, such as a picture and its labels. Each may name the part."""
         if data_rules.is_earlier_run() or not self.path.is_dir():
-            return dict.fromkeys(files, self.given_as)
-        marks = _marks(self.path, files, holds_many)
-        present = {part for part, _ in marks.values()}
+            return [Placement(self.given_as)] * len(groups)
+        marks = _marks(self.path, [file for group in groups for file in group], holds_many)
+        chosen = [max((marks[file] for file in group), key=lambda mark: _RANKS[mark[0]]) for group in groups]
+        present = {part for part, _ in chosen}
         if self.given_as == "train" and present and present <= {"validation", "test"}:
-            _, marked = next(iter(marks.values()))
             raise DataError(
-                f"{self.path} has only validation or test data, such as {marked}. "
+                f"{self.path} has only validation or test data, such as {chosen[0][1]}. "
                 "To train on that, name it itself as --train_data"
             )
 
-        splits = {}
-        unused = {}
-        for file, (part, marked) in marks.items():
-            split = self.split_for(part, present)
-            if split:
-                splits[file] = split
-            else:
-                unused[marked] = part
-        for marked, part in unused.items():
+        places = [Placement(self.split_for(part, present), part, marked if part else None) for part, marked in chosen]
+        for part, marked in dict.fromkeys(mark for mark, place in zip(chosen, places, strict=True) if not place.split):
             warn(marked, self.why_unused(part))
-        return splits
+        return places
 
     def why_unused(self, part: Part | None) -> str:
         described = {"train": "training", "validation": "validation", "test": "test"}.get(part or "train")
@@ -88,13 +97,21 @@ def _marks(root: Path, files: list[Path], holds_many: Callable[[Path], bool]) ->
     folders = {folder for parent in {file.parent for file in files} for folder in _folders_down_to(parent, root)}
     named = {path: part for path in (*folders, *files) if (part := part_named(_stem(path, path in folders)))}
     with_training = {path.parent for path, part in named.items() if part == "train"}
+    with_held_out = {path.parent for path, part in named.items() if part != "train"}
+    with_both = with_training & with_held_out
 
     def is_part(path: Path) -> bool:
+        stem = _stem(path, path in folders)
+        has_counterpart = path.parent in with_both
         if path not in folders and not holds_many(path):
             # A clip may be called `test.wav`, and a scan `blood_test.png`.
-            return path.parent in with_training and _is_numbered_part(_stem(path, False))
-        if named[path] == "train" or path.parent in with_training or _ends_with_part(_stem(path, path in folders)):
+            return has_counterpart and _is_numbered_part(stem)
+        words = [word for word in _words(stem) if word not in _FILLERS]
+        # The folder `blood_test` may be a class, and `dev_ops.jsonl` a topic. `chats_test.jsonl` is clear.
+        if has_counterpart or all(map(_part_of_word, words if path in folders else words[-1:])):
             return True
+        if named[path] == "train":
+            return False
         raise DataError(
             f"{path}: its name may mark it as {named[path]} data, or not. Rename it, or name the training data one "
             "by one after --train_data"
@@ -126,11 +143,6 @@ def _words(name: str) -> list[str]:
 
 def _part_of_word(word: str) -> Part | None:
     return _WORDS.get(re.sub(r"(?<=.)(set|data|val)$", "", word) if word not in _WORDS else word)
-
-
-def _ends_with_part(name: str) -> bool:
-    """True of `chats_test` and `dev-clean`, and not of `dev_ops`."""
-    return _part_of_word([word for word in _words(name) if word not in _FILLERS][-1]) is not None
 
 
 def _is_numbered_part(name: str) -> bool:

@@ -45,11 +45,11 @@ class Splits:
     def count_rows(self, split: str, rows_kept: int) -> None:
         self._reports[split].rows_kept += rows_kept
 
-    def withdraw(self, rows: Mapping[int, LeftOut]) -> None:
-        """Leaves out rows that were added for training, by their positions. It cannot go with a `held_out` mask."""
-        self._withdrawn += rows
-        self._reports["train"].rows_kept -= len(rows)
-        self._reports["train"].left_out += rows.values()
+    def withdraw(self, position: int, row: LeftOut) -> None:
+        """Leaves out a row that was added for training. It cannot go with a `held_out` mask."""
+        self._withdrawn.append(position)
+        self._reports["train"].rows_kept -= 1
+        self.leave_out("train", row)
 
     def check_so_far(self, usable_rows: Mapping[str, int]) -> None:
         """Stops before the costly step if a row was malformed, or if one of these splits has no usable row."""

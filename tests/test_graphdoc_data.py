@@ -210,7 +210,9 @@ def test_class_folders(tmp_path):
     for name in ("train/Letter", "train/news article/1990"):
         write_page(tmp_path / name, regions=REGIONS)
     assert prepared(tmp_path / "train", "pages").report["classes"] == ["letter", "news article"]
-    with pytest.raises(DataError, match="`train` would be a class"):
+    assert prepared(tmp_path, "pages").report["classes"] == ["letter", "news article"]
+    (tmp_path / "train").rename(tmp_path / "images")
+    with pytest.raises(DataError, match="`images` would be a class"):
         prepared(tmp_path, "pages")
 
 

@@ -75,6 +75,7 @@ def test_every_format_gives_the_same_segments(kind, tmp_path):
 def test_a_root_keeps_its_own_split_and_flipped_copies_are_not_read(tmp_path):
     for name in ("train/a_0", "train/a_1", "valid/b_0"):
         write(tmp_path, f"{name}.png", f"{name}_label.npz", None)
+    Image.new("RGB", (80, 40), "white").save(tmp_path / "valid/b_0.png")
     data = prepared(tmp_path)
     assert (list(data.train.rows["id"]), list(data.eval.rows["id"])) == (["a_0"], ["b_0"])
     assert ["flipped copy" in row["reason"] for row in data.report["train"]["left_out"]] == [True]
@@ -168,13 +169,15 @@ def test_a_set_without_one_segment_is_refused(tmp_path):
 
 
 def test_what_is_passed_over_is_in_the_warnings(tmp_path):
-    for part in ("train", "valid", "test"):
-        write(tmp_path, f"images/{part}.png", f"{part}.json", [{"filename": f"{part}.png", "lines": LINES, "k": [1]}])
+    for part, lines in {"train": LINES, "valid": LINES[:1], "test": LINES[1:]}.items():
+        write(tmp_path, f"images/{part}.png", f"{part}.json", [{"filename": f"{part}.png", "lines": lines, "k": [1]}])
     data = prepared(tmp_path)
     places = {place.removeprefix(f"{tmp_path}/") for each in data.report["warnings"] for place in each["places"]}
     assert places == {"test.json", "images/test.png", "train.json:2", "valid.json:2"} and "`k`" in warnings_of(data)
     (tmp_path / "train.json").rename(tmp_path / "mine.json")
-    assert "marks it as test" in warnings_of(prepared(tmp_path))
+    data = prepared(tmp_path)
+    assert (data.train.rows["id"], data.eval.rows["id"]) == (["train"], ["valid"])
+    assert "the test part" in warnings_of(data)
 
 
 def test_the_preview_draws_and_lists_the_segments_in_the_originals_pixels(tmp_path):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from data_prep import data_warnings, tables
 from data_prep.data_warnings import Warnings, collecting_warnings, warn
-from data_prep.folders import warn_of_test_splits, warn_of_unused_files
+from data_prep.folders import warn_of_unused_files
 from data_prep.rows import LeftOut
 from trainyard import text_files
 from trainyard.errors import UserError
@@ -70,13 +70,10 @@ def test_warnings_are_merged_and_bounded():
     assert sum(warning["count"] for warning in others) == 2000
 
 
-def test_unused_files_and_test_splits_are_reported():
-    root = Path("/data/test_site")
-    used = [root / name for name in ("train/a.json", "testing_data/b.json", "testing_data/c.json", "latest.json")]
-    used.append(root / "chats-val.jsonl")
+def test_unused_files_are_reported():
+    root = Path("/data")
+    used = [root / "a.json"]
     with collecting_warnings() as warnings:
         warn_of_unused_files([*used, root / "README.md", root / "more.xlsx"], used)
-        warn_of_test_splits(root, used)
-    unused, test_splits = warnings.as_list()
+    (unused,) = warnings.as_list()
     assert unused["places"] == [str(root / "more.xlsx")]
-    assert test_splits["places"] == [str(root / "testing_data"), str(root / "chats-val.jsonl")]

@@ -119,6 +119,6 @@ def _page(place: str, image_name: str | None, content: Any) -> ListedPage | Left
     try:
         return ListedPage(place, image_name, from_json(content))
     except label_studio.NotAnnotated as error:
-        return LeftOut(place, str(error), malformed=False)
+        return LeftOut.aside(place, str(error))
     except BadRow as error:
         return ListedPage(place, image_name, problem=str(error))

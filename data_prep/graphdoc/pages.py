@@ -41,6 +41,7 @@ class PageFiles:
     """Its index in the PDF or TIFF."""
     may_lack_labels: bool = False
     """True where it is usual that only some pages are labelled, so that one without labels is no mistake."""
+    split: str | None = None
 
     @property
     def has_ocr(self) -> bool:
@@ -67,6 +68,8 @@ class Page:
     """[4]: the factors from the regions' own boxes to those pixels."""
     mended: int
     notes: list[str]
+    doubts: list[str] = field(default_factory=list)
+    """Why its regions may not be what the label file means. Such a page is not trained on."""
 
     @property
     def frame_boxes(self) -> torch.Tensor:
@@ -106,7 +109,8 @@ def read_page(
             "--pdf_dpi: 144 for PaddleOCR, or 72 for the PDF's own points"
         )
     labelled_size = ocr.size or image.size
-    for doubt in BOX_UNITS.doubts(corners_of(ocr.regions), image, labelled_size, units):
+    doubts = [*ocr.doubts, *BOX_UNITS.doubts(corners_of(ocr.regions), image, labelled_size, units)]
+    for doubt in doubts:
         warn(files.place, doubt)
     extent = labelled_extent(units, labelled_size)
     boxes, mended = mended_boxes(ocr.regions, extent)
@@ -118,7 +122,7 @@ def read_page(
     if image.info["pages"] > 1 and files.number is None:  # an animation, or a picture with its thumbnail
         notes.append(images.ONLY_FIRST_PAGE)
         warn(files.image, images.ONLY_FIRST_PAGE)
-    return Page(image, ocr.regions, boxes * scale, scale, mended, notes)
+    return Page(image, ocr.regions, boxes * scale, scale, mended, notes, doubts)
 
 
 def _open(files: PageFiles, labelled_size: tuple[float, float] | None, pdf_dpi: int | None) -> Image.Image:
@@ -142,14 +146,14 @@ def _written_ocr(files: PageFiles, with_links: bool) -> Ocr | None:
 
     ocr = reading.pages[0]
     if len(reading.pages) > 1:
-        warn(reading.place, "it has several pages, but its image has one. Only the first is read")
+        ocr.doubts.append("it has several pages, but its image has one")
     for warning in ocr.warnings:
         if not (with_links and warning in _LINKS_ARE_UNUSED):
             warn(reading.place, warning)
     if reading is own and ocr.image_name:
         stated_stem = ImageName.parse(ocr.image_name).path.stem
         if not stated_stem.lower().endswith(files.image.stem.lower()):
-            warn(reading.place, "it names another image inside, but is used for the image that it is named after")
+            ocr.doubts.append("it is named after one image, but names another inside. Mend or remove that name")
     return ocr
 
 

@@ -14,8 +14,7 @@ from pathlib import Path, PurePosixPath
 
 from data_prep import images, tables
 from data_prep.cache import Watch
-from data_prep.data_warnings import warn
-from data_prep.folders import files_below, warn_of_test_splits, warn_of_unused_files
+from data_prep.folders import files_below, is_paperwork, warn_of_unused_files
 from data_prep.graphdoc import label_studio, pdf
 from data_prep.graphdoc.image_index import ImageIndex, RivalFolders
 from data_prep.graphdoc.ocr_files import OCR_SUFFIXES, read_ocr_files
@@ -23,8 +22,10 @@ from data_prep.graphdoc.page_lists import ListedPage, is_page_list, read_page_li
 from data_prep.graphdoc.pages import PageFiles
 from data_prep.graphdoc.regions import class_name
 from data_prep.image_names import ImageName, absolute, contested_images
+from data_prep.parts import Entry, Placement
 from data_prep.picture_results import OVERLAY_ENDING
 from data_prep.rows import BadRow, LeftOut
+from trainyard import data_rules
 from trainyard.errors import DataError, UserError
 from trainyard.text_files import PACKED_SUFFIXES, unpacked_suffix
 
@@ -37,9 +38,12 @@ def is_document(path: Path) -> bool:
 
 
 def find_pages(
-    source: Path, watch: Watch, *, ocr_file: Path | None = None, is_trained_on: bool = False
+    source: Path, watch: Watch, *, ocr_file: Path | None = None, entry: Entry | None = None
 ) -> Iterator[PageFiles | LeftOut]:
-    """`source` is a folder, a picture, a PDF, or a file that lists pages. `ocr_file` goes with a picture or a PDF."""
+    """`source` is a folder, a picture, a PDF, or a file that lists pages. `ocr_file` goes with a picture or a PDF.
+
+    With an `entry`, only the parts of a data set that it uses are given.
+    """
     if source.is_dir():
         pairing = _pair_folder(source, watch)
     elif is_document(source):
@@ -54,12 +58,20 @@ def find_pages(
         pairing = _Pairing(source.parent, watch)
         pairing.add_list(source)
 
-    if is_trained_on and source.is_dir():
-        warn_of_test_splits(source, [*pairing.lists, *(document.path for document in pairing.documents.values())])
-    yield from pairing.left_out
-    for document in pairing.documents.values():
-        watch(document.path)
-        yield from _pages_of(document, pairing.root, may_lack_labels=bool(pairing.lists))
+    documents = list(pairing.documents.values())
+    places = [Placement("eval")] * len(documents)
+    left_out = pairing.left_out
+    if entry:
+        places = entry.place([document.files for document in documents], set(pairing.lists).__contains__)
+        unused = {place.marked for place in places if place.marked and not place.split}
+        in_unused_part = tuple(f"{marked}{separator}" for marked in unused for separator in "/:,")
+        left_out = [row for row in left_out if not row.place.startswith(in_unused_part)]
+    yield from left_out
+    for document, place in zip(documents, places, strict=True):
+        if place.split:
+            watch(document.path)
+            for page in _pages_of(document, pairing.root, place, may_lack_labels=bool(pairing.lists)):
+                yield replace(page, split=place.split)
 
 
 @dataclass
@@ -72,6 +84,11 @@ class _Document:
     listed: list[ListedPage] = field(default_factory=list)
     problem: str | None = None
     """Why its pages cannot be counted."""
+
+    @property
+    def files(self) -> list[Path]:
+        of_pages = [file for files in self.files_by_page.values() for file in files]
+        return [self.path, *self.own_files, *of_pages, *(Path(row.file) for row in self.listed if row.file)]
 
     @cached_property
     def frames(self) -> list[int]:
@@ -129,7 +146,7 @@ class _Pairing:
             reason = "no image of this name, and it does not list pages that name their images"
             if found:
                 reason = f"no image of this name in its own folders. {found[0]} belongs to others"
-            self.left_out.append(LeftOut(str(file), reason, malformed=False))
+            self.left_out.append(LeftOut(str(file), reason, malformed=False, set_aside=is_paperwork(file)))
 
     def _add_file_of_a_page(self, file: Path, rivals: RivalFolders) -> bool:
         """`report_page2.json` is named after the second page of `report.pdf`."""
@@ -207,7 +224,7 @@ def _pair_folder(root: Path, watch: Watch) -> _Pairing:
     originals = [document for document in documents if document not in copies]
 
     pairing = _Pairing(root, watch, originals)
-    pairing.left_out += [LeftOut(str(copy), reason, malformed=False) for copy, reason in copies.items()]
+    pairing.left_out += [LeftOut.aside(str(copy), reason) for copy, reason in copies.items()]
     rivals = RivalFolders(originals, [file for file in label_files if pairing.namesakes(file)])
     for file in label_files:
         watch(file)
@@ -272,12 +289,13 @@ def _pair_document(path: Path, watch: Watch, ocr_file: Path | None) -> _Pairing:
     return pairing
 
 
-def _pages_of(document: _Document, root: Path, may_lack_labels: bool) -> Iterator[PageFiles | LeftOut]:
+def _pages_of(document: _Document, root: Path, place: Placement, may_lack_labels: bool) -> Iterator[PageFiles]:
     path = document.path
     is_below_root = absolute(path).is_relative_to(absolute(root))
     relative = absolute(path).relative_to(absolute(root)) if is_below_root else Path(path.name)
     name = relative.with_suffix("").as_posix()
-    page_class = class_name(relative.parts[0]) if len(relative.parts) > 1 else None
+    folders = [folder for folder in reversed(relative.parents[:-1]) if root / folder != place.marked]
+    page_class = class_name(folders[0].name) if folders else None
 
     pages = []
     for number, frame in enumerate(document.frames, 1):
@@ -321,8 +339,9 @@ def _hand_out_labels(document: _Document, pages: list[PageFiles]) -> None:
     reading = read_ocr_files(document.own_files)
     if reading is None:
         return
-    if len(reading.pages) < len(pages):
-        warn(reading.place, "it has fewer pages than its document. Unless they are numbered, they count as the first")
+    are_numbered = all(ocr.page_number for ocr in reading.pages)
+    if len(reading.pages) < len(pages) and not are_numbered and not data_rules.is_earlier_run():
+        raise BadRow(f"{reading.place} has {len(reading.pages)} of its {len(pages)} pages, and does not say which")
     for position, ocr in enumerate(reading.pages, 1):
         number = ocr.page_number or position
         row = ListedPage(f"{reading.place}, page {number}", None, ocr, file=reading.place)

@@ -12,7 +12,7 @@ import pyarrow as pa
 from data_prep import images
 from data_prep.cache import Watch
 from data_prep.data_warnings import warn
-from data_prep.examples import Example, make_examples, write_splits
+from data_prep.examples import Example, make_examples, write_entries
 from data_prep.graphdoc import tesseract
 from data_prep.graphdoc.pages import Page, PageFiles, read_page
 from data_prep.graphdoc.pairing import find_pages
@@ -20,6 +20,7 @@ from data_prep.graphdoc.regions import has_bio_prefix, links_of
 from data_prep.image_names import absolute
 from data_prep.label_units import Units
 from data_prep.parallel import PerRank, Workers
+from data_prep.parts import Entry
 from data_prep.prepared import SPLITS, PreparedSplit, open_splits
 from data_prep.preparing import Report, Sources, prepare_once
 from data_prep.rows import BadRow, LeftOut
@@ -27,6 +28,7 @@ from data_prep.splits import storable
 from modeling.devices import best_device
 from modeling.graphdoc.config import OTHER
 from modeling.graphdoc.sentences import MAX_CHARACTERS, NGRAMS, SentenceEncoder, encoder_files
+from trainyard import data_rules
 from trainyard.errors import DataError, UserError
 
 FORMAT_VERSION = 1
@@ -80,20 +82,19 @@ def _write(settings: DataSettings, folder: Path, watch: Watch, pool: Workers) ->
     schema = _SCHEMA_WITH_LINKS if settings.with_links else _SCHEMA
     encoder = PerRank(partial(SentenceEncoder, settings.sentence_encoders))
 
-    def read(source: Path) -> Iterator[Example | LeftOut]:
-        is_trained_on = source in map(Path, settings.train_data)
+    def read(entry: Entry) -> Iterator[Example | LeftOut]:
         return make_examples(
             pool,
             schema,
             partial(_example, settings, encoder),
-            find_pages(source, watch, is_trained_on=is_trained_on),
+            find_pages(entry.path, watch, entry=entry),
             step="Reading pages",
             items_per_shard=16,
             depends_on=model_files,
             in_threads=bool(encoder_folders) and best_device().type != "cpu",
         )
 
-    report = write_splits(folder, schema, settings, read)
+    report = write_entries(folder, schema, settings, read)
     train, evaluation = open_splits(folder)
     for name, split in zip(SPLITS, (train, evaluation), strict=True):
         if split:
@@ -141,7 +142,7 @@ def _example(
         return files
     if settings.classes_of == "regions" and not files.has_ocr:
         reason = "there is no file of its name with labelled regions, and no label file lists it"
-        return LeftOut(files.place, reason, malformed=not files.may_lack_labels, id=files.id)
+        return LeftOut(files.place, reason, malformed=not files.may_lack_labels, id=files.id, set_aside=True)
     try:
         if settings.classes_of == "pages" and not files.page_class:
             raise BadRow("it is not in a class folder")
@@ -158,6 +159,8 @@ def _example(
         return LeftOut(files.place, str(error), id=files.id)
     except UserError as error:
         return LeftOut.from_error(error, files.place, files.id)
+    if page.doubts and not data_rules.is_earlier_run():
+        return LeftOut(files.place, page.doubts[0], malformed=False, id=files.id)
     if not page.regions and settings.classes_of != "pages":
         return LeftOut(files.place, "it has no text region", malformed=False, id=files.id)
 
@@ -189,7 +192,7 @@ def _example(
         content += repr(links).encode()
     if image:
         content += image.tobytes()
-    return Example(files.place, row, len(texts) + 1, content, page.notes)
+    return Example(files.place, row, len(texts) + 1, content, page.notes, origin=str(files.image.resolve()))
 
 
 def _classes_of(page: Page, files: PageFiles, classes_of: str | None) -> list[str]:

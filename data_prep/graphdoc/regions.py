@@ -48,6 +48,8 @@ class Ocr:
     """Which page of that image it is, counted from 1, if the file states it."""
     warnings: list[str] = field(default_factory=list, compare=False)
     """What the file holds that is not used."""
+    doubts: list[str] = field(default_factory=list, compare=False)
+    """Why the regions may not be what the file means."""
 
     @property
     def is_labelled(self) -> bool:

@@ -61,7 +61,7 @@ def read_lines(path: Path) -> Ocr:
         if all(re.match(rf"{_NUMBER}{row[2]}", row[10] or "") for row in rows):
             raise DataError(f"{path}:1: each row opens with nine numbers. Expected eight corner numbers, then the text")
         if all(row[2] in (row[10] or "") for row in rows):
-            ocr.warnings.append("every row has a further cell after its corners and text, which is read as text too")
+            ocr.doubts.append("every row has a further cell after its corners and text. Remove that column")
     return ocr
 
 

@@ -1,13 +1,14 @@
 """Finds the image of a label in the places where data sets keep it."""
 
+import filecmp
 from collections import defaultdict
 from pathlib import Path
 
 from data_prep import images
 from data_prep.cache import Watch
-from data_prep.data_warnings import warn
 from data_prep.image_names import ImageName, absolute
 from data_prep.rows import BadRow
+from trainyard import data_rules
 
 
 def in_any_case(path: Path, *parts: str) -> Path | None:
@@ -19,6 +20,13 @@ def in_any_case(path: Path, *parts: str) -> Path | None:
             return None
         path = existing[0]
     return path
+
+
+def _is_rival(other: Path, image: Path, label_file: Path) -> bool:
+    """A picture beside its label has no rival, and a copy is none."""
+    if data_rules.is_earlier_run() or image.parent == label_file.parent:
+        return False
+    return not filecmp.cmp(image, other, shallow=False)
 
 
 class ImageFinder:
@@ -38,10 +46,8 @@ class ImageFinder:
             return None
         image, *others = found
         for other in others:
-            if other.parent == image.parent:
+            if other.parent == image.parent or _is_rival(other, image, label_file):
                 raise BadRow(f"its image could be {image} or {other}")
-        if others:
-            warn(label_file, f"both {image.parent} and {others[0].parent} have its image's name. The first is used")
         self._watch(image)
         self.used.add(image)
         return image

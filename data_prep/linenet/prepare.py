@@ -13,16 +13,18 @@ from PIL import Image, ImageDraw
 from data_prep import images
 from data_prep.cache import Watch
 from data_prep.data_warnings import warn
-from data_prep.examples import Example, make_examples, write_splits
+from data_prep.examples import Example, make_examples, write_entries
 from data_prep.label_units import UnitCheck, Units, labelled_extent
 from data_prep.linenet.collator import with_room_to_zoom
 from data_prep.linenet.formats import Labels
 from data_prep.linenet.sources import Labelled, find_labelled, own_splits, warn_of_other_parts
 from data_prep.linenet.targets import parts_inside
 from data_prep.parallel import Workers
+from data_prep.parts import Entry
 from data_prep.prepared import PreparedSplit, open_splits
 from data_prep.preparing import Report, Sources, prepare_once
 from data_prep.rows import BadRow, LeftOut
+from trainyard import data_rules
 from trainyard.errors import DataError
 
 logger = logging.getLogger(__name__)
@@ -69,17 +71,17 @@ def _write(settings: DataSettings, roots: list[Path], folder: Path, watch: Watch
     train_paths = [Path(path) for path in settings.train_data]
     used_images = set()
 
-    def find(source: Path) -> Iterator[Labelled | LeftOut]:
-        for found in find_labelled(source, watch, is_trained_on=source in train_paths):
+    def find(entry: Entry) -> Iterator[Labelled | LeftOut]:
+        for found in find_labelled(entry, watch):
             if isinstance(found, Labelled):
                 used_images.add(found.image)
             yield found
 
-    def read(source: Path) -> Iterator[Example | LeftOut]:
+    def read(entry: Entry) -> Iterator[Example | LeftOut]:
         make = partial(_example, settings.image_size, settings.segment_units)
-        return make_examples(pool, _SCHEMA, make, find(source), step="Reading images")
+        return make_examples(pool, _SCHEMA, make, find(entry), step="Reading images")
 
-    report = write_splits(folder, _SCHEMA, settings, read)
+    report = write_entries(folder, _SCHEMA, settings, read)
     for root in roots:
         warn_of_other_parts(root, [*train_paths, *map(Path, settings.eval_data)], used_images, watch)
     train, evaluation = open_splits(folder)
@@ -101,9 +103,12 @@ def _example(input_size: tuple[int, int], units: Units | None, found: Labelled |
     name = found.image.stem
     try:
         original = images.open_image(found.image, labels.size, labels.embedded_image)
-        segments, notes = _usable(_in_shares(labels, original, units, found.place))
+        shares, doubts = _in_shares(labels, original, units)
+        segments, notes = _usable(shares)
     except BadRow as error:
         return LeftOut(found.place, str(error), id=name)
+    if doubts and not data_rules.is_earlier_run():
+        return LeftOut(found.place, doubts[0], malformed=False, id=name)
     if original.info["pages"] > 1:
         warn(found.image, images.ONLY_FIRST_PAGE)
 
@@ -114,18 +119,19 @@ def _example(input_size: tuple[int, int], units: Units | None, found: Labelled |
         "segments": segments.astype("<f8").tobytes(),
         "size": list(original.size),
     }
-    return Example(found.place, row, 1, segments.tobytes() + image.tobytes(), [*labels.notes, *notes])
+    content = segments.tobytes() + image.tobytes()
+    return Example(found.place, row, 1, content, [*labels.notes, *notes], origin=str(found.image.resolve()))
 
 
-def _in_shares(labels: Labels, image: Image.Image, units: Units | None, place: str) -> np.ndarray:
+def _in_shares(labels: Labels, image: Image.Image, units: Units | None) -> tuple[np.ndarray, list[str]]:
+    """Also gives the doubts about the segments' unit."""
     if labels.is_scaled:
-        return labels.segments
+        return labels.segments, []
     if labels.is_labelme:
         units = "pixels"
     labelled_size = labels.size or image.size
-    for doubt in SEGMENT_UNITS.doubts(labels.segments, image, labelled_size, units):
-        warn(place, doubt)
-    return labels.segments / labelled_extent(units, labelled_size)
+    doubts = SEGMENT_UNITS.doubts(labels.segments, image, labelled_size, units)
+    return labels.segments / labelled_extent(units, labelled_size), doubts
 
 
 def _usable(segments: np.ndarray) -> tuple[np.ndarray, list[str]]:

@@ -8,17 +8,20 @@ from pathlib import Path
 from data_prep import images, tables
 from data_prep.cache import Watch
 from data_prep.data_warnings import warn
-from data_prep.folders import files_below, warn_of_test_splits, warn_of_unused_files
+from data_prep.folders import files_below, warn_of_unused_files
 from data_prep.image_names import ImageName, absolute, contested_images
 from data_prep.linenet.formats import Labels, from_npz, from_record
 from data_prep.linenet.image_finder import ImageFinder, in_any_case
+from data_prep.parts import Entry
 from data_prep.preparing import Sources
 from data_prep.rows import BadRow, LeftOut
+from trainyard import data_rules
 from trainyard.errors import DataError, UserError
 from trainyard.text_files import unpacked_suffix
 
 _TRAINING = ("train",)
-_VALIDATION = ("valid", "val", "validation", "test")
+_VALIDATION = ("valid", "val", "validation", "dev", "eval")
+_EARLIER_VALIDATION = ("valid", "val", "validation", "test")
 _LABEL_SUFFIXES = (*tables.JSON_SUFFIXES, ".npz")
 
 
@@ -27,6 +30,7 @@ class Labelled:
     place: str
     image: Path
     labels: Labels
+    split: str | None = None
 
 
 def own_splits(sources: Sources) -> tuple[list[str], list[str]]:
@@ -35,11 +39,13 @@ def own_splits(sources: Sources) -> tuple[list[str], list[str]]:
     own_validation = []
     for root in map(Path, sources.train_data):
         training_part = _part_of(root, _TRAINING)
-        validation_part = _part_of(root, _VALIDATION)
+        validation_part = _part_of(root, _EARLIER_VALIDATION if data_rules.is_earlier_run() else _VALIDATION)
         training.append(str(training_part or root))
         if training_part and validation_part and sources.eval_ratio:
             own_validation.append(str(validation_part))
-    validation = [str(_part_of(root, _VALIDATION) or root) for root in map(Path, sources.eval_data)]
+    validation = [
+        str(_part_of(root, (*_EARLIER_VALIDATION, *_VALIDATION)) or root) for root in map(Path, sources.eval_data)
+    ]
     return training, validation or own_validation
 
 
@@ -58,35 +64,46 @@ def warn_of_other_parts(root: Path, parts: list[Path], used_images: set[Path], w
     warn_of_unused_files(outside, used_images, "it is not in the part of its folder that is read, nor named there")
 
 
-def find_labelled(source: Path, watch: Watch, *, is_trained_on: bool = False) -> Iterator[Labelled | LeftOut]:
+def find_labelled(entry: Entry, watch: Watch) -> Iterator[Labelled | LeftOut]:
+    source = entry.path
     files = list(files_below(source, watch)) if source.is_dir() else [source]
     label_files = [file for file in files if _is_label_file(file)]
     pictures = [file for file in files if images.is_image(file)]
     if not label_files:
         raise DataError(f"{source} has no labels. Give a JSON file, or a folder with JSON or npz files")
     warn_of_unused_files(files, [*label_files, *pictures], "it is no picture, and no JSON or npz file")
-    if is_trained_on and source.is_dir():
-        warn_of_test_splits(source, label_files)
+    splits = entry.split_files(label_files, _lists_images)
 
     finder = ImageFinder(watch)
     all_label_files = set(label_files)
-    for file in label_files:
+    for file, split in splits.items():
         watch(file)
         plain_copy = file.with_name(re.sub(r"_[123](_label\.npz)$", r"_0\1", file.name))
         is_flipped_copy = plain_copy != file and plain_copy in all_label_files
         for found in _read(file, finder):
-            if isinstance(found, Labelled) and is_flipped_copy:
-                found = LeftOut(found.place, "a flipped copy; training flips images itself", malformed=False)
-            yield found
+            if isinstance(found, LeftOut):
+                yield found
+            elif is_flipped_copy:
+                yield LeftOut.aside(found.place, "a flipped copy; training flips images itself")
+            else:
+                yield replace(found, split=split)
 
     used_pictures = set(map(absolute, finder.used))
     for picture in pictures:
         if absolute(picture) not in used_pictures:
-            yield LeftOut(str(picture), "no label names this image", malformed=False)
+            yield LeftOut.aside(str(picture), "no label that is read names this image")
 
 
 def _is_label_file(file: Path) -> bool:
     return unpacked_suffix(file) in _LABEL_SUFFIXES
+
+
+def _lists_images(file: Path) -> bool:
+    """L-CNN, LineNet and LabelMe have a file for each image."""
+    if file.suffix.lower() == ".npz":
+        return False
+    first = next(iter(tables.read_json(file)), None)
+    return not (isinstance(first, tables.Record) and first.fields.keys() & {"wires", "shapes"})
 
 
 def _read(file: Path, finder: ImageFinder) -> list[Labelled | LeftOut]:
