@@ -1,17 +1,20 @@
 """Opens users' pictures as RGB, upright, and stores them for training."""
 
 import io
+import math
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps, ImageSequence, TiffImagePlugin, UnidentifiedImageError
 
 from data_prep.cache import ignore
+from data_prep.decoding_turns import decoding_turn
 from data_prep.folders import files_below, warn_of_unused_files
 from data_prep.rows import BadRow
+from trainyard.data_rules import is_earlier_run
 from trainyard.errors import UserError
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".pgm", ".ppm")
@@ -23,6 +26,8 @@ _SIDEWAYS = (5, 6, 7, 8)
 _SUBFILE_TYPE = 0x00FE
 _THUMBNAIL_OR_MASK = 0b101
 _MOST_STRETCH = 0.02
+_HUGE_PIXELS = 2**24
+_STRIP_PIXELS = 2**20
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS decides
 
 
@@ -53,21 +58,55 @@ def open_image(
         # Counting a long TIFF's frames again for each of them would take quadratic time.
         frames = getattr(stored, "n_frames", 1) if frame == 0 else frame + 1
         stored.seek(frame)
-        if stored.width * stored.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
+        _check_size(stored)
         is_sideways = stored.getexif().get(_ORIENTATION, 1) in _SIDEWAYS
         is_labelled_as_stored = is_sideways and labelled_size == stored.size and stored.width != stored.height
-        image = _as_rgb(stored if is_labelled_as_stored else ImageOps.exif_transpose(stored))
+        if not is_labelled_as_stored:
+            ImageOps.exif_transpose(stored, in_place=True)
+        image = _as_rgb(stored)
     image.info = {"pages": frames}
     check_shape(image, labelled_size, path)
     return image
 
 
-def upright_rgb(image: Image.Image) -> Image.Image:
-    """Does to a picture in memory what `open_image` does to a file."""
-    converted = _as_rgb(ImageOps.exif_transpose(image))
-    converted.info = {"pages": 1}
-    return converted
+def open_shrunk(path: Path, max_pixels: int, content: bytes | None = None) -> Image.Image:
+    """As `open_image`, but with at most `max_pixels`. It makes no copy at full size, and a JPEG never has that size."""
+    if is_earlier_run():  # Its pixels came from the whole picture.
+        image = open_image(path, content=content)
+        return image.resize(_size_within(image.size, max_pixels), Image.Resampling.BICUBIC)
+    with _decoding(path, content) as stored:
+        size = _size_within(stored.size, max_pixels)
+        drafted = stored.draft(None, size)
+        if drafted:
+            return _turned_like(stored, _as_rgb(stored, size, extent=drafted[1][2:]))
+        return upright_rgb(stored, max_pixels)
+
+
+def upright_rgb(image: Image.Image, max_pixels: int | None = None) -> Image.Image:
+    """Does to a picture in memory what `open_image` or `open_shrunk` does to a file."""
+    image.load()  # This turns a TIFF, and takes its tag away.
+    return _turned_like(image, _as_rgb(image, _size_within(image.size, max_pixels) if max_pixels else None))
+
+
+def check_opens(path: Path, content: bytes | None = None) -> None:
+    """Raises what `open_image` would."""
+    with _decoding(path, content) as stored:
+        stored.draft(None, (1, 1))
+        ImageOps.exif_transpose(stored, in_place=True)
+        _as_rgb(stored.crop((0, 0, 1, 1)))
+
+
+def _size_within(size: tuple[int, int], max_pixels: int) -> tuple[int, int]:
+    width, height = size
+    scale = min(math.sqrt(max_pixels / (width * height)), 1)
+    return max(int(width * scale), 1), max(int(height * scale), 1)
+
+
+def _turned_like(original: Image.Image, image: Image.Image) -> Image.Image:
+    image.getexif()[_ORIENTATION] = original.getexif().get(_ORIENTATION, 1)
+    ImageOps.exif_transpose(image, in_place=True)
+    image.info = {"pages": 1}
+    return image
 
 
 def check_shape(image: Image.Image, labelled_size: tuple[float, float] | None, path: Path) -> None:
@@ -109,15 +148,61 @@ def _opened(path: Path, content: bytes | None = None) -> Iterator[Image.Image]:
         raise BadRow(f"{path}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        brightest = values.max()
-        white = next((white for white in (1, 255, 4095, 65535) if brightest <= white), brightest)
-        image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+@contextmanager
+def _decoding(path: Path, content: bytes | None) -> Iterator[Image.Image]:
+    """As `_opened`, and the pixels are freed at the end of the block."""
+    with _opened(path, content) as stored:
+        _check_size(stored)
+        with decoding_turn() if stored.width * stored.height > _HUGE_PIXELS else nullcontext():
+            try:
+                yield stored
+            finally:
+                stored.close()
+
+
+def _check_size(stored: Image.Image) -> None:
+    if stored.width * stored.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+
+
+def _as_rgb(
+    image: Image.Image, size: tuple[int, int] | None = None, extent: tuple[float, float] | None = None
+) -> Image.Image:
+    """A new picture. It is converted and narrowed strip by strip, which gives the same pixels as all at once.
+
+    `extent` is the part that is resized. A JPEG's draft may end in the middle of a pixel.
+    """
+    width, height = size or image.size
+    right, bottom = extent or image.size
+    white = _white_of(image) if image.mode.startswith(("I", "F")) else None  # Pillow would clip these at 255
+    narrowed = Image.new("RGB", (width, image.height))
+    for top, strip in _strips(image):
+        if white:
+            strip = Image.fromarray((_values_of(strip) * (255 / white)).round().clip(0, 255).astype(np.uint8))
+        if strip.has_transparency_data:
+            strip = Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip.convert("RGBA"))
+        strip = strip.convert("RGB").resize(
+            (width, strip.height), Image.Resampling.BICUBIC, (0, 0, right, strip.height)
+        )
+        narrowed.paste(strip, (0, top))
+    if height == bottom:
+        return narrowed
+    return narrowed.resize((width, height), Image.Resampling.BICUBIC, (0, 0, width, bottom))
+
+
+def _strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
+    rows = max(_STRIP_PIXELS // image.width, 1)
+    for top in range(0, image.height, rows):
+        yield top, image.crop((0, top, image.width, min(top + rows, image.height)))
+
+
+def _white_of(image: Image.Image) -> float:
+    brightest = max(_values_of(strip).max() for _, strip in _strips(image))
+    return next((white for white in (1, 255, 4095, 65535) if brightest <= white), brightest)
+
+
+def _values_of(image: Image.Image) -> np.ndarray:
+    return np.nan_to_num(np.asarray(image, dtype=np.float32))
 
 
 def resized(image: Image.Image, width: int, height: int) -> Image.Image:

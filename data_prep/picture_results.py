@@ -3,6 +3,8 @@
 import sys
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,13 +14,24 @@ from data_prep.data_warnings import logging_warnings
 from data_prep.rows import BadRow
 from trainyard import durable
 from trainyard.errors import UserError
-from trainyard.outputs import check_free, writing
+from trainyard.outputs import Progress, resuming
 
 OVERLAY_ENDING = "_overlay.png"
 Name = TypeVar("Name", Path, str)
 
 
-def result_files(pictures: Sequence[Path], source: Path, output: str, overwrite: bool) -> dict[Path, Path]:
+@dataclass
+class Result:
+    file: Path
+    made_from: str
+    """The stamp of the picture, and of whatever else is read for it."""
+
+    @property
+    def overlay(self) -> Path:
+        return self.file.with_name(self.file.stem + OVERLAY_ENDING)
+
+
+def result_files(pictures: Sequence[Path], source: Path, output: str) -> dict[Path, Path]:
     """Gives each picture's JSON file. `output` is a folder, or for one picture a `.json` file."""
     target = Path(output).expanduser()
     if source.is_dir():
@@ -26,14 +39,10 @@ def result_files(pictures: Sequence[Path], source: Path, output: str, overwrite:
     if not pictures:
         raise UserError(f"--input: {source} holds no pictures")
     if target.suffix.lower() == ".json" and len(pictures) == 1:
-        files = {pictures[0]: target}
-    elif target.suffix.lower() in (".json", ".png", ".jpg") or target.is_file():
+        return {pictures[0]: target}
+    if target.suffix.lower() in (".json", ".png", ".jpg") or target.is_file():
         raise UserError("--output must be a folder, or for one picture a .json file")
-    else:
-        files = _files_in(target, pictures, source if source.is_dir() else source.parent)
-    for file in files.values():
-        check_result_is_free(file, overwrite)
-    return files
+    return _files_in(target, pictures, source if source.is_dir() else source.parent)
 
 
 def _files_in(target: Path, pictures: Sequence[Path], root: Path) -> dict[Path, Path]:
@@ -48,20 +57,29 @@ def _files_in(target: Path, pictures: Sequence[Path], root: Path) -> dict[Path, 
     return files
 
 
-def check_result_is_free(file: Path, overwrite: bool) -> None:
-    check_free(file, overwrite)
-    check_free(_overlay_of(file), overwrite)
+def resuming_at(output: str, job: Mapping[str, Any], overwrite: bool) -> AbstractContextManager[Progress]:
+    target = Path(output).expanduser()
+    return resuming(target, job, overwrite, is_folder=target.suffix.lower() != ".json")
 
 
-def _overlay_of(file: Path) -> Path:
-    return file.with_name(file.stem + OVERLAY_ENDING)
+def still_to_do(results: Mapping[Name, Result], progress: Progress) -> dict[Name, Result]:
+    """Leaves out what a job has written before it was stopped, and checks that the other names are free."""
+    left = {name: result for name, result in results.items() if not progress.has_written(result.file, result.made_from)}
+    for result in left.values():
+        progress.check_free(result.file, result.made_from)
+        progress.check_free(result.overlay, result.made_from)
+    if len(left) < len(results):
+        print(f"Going on: {len(results) - len(left)} of {len(results)} picture(s) are done")
+    return left
 
 
-def write_results(files: Mapping[Name, Path], process: Callable[[Name], tuple[dict[str, Any], Image.Image]]) -> None:
+def write_results(
+    results: Mapping[Name, Result], process: Callable[[Name], tuple[dict[str, Any], Image.Image]], progress: Progress
+) -> None:
     """Writes what `process` gives for each picture. A bad picture does not cost the others their results."""
     failures = 0
     with logging_warnings():
-        for picture, file in files.items():
+        for picture, result in results.items():
             try:
                 content, overlay = process(picture)
             except (BadRow, UserError) as error:
@@ -69,11 +87,14 @@ def write_results(files: Mapping[Name, Path], process: Callable[[Name], tuple[di
                 message = str(error) if str(picture) in str(error) else f"{picture}: {error}"
                 print(f"error: {message}", file=sys.stderr)
                 continue
-            result = {"image": str(picture), "width": overlay.width, "height": overlay.height, **content}
-            with writing(_overlay_of(file)) as draft:
+            with progress.writing(result.overlay, result.made_from) as draft:
                 overlay.save(draft, "PNG")
-            with writing(file) as draft:
-                durable.write_json(draft, result)
-            print(f"Wrote {file} and {_overlay_of(file).name}")
+            with progress.writing(result.file, result.made_from) as draft:
+                durable.write_json(
+                    draft, {"image": str(picture), "width": overlay.width, "height": overlay.height, **content}
+                )
+            print(f"Wrote {result.file} and {result.overlay.name}")
     if failures:
-        raise UserError(f"{failures} of {len(files)} picture(s) could not be read")
+        raise UserError(
+            f"{failures} of {len(results)} picture(s) could not be read. Mend them, and run the same command again"
+        )

@@ -102,7 +102,7 @@ def _write_mean(sources: Sequence[Path], request: Request, folder: Path) -> None
     last = sources[-1]
     # The files of the weights are written anew, and those that hold them in another format would be stale.
     others = [*last.glob("adapter/*"), *last.glob("pytorch_model*"), *last.glob("flow.*.*"), *last.glob("onnx/*")]
-    others += last.glob("model.onnx*")
+    others += [*last.glob("model.onnx*"), *last.glob("*.gguf")]
     rewritten = [path.relative_to(last).as_posix() for path in (*_model_files(last), *others)]
     copy_model_files(last, folder, without=(*rewritten, *_SINGLE_FILES, _INDEX))
 

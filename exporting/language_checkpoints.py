@@ -22,6 +22,7 @@ from modeling.llm.deferred import CPU, reader_of
 from modeling.llm.export import copy_tokenizer, save_tokenizer
 from modeling.llm.source import ModelSource
 from modeling.llm.template import ChatTemplate, read_system
+from modeling.own_random import OwnRandomNumbers
 from training.command_line import fields_of
 from training.options import DTYPES
 from training.resume import Course
@@ -116,9 +117,9 @@ def _whole_model(source: ModelSource, options: LanguageModelOptions, weights: We
         if len(names) > len(list(model.parameters())):  # The run found a head of its own in the base's files.
             untie_head(model)
         return model
-    torch.manual_seed(options.seed)  # The frozen parts of a new model are those that the run drew.
-    model = source.deferred_base(dtype) if source.can_defer else source.load_base(dtype, CPU)
-    return apply_tuner(with_adapter_merged(model, source), source, options, total_steps=0)
+    with OwnRandomNumbers(options.seed):  # The frozen parts of a new model are those that the run drew.
+        model = source.deferred_base(dtype) if source.can_defer else source.load_base(dtype, CPU)
+        return apply_tuner(with_adapter_merged(model, source), source, options, total_steps=0)
 
 
 def _pissa_start(run: StoredRun, options: LanguageModelOptions, source: ModelSource) -> Weights:

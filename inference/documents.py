@@ -18,7 +18,8 @@ from data_prep.graphdoc.pairing import find_pages
 from data_prep.graphdoc.regions import check_region_count, mended_boxes, word_tags
 from data_prep.rows import LeftOut
 from exporting.on_demand import as_model
-from inference.inputs import as_image, as_user_errors
+from inference.inputs import as_image
+from inference.threads import Calls
 from modeling.devices import best_device, on_device
 from modeling.graphdoc.folder import ModelFolder
 from modeling.graphdoc.graph import PageInputs, link_candidates, pack
@@ -36,30 +37,21 @@ class Labeller(api.DocumentLabeller):
         self._device = best_device()
         self._encoder = SentenceEncoder(source.config.sentence_encoders)
         self._model = source.build_model().to(self._device).eval()
+        self._calls = Calls()
 
     @classmethod
     def open(cls, name: str) -> "Labeller":
         return cls(open_fine_tuned(name))
 
-    @as_user_errors()
     def __call__(
         self, image: api.ImageInput, regions: Sequence[Mapping[str, Any]] | None = None, *, ocr_language: str = "eng"
     ) -> api.Document:
-        if regions is None:
-            tesseract.check_language(ocr_language)
-        if regions is None and isinstance(image, str | PathLike):
-            return self.describe(_only_page(Path(image).expanduser(), ocr_language))
-        picture = as_image(image)
-        if regions is None:
-            ocr = tesseract.recognise(picture, ocr_language, Path("the image"))
-        else:
-            ocr = from_json([dict(region) for region in regions])
-        check_region_count(len(ocr.regions))
-        boxes, mended = mended_boxes(ocr.regions, picture.size)
-        return self.describe(Page(picture, ocr.regions, boxes, np.ones(4), mended, []))
+        with self._calls.turn():
+            return self.describe(_page_of(image, regions, ocr_language))
 
     def sentence_vectors(self, texts: Sequence[str]) -> np.ndarray:
-        return self._encoder(texts).float().numpy()
+        with self._calls.turn():
+            return self._encoder(texts).float().numpy()
 
     @torch.no_grad()
     def describe(self, page: Page) -> api.Document:
@@ -109,6 +101,21 @@ def open_fine_tuned(name: str) -> ModelFolder:
     if source.config.task == "pretrain":
         raise UserError("--model is only pre-trained. Fine-tune it with --task label, link or classify first")
     return source
+
+
+def _page_of(image: api.ImageInput, regions: Sequence[Mapping[str, Any]] | None, ocr_language: str) -> Page:
+    if regions is None:
+        tesseract.check_language(ocr_language)
+    if regions is None and isinstance(image, str | PathLike):
+        return _only_page(Path(image).expanduser(), ocr_language)
+    picture = as_image(image)
+    if regions is None:
+        ocr = tesseract.recognise(picture, ocr_language, Path("the image"))
+    else:
+        ocr = from_json([dict(region) for region in regions])
+    check_region_count(len(ocr.regions))
+    boxes, mended = mended_boxes(ocr.regions, picture.size)
+    return Page(picture, ocr.regions, boxes, np.ones(4), mended, [])
 
 
 def _only_page(path: Path, ocr_language: str) -> Page:

@@ -36,12 +36,13 @@ def check_range(name: str, value: float, least: float, most: float = float("inf"
         raise UserError(f"{name} must be from {least:g} to {most:g}, not {value}")
 
 
-def as_image(image: api.ImageInput) -> Image.Image:
+def as_image(image: api.ImageInput, max_pixels: int | None = None) -> Image.Image:
     """Gives it upright and in RGB, as the same picture would be read from a file."""
     if isinstance(image, str | PathLike):
-        return images.open_image(Path(image).expanduser())
+        path = Path(image).expanduser()
+        return images.open_shrunk(path, max_pixels) if max_pixels else images.open_image(path)
     if isinstance(image, Image.Image):
-        return images.upright_rgb(image)
+        return images.upright_rgb(image, max_pixels)
     pixels = np.asarray(image)
     if pixels.ndim == 3 and pixels.shape[2] == 1:
         pixels = pixels[:, :, 0]
@@ -51,7 +52,7 @@ def as_image(image: api.ImageInput) -> Image.Image:
         pixels = (pixels * 255.0).round().astype(np.uint8)
     if pixels.dtype != np.uint8:
         raise UserError(f"an image must be uint8, or floats from 0 to 1. This one is {pixels.dtype}")
-    return images.upright_rgb(Image.fromarray(pixels))
+    return images.upright_rgb(Image.fromarray(pixels), max_pixels)
 
 
 def as_clip(audio: api.AudioInput) -> "Clip":

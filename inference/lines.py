@@ -6,7 +6,8 @@ from PIL import Image
 
 from data_prep.linenet.collator import input_pixels
 from exporting.on_demand import as_model
-from inference.inputs import as_image, as_user_errors, check_range
+from inference.inputs import as_image, check_range
+from inference.threads import Calls
 from modeling.devices import best_device
 from modeling.linenet.folder import ModelFolder
 from modeling.linenet.model import LineNet
@@ -17,15 +18,16 @@ from trainyard import api
 class Detector(api.LineDetector):
     def __init__(self, source: ModelFolder) -> None:
         self.model = source.build_model().to(best_device()).eval()
+        self._calls = Calls()
 
     @classmethod
     def open(cls, name: str) -> "Detector":
         return cls(open_for_detection(name))
 
-    @as_user_errors()
     def __call__(self, image: api.ImageInput, *, threshold: float = 0.5) -> api.Lines:
         check_range("threshold", threshold, 0, 1)
-        return find_lines(self.model, threshold, as_image(image))
+        with self._calls.turn():
+            return find_lines(self.model, threshold, as_image(image))
 
 
 def open_for_detection(name: str) -> ModelFolder:

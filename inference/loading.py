@@ -6,6 +6,7 @@ from pathlib import Path
 from exporting.on_demand import as_model
 from modeling import exported
 from modeling.model_source import find_model
+from modeling.own_random import OwnRandomNumbers
 from trainyard import api, durable
 from trainyard.errors import UserError
 
@@ -27,19 +28,24 @@ _KIND_OF_FILE: dict[str, type[api.Model]] = {
 
 
 def load_model(path: api.FilePath, wanted: type[api.Model] | None, trust_remote_code: bool) -> api.Model:
-    name = as_model(os.fspath(path), trust_remote_code)
-    kind = kind_of(find_model(name, ["*.json", "*.yaml"], "trainyard.load"))
-    if wanted and kind is not wanted:
-        raise UserError(f"{path} is a {kind.__name__}, not a {wanted.__name__}")
+    """Leaves nothing to be loaded by a call, which other threads may be running beside."""
+    with OwnRandomNumbers(seed=0):
+        name = as_model(os.fspath(path), trust_remote_code)
+        kind = kind_of(find_model(name, ["*.json", "*.yaml"], "trainyard.load"))
+        if wanted and kind is not wanted:
+            raise UserError(f"{path} is a {kind.__name__}, not a {wanted.__name__}")
+        return _loaded(name, kind, trust_remote_code)
 
+
+def _loaded(name: str, kind: type[api.Model], trust_remote_code: bool) -> api.Model:
     if kind is api.SpeechSynthesizer:
         from inference.speech import Synthesizer
 
-        return Synthesizer.open(name)
+        return Synthesizer.open(name).loaded()
     if kind is api.SpeechEditor:
         from inference.speech_editing import Editor
 
-        return Editor.open(name)
+        return Editor.open(name).loaded()
     if kind is api.DocumentLabeller:
         from inference.documents import Labeller
 
@@ -50,7 +56,7 @@ def load_model(path: api.FilePath, wanted: type[api.Model] | None, trust_remote_
         return Detector.open(name)
     from inference.text import Generator
 
-    return Generator(name, trust_remote_code=trust_remote_code)
+    return Generator(name, trust_remote_code=trust_remote_code).loaded()
 
 
 def kind_of(path: Path) -> type[api.Model]:

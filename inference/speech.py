@@ -8,7 +8,8 @@ from functools import cached_property
 from data_prep.cosyvoice.voices import recorded_voice, stored_voice
 from data_prep.speech.audio import Clip
 from exporting.on_demand import as_model
-from inference.inputs import as_clip, as_user_errors, check_range
+from inference.inputs import as_clip, check_range
+from inference.threads import Calls
 from modeling.cosyvoice.flow.config import SAMPLE_RATE
 from modeling.cosyvoice.folder import MODEL_FILES, ModelFolder
 from modeling.cosyvoice.parts import Parts
@@ -32,6 +33,7 @@ class Synthesizer(api.SpeechSynthesizer):
         self.source = source
         self.parts = parts
         self._cuda_graph = cuda_graph
+        self._calls = Calls()
 
     @classmethod
     def open(cls, name: str, needs_language_model: bool = True, cuda_graph: bool = True) -> "Synthesizer":
@@ -41,6 +43,10 @@ class Synthesizer(api.SpeechSynthesizer):
         if source is None:
             raise UserError(f"--model: {path} has only a vocoder. Train a flow for it with train_cosyvoice_flow.py")
         return cls(source, Parts.in_folder(source.path or path), cuda_graph)
+
+    def loaded(self) -> "Synthesizer":
+        _ = self.writer, self.renderer
+        return self
 
     @cached_property
     def writer(self) -> TokenWriter:
@@ -72,7 +78,6 @@ class Synthesizer(api.SpeechSynthesizer):
         if not self.parts.has_vocoder:
             raise UserError("--stream needs a vocoder, and --model has none. train_vocoder.py trains one")
 
-    @as_user_errors()
     def __call__(
         self,
         text: str,
@@ -88,12 +93,13 @@ class Synthesizer(api.SpeechSynthesizer):
         check_range("speed", speed, 0.25, 4)
         self.require_flow("--speed", speed != 1)
         self.require_flow("Making audio", self.source.codec is None)
-        voice = self.voice(speaker, None if prompt_audio is None else as_clip(prompt_audio), prompt_text)
-        (pieces,) = self.writer.write([self.instructed(text, instruct)], voice, seed)
-        (speech,) = self.renderer.render([pieces], voice.flow, speed)
-        return api.Speech(speech.samples.float().cpu().numpy(), speech.sample_rate, list(itertools.chain(*pieces)))
+        with self._calls.turn():
+            voice = self.voice(speaker, None if prompt_audio is None else as_clip(prompt_audio), prompt_text)
+            (pieces,) = self.writer.write([self.instructed(text, instruct)], voice, seed)
+            (speech,) = self.renderer.render([pieces], voice.flow, speed)
+            samples = speech.samples.float().cpu().numpy()
+        return api.Speech(samples, speech.sample_rate, list(itertools.chain(*pieces)))
 
-    @as_user_errors()
     def stream(
         self,
         text: str,
@@ -106,9 +112,10 @@ class Synthesizer(api.SpeechSynthesizer):
     ) -> Iterator[api.Speech]:
         check_text(text, "the text", instruct, prompt_text)
         self.require_streaming()
-        voice = self.voice(speaker, None if prompt_audio is None else as_clip(prompt_audio), prompt_text)
+        with self._calls.turn():
+            voice = self.voice(speaker, None if prompt_audio is None else as_clip(prompt_audio), prompt_text)
         chunks = self.renderer.stream(self.writer.stream(self.instructed(text, instruct), voice, seed), voice.flow)
-        return (api.Speech(chunk.float().cpu().numpy(), SAMPLE_RATE) for chunk in chunks)
+        return self._calls.in_turns(api.Speech(chunk.float().cpu().numpy(), SAMPLE_RATE) for chunk in chunks)
 
 
 def check_text(text: str, place: str, instruct: str, prompt_text: str) -> None:

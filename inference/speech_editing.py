@@ -20,7 +20,8 @@ from data_prep.ernie_sat.lexicon import Lexicon
 from data_prep.rows import BadRow, blaming
 from data_prep.speech.audio import Clip
 from exporting.on_demand import as_model
-from inference.inputs import as_clip, as_user_errors, check_range
+from inference.inputs import as_clip, check_range
+from inference.threads import Calls
 from modeling.devices import best_device
 from modeling.ernie_sat.editing import Segment, Splicer, Stretch, Vocoder, fill, stretches
 from modeling.ernie_sat.folder import ModelFolder
@@ -78,16 +79,20 @@ class Editor(api.SpeechEditor):
             raise UserError("--model needs the speech_stats.npy of its training data beside it")
         self.source = source
         self._vocoder = _choose_vocoder(source, vocoder, vocoder_stats)
+        self._calls = Calls()
 
     @classmethod
     def open(cls, name: str, vocoder: str | None = None, vocoder_stats: str | None = None) -> "Editor":
         return cls(ModelFolder.open(as_model(name)), vocoder, vocoder_stats)
 
+    def loaded(self) -> "Editor":
+        _ = self._model
+        return self
+
     @cached_property
     def _model(self) -> ErnieSat:
         return self.source.build_model().to(best_device()).eval()
 
-    @as_user_errors()
     def __call__(
         self,
         audio: api.AudioInput,
@@ -101,7 +106,8 @@ class Editor(api.SpeechEditor):
     ) -> api.Speech:
         grid = os.fspath(textgrid) if textgrid else None
         edit = Edit(text, new_text, grid, task, [os.fspath(file) for file in lexicon], duration_scale)
-        edited = self.apply(edit, as_clip(audio))
+        with self._calls.turn():
+            edited = self.apply(edit, as_clip(audio))
         samples = edited.samples.astype(np.float32)
         return api.Speech(samples[:, 0] if samples.shape[1] == 1 else samples, edited.sample_rate)
 

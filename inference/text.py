@@ -1,8 +1,8 @@
 """Answers prompts with a language model: one as it is written, or many on the fast path of the rollouts."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Container, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -14,7 +14,8 @@ from PIL import Image
 from data_prep.llm.image_processor import ImageProcessor
 from data_prep.llm.row_images import with_marks
 from exporting.on_demand import as_model
-from inference.inputs import as_image, as_user_errors, check_range
+from inference.inputs import as_image, check_range
+from inference.threads import Calls
 from modeling.devices import best_device, without_cudnn_attention
 from modeling.llm.export import end_token_ids
 from modeling.llm.generation import continue_tokens
@@ -22,6 +23,8 @@ from modeling.llm.rollout import Sampling, sample_completions
 from modeling.llm.source import ModelSource
 from modeling.llm.static_rollout import obstacle_to_static_cache, sample_with_static_cache
 from modeling.llm.template import ChatTemplate, Message, UnfitConversation, read_system
+from modeling.llm.template_habits import opens_thought
+from modeling.llm.text_scores import THOUGHT_TAGS
 from trainyard import api
 from trainyard.errors import UserError
 from trainyard.text_files import is_unicode
@@ -31,6 +34,8 @@ from trainyard.text_files import is_unicode
 class Encoded:
     tokens: list[int]
     image_inputs: dict[str, Any] = field(default_factory=dict)
+    opens_thought: bool = False
+    """Some templates end the prompt with `<think>`, which the completion then lacks."""
 
 
 class Generator(api.TextGenerator):
@@ -54,6 +59,21 @@ class Generator(api.TextGenerator):
         self._template = ChatTemplate(self.tokenizer, template, read_system(system)) if is_chat else None
         self._images = ImageProcessor.of(self.source, self._template) if self._template else None
         self._cuda_graph = cuda_graph
+        self._calls = Calls()
+        special = {index: token for index, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+        self._unspoken = {index for index, token in special.items() if token.content not in THOUGHT_TAGS}
+        self._has_special_thought_tags = len(self._unspoken) < len(special)
+
+    def loaded(self) -> "Generator":
+        _ = self.model, self.end_tokens
+        with suppress(UserError):  # A model without a usable processor still answers text.
+            _ = self._images and self._images.max_pixels
+        return self
+
+    @property
+    def template_source(self) -> str | None:
+        """It holds the system prompt too."""
+        return self._template.source if self._template else None
 
     @cached_property
     def model(self) -> Any:
@@ -66,7 +86,6 @@ class Generator(api.TextGenerator):
     def end_tokens(self) -> list[int]:
         return end_token_ids(self.model.generation_config, self.tokenizer, self._template)
 
-    @as_user_errors()
     def __call__(
         self,
         prompt: api.Prompt,
@@ -81,19 +100,16 @@ class Generator(api.TextGenerator):
         if not isinstance(images, list | tuple):
             raise UserError("images takes a list")
         messages = as_messages(prompt)
-        if images:
-            messages = with_marks(messages, len(images))
-        encoded = self.encode(messages, images=[as_image(image) for image in images])
-        return self.decode(self.continue_one(encoded, max_new_tokens, temperature, top_p, seed))
+        with self._calls.turn():
+            encoded = self.encode(with_marks(messages, len(images)) if images else messages, images=images)
+            return self.decode(self.continue_one(encoded, max_new_tokens, temperature, top_p, seed))
 
     def continue_one(
         self, prompt: Encoded, most: int, temperature: float, top_p: float, seed: int, streamer: Any = None
     ) -> list[int]:
-        model = self.model
-        with _seeded(seed):
-            return continue_tokens(
-                model, prompt.tokens, self.end_tokens, most, temperature, top_p, streamer, prompt.image_inputs
-            )
+        return continue_tokens(
+            self.model, prompt.tokens, self.end_tokens, most, temperature, top_p, seed, streamer, prompt.image_inputs
+        )
 
     def batch(
         self,
@@ -109,16 +125,24 @@ class Generator(api.TextGenerator):
             raise UserError("batch takes a list of prompts")
         _check_sampling(max_new_tokens, temperature, top_p)
         check_range("batch_size", batch_size, 1)
-        encoded = [self.encode(as_messages(prompt)).tokens for prompt in prompts]
-        completions = dict(self.complete(encoded, max_new_tokens, temperature, top_p, seed, batch_size))
-        return [self.decode(completions[index]) for index in range(len(prompts))]
+        completions: dict[int, list[int]] = {}
+        with self._calls.turn():
+            encoded = [self.encode(as_messages(prompt)).tokens for prompt in prompts]
+            for batch in self.complete(encoded, max_new_tokens, temperature, top_p, seed, batch_size):
+                completions.update(batch)
+            return [self.decode(completions[index]) for index in range(len(prompts))]
+
+    def open_picture(self, image: api.ImageInput) -> Image.Image:
+        """Gives it no larger than the model sees it."""
+        if not self._images:
+            raise UserError("--model takes no images" if self._template else "images need a chat template")
+        return as_image(image, self._images.max_pixels)
 
     def encode(
-        self, messages: list[Message], tools: list[Any] | None = None, images: Sequence[Image.Image] = ()
+        self, messages: list[Message], tools: list[Any] | None = None, images: Sequence[api.ImageInput] = ()
     ) -> Encoded:
         """The messages have a mark for each image. Without a chat template, the last turn is plain text."""
-        if images and not self._images:
-            raise UserError("--model takes no images" if self._template else "images need a chat template")
+        pictures = [self.open_picture(image) for image in images]
         if not all(is_unicode(turn["content"]) for turn in messages):
             raise UserError("the prompt is not UTF-8 text")
         if not any(turn["content"].strip() for turn in messages):
@@ -128,9 +152,9 @@ class Generator(api.TextGenerator):
         except UnfitConversation as error:
             raise UserError(str(error)) from None
         image_inputs = {}
-        if images and self._images:
+        if pictures and self._images:
             try:
-                image_inputs = self._images.process([text], [[self._images.within_limit(image) for image in images]])
+                image_inputs = self._images.process([text], [pictures])
             except ValueError as error:
                 raise UserError(f"the model's processor fails on the prompt: {error}") from None
             image_inputs.pop("attention_mask", None)
@@ -140,25 +164,39 @@ class Generator(api.TextGenerator):
         if self._room_after(tokens, 1) < 1:
             context = self.source.setting("max_position_embeddings")
             raise UserError(f"the prompt has {len(tokens)} tokens, and the model's context holds {context}")
-        return Encoded(tokens, image_inputs)
+        return Encoded(tokens, image_inputs, opens_thought(text))
 
     def has_ended(self, completion: list[int]) -> bool:
         return completion[-1] in self.end_tokens
 
     def decode(self, completion: list[int]) -> str:
         tokens = completion[:-1] if self.has_ended(completion) else completion
+        if self._has_special_thought_tags:  # Without them, a thought could not be told from its answer.
+            return self.tokenizer.decode([token for token in tokens if token not in self._unspoken])
         return self.tokenizer.decode(tokens, skip_special_tokens=True)
 
     def complete(
-        self, prompts: Sequence[list[int]], most: int, temperature: float, top_p: float, seed: int, batch_size: int
-    ) -> Iterator[tuple[int, list[int]]]:
-        """Gives each prompt's index with its new tokens. The longest go first, so that a lack of memory shows early."""
+        self,
+        prompts: Sequence[list[int]],
+        most: int,
+        temperature: float,
+        top_p: float,
+        seed: int,
+        batch_size: int,
+        done: Container[int] = (),
+    ) -> Iterator[dict[int, list[int]]]:
+        """Gives each batch's new tokens, by their prompts' indices. The batches stay the same when some are `done`.
+
+        The longest prompts go first, so that a lack of memory shows early.
+        """
         longest_first = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
         for room, group in itertools.groupby(longest_first, key=lambda index: self._room_after(prompts[index], most)):
             sampling = Sampling(room, self.end_tokens, temperature or 1.0, top_p, top_k=0 if temperature else 1)
-            while indices := list(itertools.islice(group, batch_size)):
-                seeds = [[seed, index] for index in indices]
-                yield from zip(indices, self._sample([prompts[i] for i in indices], sampling, seeds), strict=True)
+            while batch := list(itertools.islice(group, batch_size)):
+                if indices := [index for index in batch if index not in done]:
+                    seeds = [[seed, index] for index in indices]
+                    completions = self._sample([prompts[index] for index in indices], sampling, seeds)
+                    yield dict(zip(indices, completions, strict=True))
 
     @without_cudnn_attention()
     def _sample(self, prompts: list[list[int]], sampling: Sampling, seeds: list[list[int]]) -> list[list[int]]:
@@ -186,11 +224,3 @@ def _check_sampling(max_new_tokens: int, temperature: float, top_p: float) -> No
     check_range("max_new_tokens", max_new_tokens, 1)
     check_range("temperature", temperature, 0)
     check_range("top_p", top_p, 1e-6, 1)
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """The program's own random numbers go on undisturbed."""
-    with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
-        torch.manual_seed(seed)
-        yield

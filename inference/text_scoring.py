@@ -6,7 +6,7 @@ from statistics import fmean
 
 from data_prep.llm.questions import Question
 from llm_training.reward_functions import RewardFunction, reward_arguments
-from modeling.llm.text_scores import exact_match, rouge_l
+from modeling.llm.text_scores import THOUGHT_TAGS, after_thought, exact_match, rouge_l
 
 
 @dataclass
@@ -14,7 +14,14 @@ class Answer:
     text: str
     tokens: list[int]
     has_ended: bool
+    continues_thought: bool = False
+    """Whether its prompt has opened a thought."""
     scores: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def whole_text(self) -> str:
+        """As GRPO gives it to reward functions."""
+        return THOUGHT_TAGS[0] + self.text if self.continues_thought else self.text
 
 
 def add_scores(
@@ -23,12 +30,14 @@ def add_scores(
     """A reward function is called as in GRPO, once with all rows."""
     for question, answer in zip(questions, answers, strict=True):
         if question.references:
-            answer.scores["exact_match"] = exact_match(answer.text, question.references)
-            answer.scores["rouge_l"] = rouge_l(answer.text, question.references)
+            given = after_thought(answer.whole_text)
+            wanted = [text for text in map(after_thought, question.references) if text is not None]
+            for score in (exact_match, rouge_l):
+                answer.scores[score.__name__] = score(given, wanted) if given is not None and wanted else 0.0
     arguments = reward_arguments(
         conversations=[question.messages for question in questions],
         columns=[question.columns for question in questions],
-        texts=[answer.text for answer in answers],
+        texts=[answer.whole_text for answer in answers],
         tokens=[answer.tokens for answer in answers],
         max_completion_length=max_new_tokens,
     )

@@ -14,11 +14,14 @@ from PIL import Image
 
 from data_prep import images
 from data_prep.data_warnings import logging_warnings, warn
-from data_prep.picture_results import result_files, write_results
+from data_prep.picture_results import Result, result_files, resuming_at, still_to_do, write_results
+from data_prep.rows import BadRow
+from exporting.dependencies import check_spares_models, fingerprint_model
 from inference.lines import Detector, draw_lines, find_lines, open_for_detection
 from modeling.linenet.model import LineNet
 from training.command_line import option, run_command
 from trainyard.errors import UserError
+from trainyard.outputs import stamp_of
 
 
 @dataclass
@@ -39,6 +42,8 @@ def detect(model: LineNet, threshold: float, path: Path) -> tuple[dict[str, Any]
     """Gives the result in the image's own pixels, and the image with the segments drawn."""
     image = images.open_image(path)
     if image.info["pages"] > 1:
+        if len(images.tiff_pages(path)) > 1:
+            raise BadRow("it has several pages. Save each as a picture of its own")
         warn(path, images.ONLY_FIRST_PAGE)
     lines = find_lines(model, threshold, image)
     return dict(lines), draw_lines(image, lines)
@@ -52,8 +57,18 @@ def main(options: Options) -> None:
     input_path = Path(options.input)
     with logging_warnings():
         pictures = list(images.images_at(input_path))
-    files = result_files(pictures, input_path, options.output, options.overwrite)
-    write_results(files, partial(detect, Detector(source).model, options.threshold))
+    files = result_files(pictures, input_path, options.output)
+    check_spares_models(files.values(), [options.model])
+    results = {picture: Result(file, stamp_of([picture])) for picture, file in files.items()}
+    job = {
+        "--model": fingerprint_model(options.model),
+        "--input": str(input_path.resolve()),
+        "--threshold": options.threshold,
+        "--verified_pairs": options.verified_pairs,
+    }
+    with resuming_at(options.output, job, options.overwrite) as progress:
+        results = still_to_do(results, progress)
+        write_results(results, partial(detect, Detector(source).model, options.threshold), progress)
 
 
 if __name__ == "__main__":

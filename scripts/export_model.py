@@ -5,6 +5,7 @@ python scripts/export_model.py --model outputs/train_cosyvoice --best 5 --output
 python scripts/export_model.py --model outputs/train_linenet/final --format onnx --output lines_onnx
 """
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -13,13 +14,14 @@ import trainyard.quick_imports
 
 from exporting.checkpoints import export_checkpoints
 from exporting.on_demand import as_model
+from exporting.output_folder import check_apart, new_export
 from exporting.request import Request
 from exporting.stored_run import best_checkpoints
 from modeling.cosyvoice.official import RUNTIME_FILES
 from modeling.model_source import find_model
 from training.command_line import option, run_command
 from training.options import Precision
-from trainyard import durable, run_folder
+from trainyard import run_folder
 from trainyard.errors import UserError
 
 _HUB_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.npy", "*.safetensors", "llm.pt", *RUNTIME_FILES)
@@ -34,7 +36,7 @@ class Options:
     merge_lora: bool | None = option(None, "Merge an adapter into its base (default: as the run did)")
     dtype: Precision | None = option(None, "Of the stored weights (default: as the run's, or the base model's)")
     format: Literal["safetensors", "onnx"] = option("safetensors", "onnx is for LineNet and GraphDoc")
-    overwrite: bool = option(False, "Replace an earlier export at --output")
+    overwrite: bool = option(False, "Replace an earlier export at --output. Your own files in it stay")
     trust_remote_code: bool = option(False, "Run the Python code that comes with the base model")
 
     def __post_init__(self) -> None:
@@ -44,7 +46,7 @@ class Options:
             raise UserError("--best takes one run's folder as --model")
         if self.metric and not self.best:
             raise UserError("--metric does nothing without --best")
-        if len(set(self.model)) < len(self.model):
+        if len({os.path.realpath(name) for name in self.model}) < len(self.model):
             raise UserError("--model names the same path twice")
         if self.format == "onnx" and (self.dtype not in (None, "fp32") or self.merge_lora):
             raise UserError("--format onnx cannot go with --dtype or --merge_lora")
@@ -62,18 +64,14 @@ def find_sources(options: Options) -> list[Path]:
     return sources
 
 
-def check_output(output: Path, sources: list[Path], overwrite: bool) -> None:
-    """The whole folder is replaced, so it must be nothing but an earlier model."""
-    for source in map(Path.resolve, sources):
-        if source.is_relative_to(output) or output.is_relative_to(source):
-            raise UserError(f"--output {output} would change {source}, which is being read")
-    if not output.exists() or (output.is_dir() and not any(output.iterdir())):
-        return
-    if not overwrite:
-        raise UserError(f"{output} exists. Choose another --output, or add --overwrite true")
-    is_model = any(any(output.glob(pattern)) for pattern in ("*model*.safetensors", "model.onnx", "flow.pt", "hift.pt"))
-    if not is_model or run_folder.is_checkpoint(output):
-        raise UserError(f"{output} is not an earlier export, so it is not replaced. Choose another --output")
+def check_adapters_have_a_mean(sources: list[Path], models: list[Path]) -> None:
+    """Their factors are averaged one by one, which is sound only along one run."""
+    runs = {source.resolve().parent for source in sources}
+    is_one_run = len(runs) == 1 and (runs.pop() / run_folder.RECORD).is_file()
+    if len(sources) > 1 and not is_one_run and all((model / "adapter_config.json").is_file() for model in models):
+        raise UserError(
+            "adapters have a mean only within one run's folder. Export each with --merge_lora true, and average those"
+        )
 
 
 def write_safetensors(sources: list[Path], request: Request, folder: Path) -> None:
@@ -82,7 +80,9 @@ def write_safetensors(sources: list[Path], request: Request, folder: Path) -> No
         return
     from exporting.folders import export_folders  # It loads transformers, which our own checkpoints do without.
 
-    export_folders([Path(as_model(str(source), request.trust_remote_code)) for source in sources], request, folder)
+    models = [Path(as_model(str(source), request.trust_remote_code)) for source in sources]
+    check_adapters_have_a_mean(sources, models)
+    export_folders(models, request, folder)
     card = sources[-1] / "README.md"
     if len(sources) == 1 and card.is_file() and not request.merge_lora:  # Otherwise it describes another model.
         (folder / card.name).write_bytes(card.read_bytes())
@@ -91,16 +91,13 @@ def write_safetensors(sources: list[Path], request: Request, folder: Path) -> No
 def main(options: Options) -> None:
     sources = find_sources(options)
     output = Path(options.output).expanduser().resolve()
-    check_output(output, sources, options.overwrite)
-    try:
-        with durable.new_folder(output) as draft:
-            write_safetensors(sources, Request(options.merge_lora, options.dtype, options.trust_remote_code), draft)
-            if options.format == "onnx":
-                from exporting.onnx_files import convert_to_onnx
+    check_apart(output, sources)
+    with new_export(output, options.overwrite) as draft:
+        write_safetensors(sources, Request(options.merge_lora, options.dtype, options.trust_remote_code), draft)
+        if options.format == "onnx":
+            from exporting.onnx_files import convert_to_onnx
 
-                convert_to_onnx(draft)
-    except OSError as error:
-        raise UserError(f"{output} cannot be written: {error}") from None
+            convert_to_onnx(draft)
     print(f"Wrote {output}")
 
 

@@ -4,11 +4,13 @@ python scripts/generate_text.py --model outputs/train_llm/final --prompt "When d
 python scripts/generate_text.py --model outputs/train_llm/final --input held_out.jsonl --output answers.jsonl
 """
 
+import hashlib
 import json
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,25 +19,26 @@ import trainyard.quick_imports
 from tqdm import tqdm
 from transformers import TextStreamer
 
-from data_prep import images
 from data_prep.data_warnings import logging_warnings
 from data_prep.llm.columns import parse_renames
-from data_prep.llm.questions import Question, read_questions
+from data_prep.llm.questions import Question, read_questions, without_answers
 from data_prep.llm.records import TextRows
-from data_prep.llm.row_images import TAG, with_marks
+from data_prep.llm.row_images import with_marks
 from data_prep.llm.sources import resolve
 from data_prep.rows import LeftOut, blaming
-from inference.inputs import as_image
+from exporting.dependencies import check_spares_models, fingerprint_model
+from inference.answer_files import write_answers
 from inference.text import Encoded, Generator
 from inference.text_scoring import Answer, add_scores, columns_of, mean_scores
 from llm_training.reward_functions import RewardFunction
-from modeling.llm.template import IMAGE_MARK, Message
+from modeling.llm.template import Message
 from training.command_line import option, run_command
 from training.logs import escape_unprintable
 from trainyard.errors import UserError
-from trainyard.outputs import check_free, writing
+from trainyard.outputs import Progress, check_free, resuming, writing
 
 BASE = "base"
+_DECIDING_OPTIONS = ("max_new_tokens", "temperature", "top_p", "seed")
 
 
 @dataclass
@@ -77,7 +80,12 @@ class Options:
         if self.input and not (self.output or "").lower().endswith(".jsonl"):
             raise UserError("--input needs an --output that ends in .jsonl")
         if self.output:
-            check_free(Path(self.output).expanduser(), self.overwrite)
+            check_free(self.output_path, self.overwrite)
+            check_spares_models([self.output_path], filter(None, [self.model, self.compare_with]))
+
+    @property
+    def output_path(self) -> Path:
+        return Path(self.output or "").expanduser()
 
 
 def open_generator(options: Options, name: str) -> Generator:
@@ -93,7 +101,7 @@ class Speaker:
         self._options = options
         self._generator = open_generator(options, options.model)
         with blaming("--images"):
-            self._images = [as_image(path) for path in options.images]
+            self._images = [self._generator.open_picture(path) for path in options.images]
         self._messages: list[Message] = []
 
     def answer(self, prompt: str) -> str:
@@ -141,97 +149,101 @@ def open_generators(options: Options) -> list[Generator]:
         raise UserError(str(error).replace("--model", "--compare_with", 1)) from None
 
 
-def read_rows(options: Options, generators: list[Generator]) -> list[Question | LeftOut]:
-    """Every row is checked against every model before any weights are loaded."""
+def read_rows(options: Options, takes_images: bool, scratch: Path) -> list[Question | LeftOut]:
+    image_folders = list(filter(None, [options.image_dir])) if takes_images else None
+    renames = parse_renames(options.columns, "prompts")
+    output = options.output_path.resolve()
     with logging_warnings():
-        source = resolve(options.input or "", "eval")
-    output = Path(options.output or "").expanduser().resolve()
-    if any(Path(file).resolve() == output for file in source.files):
-        raise UserError("--output is one of the files of --input. Choose another")
-    image_folders = list(filter(None, [options.image_dir])) if generators[0].source.takes_images else None
-    rows: list[Question | LeftOut] = []
-    for row in read_questions(source, parse_renames(options.columns, "prompts"), options.txt_rows, image_folders):
-        if isinstance(row, Question):
-            try:
-                for generator in generators:
-                    encode(generator, row)
-            except UserError as error:
-                row = LeftOut(row.place, str(error))
-        if isinstance(row, LeftOut) and not options.skip_bad_rows:
-            raise UserError(f"{row.place}: {row.reason}. To go on without such rows, add --skip_bad_rows true")
-        rows.append(row)
-    if not any(isinstance(row, Question) for row in rows):
-        raise UserError(f"--input: {options.input} has no row to answer")
-    return rows
+        source = without_answers(resolve(options.input or "", "eval"))
+        if any(Path(file).resolve() == output for file in source.files):
+            raise UserError("--output is one of the files of --input. Choose another")
+        return list(read_questions(source, renames, options.txt_rows, image_folders, scratch))
 
 
-def encode(generator: Generator, question: Question) -> Encoded:
-    pictures = [images.open_image(Path("an image"), content=content) for content in question.images]
-    return generator.encode(question.messages, question.tools, pictures)
+def checked(options: Options, generators: list[Generator], row: Question | LeftOut) -> Question | LeftOut:
+    """Every row is checked against every model before any weights are loaded."""
+    if isinstance(row, Question):
+        try:
+            for generator in generators:
+                generator.encode(row.messages, row.tools, row.images)
+        except UserError as error:
+            row = LeftOut(row.place, str(error))
+    if isinstance(row, LeftOut) and not options.skip_bad_rows:
+        raise UserError(f"{row.place}: {row.reason}. To go on without such rows, add --skip_bad_rows true")
+    return row
 
 
-def completions_of(
-    options: Options, generator: Generator, questions: list[Question]
-) -> Iterator[tuple[int, list[int]]]:
-    """Gives each with the index of its question. Those with images are answered one at a time."""
+def job_of(options: Options, generators: list[Generator], questions: list[Question]) -> dict[str, Any]:
+    """All that decides the completions. The scores are worked out afterwards, and the batch size changes nothing."""
+    job = {f"--{name}": getattr(options, name) for name in _DECIDING_OPTIONS}
+    job["--model"] = fingerprint_model(options.model)
+    job["--compare_with"] = options.compare_with
+    if options.compare_with not in (None, BASE):
+        job["--compare_with"] = fingerprint_model(options.compare_with)
+    job["the revisions of hub models"] = [generator.source.revisions for generator in generators]
+    job["the chat template or --system"] = [generator.template_source for generator in generators]
+    digest = hashlib.sha256()
+    for question in questions:
+        digest.update(json.dumps([question.messages, question.tools, [file.name for file in question.images]]).encode())
+    job["--input"] = digest.hexdigest()
+    return job
+
+
+def new_answers(
+    options: Options, generator: Generator, questions: list[Question], done: set[int]
+) -> Iterator[dict[int, Answer]]:
+    """Gives a batch at a time, by the questions' indices. Those with images are answered one at a time."""
+
+    def answer_of(prompt: Encoded, tokens: list[int]) -> Answer:
+        return Answer(generator.decode(tokens), tokens, generator.has_ended(tokens), prompt.opens_thought)
+
     sampling = (options.max_new_tokens, options.temperature, options.top_p)
     plain = [index for index, question in enumerate(questions) if not question.images]
-    prompts = [encode(generator, questions[index]).tokens for index in plain]
-    for position, tokens in generator.complete(prompts, *sampling, options.seed, options.batch_size):
-        yield plain[position], tokens
+    prompts = [generator.encode(questions[index].messages, questions[index].tools) for index in plain]
+    skipped = {position for position, index in enumerate(plain) if index in done}
+    tokens = [prompt.tokens for prompt in prompts]
+    for batch in generator.complete(tokens, *sampling, options.seed, options.batch_size, skipped):
+        yield {plain[position]: answer_of(prompts[position], new) for position, new in batch.items()}
     for index, question in enumerate(questions):
-        if question.images:
-            yield index, generator.continue_one(encode(generator, question), *sampling, options.seed + index)
+        if question.images and index not in done:
+            prompt = generator.encode(question.messages, question.tools, question.images)
+            yield {index: answer_of(prompt, generator.continue_one(prompt, *sampling, options.seed + index))}
 
 
-def answer_all(options: Options, generator: Generator, questions: list[Question]) -> list[Answer]:
-    coming = completions_of(options, generator, questions)
-    completions = dict(tqdm(coming, "Answering", total=len(questions), disable=None))
-    in_order = [completions[index] for index in range(len(questions))]
-    return [Answer(generator.decode(tokens), tokens, generator.has_ended(tokens)) for tokens in in_order]
+def answer_all(
+    options: Options, generator: Generator, questions: list[Question], progress: Progress, model_number: int
+) -> list[Answer]:
+    keys = [f"{model_number}/{index}" for index in range(len(questions))]
+    done = {index for index, key in enumerate(keys) if key in progress.results}
+    if done:
+        print(f"Going on: {len(done)} of {len(keys)} rows are answered")
+    with tqdm(desc="Answering", total=len(keys), initial=len(done), disable=None) as bar:
+        for batch in new_answers(options, generator, questions, done):
+            progress.add({keys[index]: asdict(answer) for index, answer in batch.items()})
+            bar.update(len(batch))
+    return [Answer(**progress.results[key]) for key in keys]
 
 
-def result_line(question: Question, answers: tuple[Answer, ...]) -> dict[str, Any]:
-    messages = [{**turn, "content": turn["content"].replace(IMAGE_MARK, TAG)} for turn in question.messages]
-    line: dict[str, Any] = {"place": question.place, "prompt": messages if messages[1:] else messages[0]["content"]}
-    if question.references:
-        line["reference"] = question.references if question.references[1:] else question.references[0]
-    for prefix, answer in zip(("", "compared_"), answers, strict=False):
-        fields = {"completion": answer.text, "cut_off": not answer.has_ended, **answer.scores}
-        line.update({prefix + name: value for name, value in fields.items()})
-    return line
-
-
-def write_lines(path: Path, rows: list[Question | LeftOut], by_model: list[list[Answer]]) -> None:
-    answers_by_row = zip(*by_model, strict=True)
-    with writing(path) as draft, draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
-        for row in rows:
-            if isinstance(row, LeftOut):
-                line = {"place": row.place, "completion": None, "error": row.reason}
-            else:
-                line = result_line(row, next(answers_by_row))
-            print(json.dumps(line, ensure_ascii=False), file=file)
-
-
-def answer_file(options: Options) -> None:
+def answer_file(options: Options, scratch: Path) -> None:
     rewards = [RewardFunction.find(name) for name in options.reward_funcs]
     generators = open_generators(options)
-    rows = read_rows(options, generators)
+    rows = [checked(options, generators, row) for row in read_rows(options, generators[0].source.takes_images, scratch)]
     questions = [row for row in rows if isinstance(row, Question)]
+    if not questions:
+        raise UserError(f"--input: {options.input} has no row to answer")
     with_reference = sum(bool(question.references) for question in questions)
     for reward in rewards:
         reward.check_columns(columns_of(questions))
     if "accuracy" in options.reward_funcs and not with_reference:
         raise UserError("the accuracy reward needs an answer or a solution. Name yours with --columns NAME=answer")
 
-    by_model = []
-    while generators:  # Each model is let go before the next is loaded.
-        by_model.append(answer_all(options, generators.pop(0), questions))
-    try:
+    by_model: list[list[Answer]] = []
+    with resuming(options.output_path, job_of(options, generators, questions), options.overwrite) as progress:
+        while generators:  # Each model is let go before the next is loaded.
+            by_model.append(answer_all(options, generators.pop(0), questions, progress, len(by_model)))
         for answers in by_model:
             add_scores(questions, answers, rewards, options.max_new_tokens)
-    finally:  # A reward function that fails must not cost the completions.
-        write_lines(Path(options.output or "").expanduser(), rows, by_model)
+        write_answers(options.output_path, rows, by_model, options.overwrite)
 
     print(f"Wrote {len(questions)} completions for {len(rows)} rows to {options.output}")
     print(f"{with_reference} of them have a reference")
@@ -244,7 +256,8 @@ def answer_file(options: Options) -> None:
 def main(options: Options) -> None:
     escape_unprintable()
     if options.input:
-        answer_file(options)
+        with tempfile.TemporaryDirectory(prefix="trainyard-images-") as scratch:
+            answer_file(options, Path(scratch))
         return
     speaker = Speaker(options)
     answers = []
@@ -252,7 +265,7 @@ def main(options: Options) -> None:
     for prompt in prompts:
         answers.append(speaker.answer(prompt))
         if options.output:
-            with writing(Path(options.output).expanduser()) as draft:
+            with writing(options.output_path, options.overwrite or len(answers) > 1) as draft:
                 draft.write_text("\n".join(answers) + "\n", encoding="utf-8")
 
 

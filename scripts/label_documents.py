@@ -4,6 +4,7 @@ python scripts/label_documents.py --model outputs/train_graphdoc/final --input s
 """
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,13 @@ from data_prep.graphdoc import tesseract
 from data_prep.graphdoc.pages import PageFiles, read_page
 from data_prep.graphdoc.pairing import find_pages, is_document
 from data_prep.label_units import Units
-from data_prep.picture_results import check_result_is_free, result_files, write_results
+from data_prep.picture_results import Result, result_files, resuming_at, still_to_do, write_results
 from data_prep.rows import LeftOut
+from exporting.dependencies import check_spares_models, fingerprint_model
 from inference.documents import Labeller, draw, open_fine_tuned
 from training.command_line import option, run_command
 from trainyard.errors import UserError
+from trainyard.outputs import stamp_of
 
 
 @dataclass
@@ -47,6 +50,8 @@ def find_input_pages(options: Options) -> list[PageFiles]:
     pages = []
     with logging_warnings():
         for found in find_pages(Path(options.input), ignore, ocr_file=ocr_file):
+            if isinstance(found, LeftOut) and found.malformed:  # Its page would be read by Tesseract instead.
+                raise UserError(f"{found.place}: {found.reason}. Mend this file, or move it out of --input")
             if isinstance(found, LeftOut):
                 warn(found.place, found.reason)
             else:
@@ -54,14 +59,16 @@ def find_input_pages(options: Options) -> list[PageFiles]:
     return pages
 
 
-def choose_result_files(pages: list[PageFiles], options: Options) -> dict[str, Path]:
-    """Gives the JSON file of each page, by the page's name. Page 2 of `a.pdf` has `a_page2.json`."""
-    documents = list(dict.fromkeys(page.image for page in pages))
-    by_document = result_files(documents, Path(options.input), options.output, overwrite=True)
-    ocr_files = {file.resolve() for page in pages for file in page.ocr}
-    ocr_files |= {Path(row.file).resolve() for page in pages for row in page.listed if row.file}
+def ocr_files_of(page: PageFiles) -> set[Path]:
+    return {Path(file).resolve() for file in (*page.ocr, *(row.file for row in page.listed)) if file}
 
+
+def plan_results(pages: list[PageFiles], options: Options) -> dict[str, Result]:
+    """Gives the result of each page, by the page's name. Page 2 of `a.pdf` has `a_page2.json`."""
+    documents = list(dict.fromkeys(page.image for page in pages))
+    by_document = result_files(documents, Path(options.input), options.output)
     name_by_file: dict[Path, str] = {}
+    results = {}
     for page in pages:
         file = by_document.get(page.image)
         if file is None:  # an earlier overlay
@@ -70,30 +77,48 @@ def choose_result_files(pages: list[PageFiles], options: Options) -> dict[str, P
             file = file.with_stem(f"{file.stem}_page{page.number}")
         if file in name_by_file:
             raise UserError(f"{name_by_file[file]} and {page.name} would both be written to {file}. Rename one")
-        check_result_is_free(file, options.overwrite)
-        if file.resolve() in ocr_files:
-            raise UserError(f"{file} is read as OCR, and would be overwritten. Choose an --output elsewhere")
         name_by_file[file] = page.name
-    return {name: file for file, name in name_by_file.items()}
+        # Below --input, a page's own result passes for its OCR once it is written.
+        results[page.name] = Result(file, stamp_of([page.image, *sorted(ocr_files_of(page) - {file.resolve()})]))
+    return results
+
+
+def check_spares_ocr(results: dict[str, Result], pages: list[PageFiles]) -> None:
+    ocr_files = {file for page in pages for file in ocr_files_of(page)}
+    for result in results.values():
+        if result.file.resolve() in ocr_files:
+            raise UserError(f"{result.file} is read as OCR, and would be overwritten. Choose an --output elsewhere")
+
+
+def label_page(
+    labeller: Labeller, options: Options, page_by_name: dict[str, PageFiles], name: str
+) -> tuple[dict[str, Any], Image.Image]:
+    found = page_by_name[name]
+    page = read_page(found, options.ocr_language, box_units=options.box_units, pdf_dpi=options.pdf_dpi)
+    result = {"image": str(found.image), **labeller.describe(page), "notes": page.notes}
+    if found.number:
+        result = {"page": found.number, **result}
+    return result, draw(page, result, labeller.classes)
 
 
 def main(options: Options) -> None:
     source = open_fine_tuned(options.model)
     pages = find_input_pages(options)
-    files = choose_result_files(pages, options)
-    tesseract.check_language(options.ocr_language)
-    labeller = Labeller(source)
-    page_by_name = {page.name: page for page in pages}
-
-    def label_page(name: str) -> tuple[dict[str, Any], Image.Image]:
-        found = page_by_name[name]
-        page = read_page(found, options.ocr_language, box_units=options.box_units, pdf_dpi=options.pdf_dpi)
-        result = {"image": str(found.image), **labeller.describe(page), "notes": page.notes}
-        if found.number:
-            result = {"page": found.number, **result}
-        return result, draw(page, result, source.config.classes)
-
-    write_results(files, label_page)
+    results = plan_results(pages, options)
+    check_spares_models([result.file for result in results.values()], [options.model])
+    job = {
+        "--model": fingerprint_model(options.model),
+        "--input": str(Path(options.input).resolve()),
+        "--ocr_language": options.ocr_language,
+        "--box_units": options.box_units,
+        "--pdf_dpi": options.pdf_dpi,
+    }
+    with resuming_at(options.output, job, options.overwrite) as progress:
+        results = still_to_do(results, progress)
+        check_spares_ocr(results, pages)
+        tesseract.check_language(options.ocr_language)
+        page_by_name = {page.name: page for page in pages}
+        write_results(results, partial(label_page, Labeller(source), options, page_by_name), progress)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
+from exporting.output_folder import FILE_LIST
 from scripts import export_model
 from tests import faults
 from tests.launching import assert_same_run, run
@@ -42,7 +43,8 @@ def assert_last_checkpoint_exports_as_final(result):
 
 def assert_same_model(actual, expected):
     def files(folder):
-        return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file()} - {Path("sample.wav")}
+        names = {path.relative_to(folder) for path in folder.rglob("*") if path.is_file()}
+        return names - {Path("sample.wav"), Path(FILE_LIST)}
 
     assert files(actual) == files(expected)
     for name in files(expected):

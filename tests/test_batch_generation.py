@@ -4,10 +4,14 @@ import json
 from functools import cache
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import trainyard
+from data_prep.llm.questions import Question
+from inference.text import Generator
+from inference.text_scoring import Answer, add_scores
 from modeling.llm.text_scores import rouge_l
 from scripts import generate_text
 from tests.launching import GENERATE, LLM, run
@@ -104,6 +108,108 @@ def test_a_checkpoint_is_scored_beside_its_base(model, tmp_path):
     assert (line["completion"], line["compared_completion"]) == ("the train", plain_answer(model, chat("when")))
     assert "checkpoint-30: exact_match 1.0000, rouge_l 1.0000, reward_heavy 3.0000" in result.console
     assert "base: exact_match 0.0000" in result.console
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """Notes the size of each batch that is answered. A function that is put in front runs before the second one."""
+    seen = []
+    sample = Generator._sample
+
+    def noting(self, prompts, *others):
+        if len(seen) == 2 and callable(seen[0]):
+            seen.pop(0)()
+        seen.append(len(prompts))
+        return sample(self, prompts, *others)
+
+    monkeypatch.setattr(Generator, "_sample", noting)
+    return seen
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+def test_a_broken_job_goes_on_to_the_same_lines_and_no_other_job_does(answer, batches, model, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", uneven_chats()[:5])
+    job = {"temperature": 1.0, "batch_size": 2, "overwrite": False}
+    unbroken = answer(rows, **job)
+    (tmp_path / "out.jsonl").unlink()
+    batches[:] = [interrupt]
+    with pytest.raises(KeyboardInterrupt):
+        answer(rows, **job)
+    with (tmp_path / ".out.jsonl.progress").open("a") as progress:
+        progress.write('{"0/4": {"te')
+
+    other_rows = write_rows(tmp_path / "other.jsonl", uneven_chats()[1:6])
+    other_model = str(save_model(tmp_path / "model", seed=1))
+    for name, value in {"seed": 1, "system": "Be brief.", "model": other_model, "input": other_rows}.items():
+        with pytest.raises(UserError, match=f"differs in .*--{name}"):
+            answer(value, **job) if name == "input" else answer(rows, **job, **{name: value})
+    batches.clear()
+    assert answer(rows, **job) == unbroken
+    assert batches == [2, 1] and not list(tmp_path.glob(".*"))
+
+
+def test_the_output_is_checked_first_and_one_that_appears_is_kept(answer, batches, model, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", uneven_chats()[:2])
+    with pytest.raises(UserError, match="is not a folder"):
+        generate_text.Options(str(model), input=str(rows), output=str(rows / "a.jsonl"))
+    with pytest.raises(UserError, match="part of a model"):
+        generate_text.Options(str(model), prompt="when", output=str(model / "config.json"), overwrite=True)
+    output = tmp_path / "out.jsonl"
+    batches.append(lambda: output.write_text("mine"))
+    with pytest.raises(UserError, match="appeared meanwhile"):
+        answer(rows, batch_size=1, overwrite=False)
+    assert output.rename(tmp_path / "mine").read_text() == "mine"
+    assert len(answer(rows, overwrite=False)) == 2 and batches == [1, 1]
+
+
+def test_earlier_answers_in_the_folder_are_not_scored(answer, tmp_path):
+    write_rows(tmp_path / "rows.jsonl", [{"messages": chat("when", "noon")}])
+    first = answer(tmp_path)
+    (tmp_path / "out.jsonl").rename(tmp_path / "earlier.jsonl")
+    assert answer(tmp_path) == first
+
+
+@pytest.mark.parametrize(
+    ("completion", "is_opened", "reference", "score"),
+    [
+        ("<think>\n\n</think>\n\nYes.", False, "Yes.", 1),
+        ("Well.</think>Yes.", True, "<think>Hm.</think>\nYes.", 1),
+        ("<think>Yes.</think>No.", False, "<think>Yes.</think>Yes.", 0),
+        ("<think>Yes.", False, "Yes.", 0),
+        ("Yes.", True, "Yes.", 0),
+        ("Write <think>.", False, "Write <think>.", 1),
+    ],
+)
+def test_scores_compare_what_follows_the_thought(completion, is_opened, reference, score):
+    given = Answer(completion, [1], True, is_opened)
+    add_scores([Question("a:1", chat("when"), references=[reference])], [given], [], MOST)
+    assert given.scores == {"exact_match": score, "rouge_l": score}
+
+
+def test_a_thought_is_seen_where_the_prompt_opens_it_and_where_its_tags_are_special(tmp_path):
+    tokenizer = make_tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>"], special_tokens=True)
+    tokenizer.chat_template += "{% if add_generation_prompt %}<think>\n{% endif %}"
+    tokenizer.save_pretrained(save_model(tmp_path))
+    generator = Generator(str(tmp_path))
+    assert generator.encode(chat("when")).opens_thought
+    assert (
+        generator.decode(tokenizer.encode("<|im_start|>a</think>b<|im_end|>", add_special_tokens=False)) == "a</think>b"
+    )
+
+
+@pytest.mark.parametrize("own", [{}, {"top_k": 5, "min_p": 0.2, "repetition_penalty": 1.5}])
+def test_one_prompt_is_sampled_as_transformers_does(own, model):
+    generator = trainyard.load(model)
+    generator.model.generation_config.update(do_sample=True, **own)
+    prompt = generator.encode(chat("when"))
+    torch.manual_seed(3)
+    sampling = {"temperature": 2.0, "top_p": 0.9, "max_new_tokens": 12, "eos_token_id": generator.end_tokens}
+    expected = generator.model.generate(torch.tensor([prompt.tokens]), **sampling)[0, len(prompt.tokens) :]
+    assert generator.continue_one(prompt, 12, 2.0, 0.9, seed=3) == expected.tolist()
 
 
 @settings(derandomize=True, max_examples=50, deadline=None)

@@ -51,7 +51,7 @@ def settings(tmp_path_factory):
     (model / "chat_template.jinja").unlink()
     rows = write_rows(folder / "rows.jsonl", uneven_chats())
     steps = {"global_batch_size": 4, "max_steps": 3, "learning_rate": 1e-2, "report_to": "none"}
-    return {"model": model, "train_data": rows, "eval_data": rows, **steps}
+    return {"model": model, "train_data": rows, "eval_data": rows, "train_on_eval_data": True, **steps}
 
 
 @pytest.fixture(scope="module")
@@ -121,13 +121,16 @@ def test_a_model_with_a_vision_tower_stays_whole(architecture, settings, tmp_pat
         (LLM, {"init_weights": "pissa", "merge_lora": True, "export_dtype": "bf16", "ranks": 2, "deepspeed": "zero3"}),
         (LLM, {"train_type": "llamapro", "llamapro_num_new_blocks": 1}),
         (LLM, {"model": None, "hidden_size": 16, "freeze_parameters": "embed_tokens"}),
-        (PREFERENCE, {"method": "rm", "train_data": None, "eval_data": None}),
-        (PPO, {"train_data": None, "eval_data": None, "max_completion_length": 3, "reward_funcs": "length"}),
+        (PREFERENCE, {"method": "rm"}),
+        (PPO, {"max_completion_length": 3, "reward_funcs": "length"}),
     ],
     ids=["zero3", "merged pissa", "llamapro", "new and frozen", "reward model", "ppo"],
 )
 def test_a_checkpoints_export_is_the_final_of_its_step(script, options, settings, tmp_path):
-    result = run(script, tmp_path, **{**settings, "max_steps": 2, **options})
+    if script == PREFERENCE:
+        pairs = [{"prompt": f"when {number}", "chosen": "noon", "rejected": "never"} for number in range(4)]
+        options = {**options, **dict.fromkeys(("train_data", "eval_data"), write_rows(tmp_path / "pairs.jsonl", pairs))}
+    result = run(script, tmp_path / "run", **{**settings, "max_steps": 2, **options})
     assert_layout(result, options.get("ranks", 1), 3 if "deepspeed" in options else None)
     assert_last_checkpoint_exports_as_final(result)
 
@@ -202,7 +205,7 @@ def test_a_checkpoint_of_the_first_release_is_exported(tmp_path):
     assert AutoTokenizer.from_pretrained(tmp_path / "model").chat_template
 
 
-def test_what_cannot_be_exported_is_named_and_nothing_is_lost(full, lora, tmp_path):
+def test_what_cannot_be_exported_is_named_and_nothing_is_lost(full, lora, settings, tmp_path):
     def refusal(*models, output=tmp_path / "out", **options):
         with pytest.raises(UserError) as caught:
             export(*models, output=output, **options)
@@ -213,9 +216,14 @@ def test_what_cannot_be_exported_is_named_and_nothing_is_lost(full, lora, tmp_pa
     assert "only 3 checkpoint(s)" in refusal(full.path, best=4)
     assert "different runs" in refusal(full.path / "checkpoint-3", lora.path / "checkpoint-3")
     assert "different models" in refusal(full.path / "final", lora.path / "final")
+    copy = shutil.copytree(lora.path / "final", tmp_path / "copy")
+    assert "within one run" in refusal(lora.path / "final", copy)
     assert "nothing to merge" in refusal(full.path / "final", merge_lora=True)
     assert "LineNet and GraphDoc" in refusal(full.path / "final", format="onnx")
     assert "being read" in refusal(full.path / "final", output=full.path, overwrite=True)
+    assert "belongs to a run" in refusal(full.path / "checkpoint-1", output=full.path / "final", overwrite=True)
+    for source in (lora.path / "final", lora.path / "checkpoint-3"):
+        assert "read or needed" in refusal(source, output=settings["model"], overwrite=True)
     assert "run's folder" in refusal(shutil.copytree(full.path / "checkpoint-3", tmp_path / "alone"))
     (tmp_path / "notes").mkdir()
     (tmp_path / "notes/mine.txt").write_text("keep")

@@ -108,7 +108,8 @@ def test_any_layout_survives_a_kill_with_a_rank_that_has_no_image(
     architecture, stage, options, models, rows, zero3_without_reuse, tmp_path
 ):
     steps = {"global_batch_size": 2, "max_steps": 5, "learning_rate": 1e-2, "adam_epsilon": 1e-3}
-    settings = {"model": models[architecture], "train_data": rows, "eval_data": rows, **steps, **QUIET, **options}
+    settings = {"model": models[architecture], "train_data": rows, **steps, **QUIET, **options}
+    settings.update(eval_data=rows, train_on_eval_data=True)
     spread = assert_survives_a_kill(LLM, tmp_path, ranks=2, deepspeed=stage and zero3_without_reuse, **settings)
     assert_layout(spread, 2, stage)
     assert_same_run(spread, run(LLM, tmp_path / "alone", **settings), 2e-4)

@@ -1,6 +1,6 @@
 """What `trainyard.load` gives: a callable for each kind of model. docs/shipping.md has examples.
 
-A mistake in a path or an argument raises `trainyard.UserError`.
+A mistake in a path or an argument raises `trainyard.UserError`. `load` and all calls are safe in threads.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypeAlias, TypedDict, TypeVar, overload
 
+from trainyard import turns
 from trainyard.arrays import Array
 from trainyard.bundled import import_bundled
 
@@ -180,4 +181,5 @@ def load(path: FilePath, kind: Any = None, *, trust_remote_code: bool = False) -
 
     With `kind`, any other kind of model is refused, and a type checker knows what comes back.
     """
-    return import_bundled("inference.loading").load_model(path, kind, trust_remote_code)
+    with turns.alone():
+        return import_bundled("inference.loading").load_model(path, kind, trust_remote_code)

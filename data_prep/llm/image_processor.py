@@ -1,6 +1,5 @@
 """Turns images into tokens and pixels, with the model's own processor."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -82,17 +81,12 @@ class ImageProcessor:
                 return token
         raise UserError(f"the chat template ({self.template.name}) has no place for images. Use the model's own")
 
-    def open(self, content: bytes) -> Image.Image:
-        return self.within_limit(images.open_image(Path("an image"), content=content))
+    @property
+    def max_pixels(self) -> int:
+        return getattr(self._processor.image_processor, MAX_PIXELS_KEY, DEFAULT_MAX_PIXELS)
 
-    def within_limit(self, image: Image.Image) -> Image.Image:
-        max_pixels = getattr(self._processor.image_processor, MAX_PIXELS_KEY, DEFAULT_MAX_PIXELS)
-        scale = math.sqrt(max_pixels / (image.width * image.height))
-        if scale >= 1:
-            return image
-        return image.resize(
-            (max(int(image.width * scale), 1), max(int(image.height * scale), 1)), Image.Resampling.BICUBIC
-        )
+    def open(self, content: bytes) -> Image.Image:
+        return images.open_shrunk(Path("an image"), self.max_pixels, content)
 
     def process(self, texts: list[str], images_by_row: list[list[Image.Image]]) -> dict[str, Any]:
         """Gives the model's inputs. The texts are rendered already, with a placeholder for each image."""

@@ -1,11 +1,15 @@
 """Reads any training file as prompts to answer, each with the answer that the file has for it."""
 
+import hashlib
 import itertools
+import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
-from data_prep.data_warnings import collecting_warnings
+from data_prep.data_warnings import collecting_warnings, warn
 from data_prep.llm.columns import Purpose
 from data_prep.llm.reader import Reader, Row
 from data_prep.llm.records import TextRows
@@ -14,6 +18,7 @@ from data_prep.rows import LeftOut
 from modeling.llm.rewards import solutions_of
 from modeling.llm.template import Message
 from trainyard.errors import DataError
+from trainyard.outputs import explained
 
 
 @dataclass
@@ -25,27 +30,55 @@ class Question:
     """The right answers, if the row has any."""
     columns: dict[str, Any] = field(default_factory=dict)
     """These are for the reward functions."""
-    images: list[bytes] = field(default_factory=list)
+    images: list[Path] = field(default_factory=list)
+    """Copies that are named after their content. The images of all rows would not fit into memory."""
 
 
 def read_questions(
-    source: Source, renames: Mapping[str, str], text_rows: TextRows, image_folders: list[str] | None
+    source: Source, renames: Mapping[str, str], text_rows: TextRows, image_folders: list[str] | None, copies: Path
 ) -> Iterator[Question | LeftOut]:
-    """Gives one for each row, in order. With `#N` in the source, those are the first N."""
-    files = (replace(source, files={file: shown}) for file, shown in source.files.items())
-    rows = itertools.chain.from_iterable(_questions_in(file, renames, text_rows, image_folders) for file in files)
-    return itertools.islice(rows, source.count)
+    """Gives one for each row, in order. With `#N` in the source, those are the first N. Images go to `copies`."""
+    files = [replace(source, files={file: shown}) for file, shown in source.files.items()]
+    by_file = (_questions_in(file, renames, text_rows, image_folders, copies) for file in files)
+    return itertools.islice(itertools.chain.from_iterable(by_file), source.count)
+
+
+def without_answers(source: Source) -> Source:
+    """A model must not be scored against its own earlier answers, unless their file is what the user named."""
+    if Path(source.name).expanduser().is_file():
+        return source
+    answers = [file for file in source.files if holds_answers(Path(file))]
+    for file in answers:
+        warn(file, "it holds answers that generate_text wrote, so it is not read")
+    return replace(source, files={file: shown for file, shown in source.files.items() if file not in answers})
+
+
+def holds_answers(file: Path) -> bool:
+    if file.suffix.lower() != ".jsonl":
+        return False
+    with suppress(OSError, ValueError, TypeError, RecursionError), file.open("rb") as opened:
+        keys = set(json.loads(opened.readline()))
+        return {"place", "completion"} <= keys and not keys.isdisjoint(("cut_off", "error"))
+    return False
 
 
 def _questions_in(
-    file: Source, renames: Mapping[str, str], text_rows: TextRows, image_folders: list[str] | None
+    file: Source, renames: Mapping[str, str], text_rows: TextRows, image_folders: list[str] | None, copies: Path
 ) -> Iterator[Question | LeftOut]:
     """Each row is read as SFT would, which finds its answer, and as GRPO would, which needs none."""
+    images_by_row: dict[int, list[Path]] = {}
+
+    def without_images(index: int, row: Row) -> Row:
+        if isinstance(row, LeftOut) or not row[1].images:
+            return row
+        place, example = row
+        images_by_row[index] = [_copy_of(content, copies) for content in example.images]
+        return place, replace(example, images=[])
 
     def read(purpose: Purpose) -> list[Row]:
         with collecting_warnings():  # They say what training would not use.
             rows = Reader(renames, text_rows, 0, purpose, (), image_folders=image_folders).read(file)
-            return list(itertools.islice(rows, file.count))
+            return [without_images(index, row) for index, row in enumerate(itertools.islice(rows, file.count))]
 
     try:
         answered = read("text")
@@ -57,7 +90,16 @@ def _questions_in(
         if not answered:
             raise
         asked = []
-    return itertools.starmap(_question, itertools.zip_longest(answered, asked))
+    for index, row in enumerate(itertools.starmap(_question, itertools.zip_longest(answered, asked))):
+        yield row if isinstance(row, LeftOut) else replace(row, images=images_by_row.get(index, []))
+
+
+def _copy_of(content: bytes, folder: Path) -> Path:
+    copy = folder / hashlib.sha256(content).hexdigest()
+    with explained(copy):
+        if not copy.exists():
+            copy.write_bytes(content)
+    return copy
 
 
 def _question(answered: Row | None, asked: Row | None) -> Question | LeftOut:
@@ -71,12 +113,12 @@ def _question(answered: Row | None, asked: Row | None) -> Question | LeftOut:
             solutions = solutions_of(columns)
             references = solutions if answer in solutions else [answer]  # The row may list several right answers.
             columns = {"solution": answer, **columns}
-            return Question(place, example.messages[:last], example.tools, references, columns, example.images)
+            return Question(place, example.messages[:last], example.tools, references, columns)
     if isinstance(asked, tuple):
         place, example = asked
         is_marked_as_bad = isinstance(answered, LeftOut) and not answered.malformed
         references = [] if is_marked_as_bad else solutions_of(columns)
-        return Question(place, example.messages, example.tools, references, columns, example.images)
+        return Question(place, example.messages, example.tools, references, columns)
     if isinstance(answered, tuple) and answered[1].text:
         return Question(answered[0], [{"role": "user", "content": answered[1].text}])
     if isinstance(answered, tuple):

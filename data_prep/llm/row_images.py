@@ -117,7 +117,7 @@ def read_image(reference: Reference, folders: list[Path]) -> bytes:
         content = reference if isinstance(reference, bytes) else _decoded(reference)
     if not content:
         raise BadRow(f"{name} is empty")
-    images.open_image(name, content=content)
+    images.check_opens(name, content)
     return content
 
 

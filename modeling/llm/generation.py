@@ -4,9 +4,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from transformers import (
+    LogitsProcessorList,
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from modeling.devices import on_device, without_cudnn_attention
 from trainyard.errors import UserError
+
+_DEFAULT_TOP_K = 50  # transformers' own
 
 
 @without_cudnn_attention()
@@ -17,6 +26,7 @@ def continue_tokens(
     most: int,
     temperature: float,
     top_p: float,
+    seed: int,
     streamer: Any,
     image_inputs: Mapping[str, Any] | None = None,
 ) -> list[int]:
@@ -25,12 +35,14 @@ def continue_tokens(
     if len(prompt) >= context:
         raise UserError(f"the prompt has {len(prompt)} tokens, and the model's context holds {context}")
     tokens = torch.tensor([prompt], device=model.device)
-    sampling = {"temperature": temperature, "top_p": top_p} if temperature else {"temperature": 1.0, "top_p": 1.0}
+    sampling = {"logits_processor": _sampling(model, temperature, top_p, seed), "num_beams": 1} if temperature else {}
     output = model.generate(
         input_ids=tokens,
         attention_mask=torch.ones_like(tokens),
         max_new_tokens=min(most, context - len(prompt)),
-        do_sample=temperature > 0,
+        do_sample=False,
+        temperature=1.0,
+        top_p=1.0,
         eos_token_id=end_tokens,
         pad_token_id=end_tokens[0],
         streamer=streamer,
@@ -38,3 +50,22 @@ def continue_tokens(
         **on_device(dict(image_inputs or {}), model.device),
     )
     return output[0, len(prompt) :].tolist()
+
+
+def _sampling(model: Any, temperature: float, top_p: float, seed: int) -> LogitsProcessorList:
+    """`generate` can draw only from the global generator, which all threads share. These steps draw for it."""
+    settings = model.generation_config
+    generator = torch.Generator(model.device).manual_seed(seed)
+
+    def keep_only_the_drawn(_tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        drawn = torch.multinomial(scores.softmax(1), 1, generator=generator)
+        return torch.full_like(scores, -torch.inf).scatter(1, drawn, 0.0)
+
+    steps: list[Any] = [TemperatureLogitsWarper(float(temperature))]
+    if settings.top_k != 0:
+        steps.append(TopKLogitsWarper(settings.top_k or _DEFAULT_TOP_K))
+    if top_p < 1:
+        steps.append(TopPLogitsWarper(top_p))
+    if settings.min_p:
+        steps.append(MinPLogitsWarper(settings.min_p))
+    return LogitsProcessorList([*steps, keep_only_the_drawn])

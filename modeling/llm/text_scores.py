@@ -8,6 +8,14 @@ from rapidfuzz.distance import LCSseq
 # Scripts that are written without spaces, such as Thai and Chinese, count by the character.
 _UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
+THOUGHT_TAGS = ("<think>", "</think>")
+
+
+def after_thought(text: str) -> str | None:
+    """The answer of a model that may think first. One that never finished its thought has given none."""
+    opening, closing = THOUGHT_TAGS
+    answer = text.rpartition(closing)[2]
+    return None if answer.lstrip().startswith(opening) else answer
 
 
 def exact_match(completion: str, references: Sequence[str]) -> float:
