@@ -119,6 +119,16 @@ def _check_base_is_unchanged(tuned: TunedModel) -> None:
 
 def describe(source: ModelSource, is_adapter: bool) -> str:
     """For the model card."""
+    usage = _usage(source, is_adapter)
+    if not is_adapter or not Path(source.base_name or "").is_absolute():
+        return usage
+    return (
+        f"{usage}\n\nIts base was a local folder, which is not part of this model. On another machine, get that base "
+        "too, and put its path into `adapter_config.json` as `base_model_name_or_path`."
+    )
+
+
+def _usage(source: ModelSource, is_adapter: bool) -> str:
     if is_adapter and not source.gives_rewards and source.config.get_text_config() is not source.config:
         return (
             "An adapter for a language model. Open its base with `transformers.AutoModelForImageTextToText`, and then "

@@ -20,6 +20,10 @@ class Hub(ThreadingHTTPServer):
         self.commits = []
         self.files = {}
         self.refuses_commits = False
+        self.private = None
+        """None until the repository exists."""
+        self.sent = []
+        """The content of every file that was ever committed."""
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
 
@@ -28,21 +32,33 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def _answer(self, content, status=200):
-        body = json.dumps(content).encode()
+        self._send(json.dumps(content).encode(), status, {})
+
+    def _send(self, body, status, headers):
         self.send_response(status)
-        self.send_header("Content-Length", str(len(body)))
+        for name, value in {"Content-Length": str(len(body)), "X-Repo-Commit": "0" * 40, **headers}.items():
+            self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body)
+        if self.command != "HEAD":
+            self.wfile.write(body)
 
     def do_GET(self):
         if "/auth-check" in self.path and self.headers["Authorization"] != f"Bearer {TOKEN}":
             self._answer({"error": "Invalid credentials"}, 401)
             return
+        if "/resolve/" in self.path:
+            content = self.server.files[self.path.rpartition("/")[2]]
+            self._send(content, 200, {"ETag": f'"{_oid(content)}"'})
+            return
         files = [
             {"type": "file", "path": path, "size": len(content), "oid": "0"}
             for path, content in self.server.files.items()
         ]
-        self._answer(files if "/tree/" in self.path else {"id": "team/voice", "sha": "0" * 40})
+        self._answer(
+            files if "/tree/" in self.path else {"id": "team/voice", "sha": "0" * 40, "private": self.server.private}
+        )
+
+    do_HEAD = do_GET
 
     def do_POST(self):
         hub, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
@@ -52,7 +68,11 @@ class _Handler(BaseHTTPRequestHandler):
             self._answer({"error": "Invalid credentials"}, 401)
         elif self.path.endswith("/repos/create"):
             hub.created.append(json.loads(body))
-            self._answer({"url": f"{hub.url}/team/{hub.created[-1]['name']}"})
+            asked = hub.created[-1]
+            exists = hub.private is not None
+            if not exists:
+                hub.private = asked.get("private") or asked.get("visibility") == "private"
+            self._answer({"url": f"{hub.url}/team/{asked['name']}"}, 409 if exists else 200)
         elif "/preupload/" in self.path:
             files = json.loads(body)["files"]
             self._answer(
@@ -67,6 +87,7 @@ class _Handler(BaseHTTPRequestHandler):
                     hub.commits.append(value["summary"])
                 elif kind == "file":
                     hub.files[value["path"]] = base64.b64decode(value["content"])
+                    hub.sent.append(hub.files[value["path"]])
                 else:
                     del hub.files[value["path"]]
             self._answer({"commitUrl": f"{hub.url}/team/voice/commit/{'0' * 40}", "commitOid": "0" * 40})
@@ -108,14 +129,6 @@ class _DatasetHandler(_Handler):
     def do_POST(self):
         asked = unquote(self.rfile.read(int(self.headers["Content-Length"])).decode())
         self._answer([entry for entry in self._listing() if entry["path"] in asked])
-
-    def _send(self, body, status, headers):
-        self.send_response(status)
-        for name, value in {"Content-Length": str(len(body)), "X-Repo-Commit": "0" * 40, **headers}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
 
 
 class ModelHub(ThreadingHTTPServer):

@@ -133,6 +133,16 @@ def test_the_replay_leaves_no_trace(deepspeed, tmp_path):
     assert_same_run(run(TOY, tmp_path / "lasting", before=lasting, **settings), clean_replay)
 
 
+def test_many_scattered_nan_steps_end_the_run(tmp_path):
+    plant = partial(faults.plant_nan, "body.3", [2, 4, 6], "forward", 0)
+    failed = run(TOY, tmp_path, max_steps=8, max_nonfinite_steps=2, before=plant, expect=1)
+    assert "3 steps were not finite" in failed.status["message"] and failed.checkpoints == [6]
+
+
+def test_an_average_that_would_be_mostly_untrained_is_refused(tmp_path):
+    assert "A decay of 0.97" in run(TOY, tmp_path, max_steps=100, ema_decay=0.999, expect=2).status["message"]
+
+
 def test_a_run_of_nan_steps_ends_with_a_good_checkpoint(tmp_path):
     settings = {"ranks": 2, "deepspeed": "zero2", "max_steps": 8, "max_nonfinite_steps": 3}
     failed = run(

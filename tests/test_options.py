@@ -90,18 +90,26 @@ def test_a_message_spells_out_escape_sequences(capsys):
     assert "--\\x1b[2J" in capsys.readouterr().err
 
 
-def test_the_model_card_keeps_text_and_hides_folders(tmp_path):
+def test_the_model_card_keeps_text_and_hides_folders_and_the_prompt(tmp_path):
     options = {
         "model": str(tmp_path / "base"),
-        "system": "/no_think",
+        "system": "Our secret rules.",
+        "target_regex": "/no_folder",
         "reward_funcs": ["accuracy", f"{tmp_path}/mine.py:score"],
         "template": f"{tmp_path}/chat.jinja",
     }
     course = SimpleNamespace(options=options, global_batch_size=4, global_batch_tokens=None)
     write_model_card(tmp_path, "train_grpo", "", course, 1, {})
     card = (tmp_path / "README.md").read_text()
-    assert all(part in card for part in ("system: /no_think", "- mine.py:score", "template: chat.jinja"))
-    assert tmp_path.name not in card
+    assert all(
+        part in card for part in ("regex: /no_folder", "- <local>/mine.py:score", "template: <local>/chat.jinja")
+    )
+    assert tmp_path.name not in card and "secret" not in card
+
+
+def test_a_repeated_list_flag_does_not_lose_its_first_values():
+    with pytest.raises(UserError, match="--train_data is given twice"):
+        resolve("--train_data", "a.jsonl", "--train_data=b.jsonl")
 
 
 def test_a_mistake_reaches_the_status_file(tmp_path):

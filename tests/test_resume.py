@@ -6,12 +6,14 @@ import random
 import shutil
 import signal
 import time
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 import yaml
 
+import training.train
 from tests import faults
 from tests.launching import COSYVOICE, GOLDEN, ROWS, TOY, Launch, assert_layout, assert_same_run, run, wait_until
 from tests.speech_files import write_jsonl
@@ -22,6 +24,7 @@ SPEECH = {
     "model": GOLDEN / "model",
     "train_data": ROWS,
     "eval_data": ROWS,
+    "train_on_eval_data": True,
     "global_batch_size": 5,
     "gradient_accumulation_steps": 2,
     "max_steps": 10,
@@ -130,6 +133,17 @@ def flip_last_byte(path):
     path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
 
 
+def edit_text(old, new, path):
+    path.write_text(path.read_text().replace(old, new))
+
+
+def edit_step_of_a_manifest_without_checksum(path):
+    manifest = json.loads(path.read_text())
+    del manifest["crc32"]
+    manifest["progress"]["step"] = 3
+    path.write_text(json.dumps(manifest))
+
+
 @pytest.mark.parametrize(
     ("name", "damage"),
     [
@@ -137,6 +151,10 @@ def flip_last_byte(path):
         ("model-00000.safetensors", lambda path: path.write_bytes(path.read_bytes()[:100])),
         ("model-00000.safetensors", lambda path: path.unlink()),
         ("checkpoint.json", lambda path: path.write_text("{")),
+        ("checkpoint.json", partial(edit_text, '"step": 4', '"step": 3')),
+        ("checkpoint.json", partial(edit_text, '"skipped_steps": 0', '"skipped_steps": 1')),
+        ("checkpoint.json", partial(edit_text, '"total_steps"', '"total_stops"')),
+        ("checkpoint.json", edit_step_of_a_manifest_without_checksum),
     ],
 )
 def test_a_damaged_checkpoint_is_named_and_passed_over(name, damage, stopped, unbroken):
@@ -148,6 +166,14 @@ def test_a_damaged_checkpoint_is_named_and_passed_over(name, damage, stopped, un
     assert f"Resuming from {stopped / 'checkpoint-2'}" in resumed.console
     assert (stopped / "unused-checkpoint-4").is_dir()
     assert_same_run(resumed, unbroken)
+
+
+def test_a_copied_checkpoint_resumes_unless_its_name_says_another_step(stopped, tmp_path):
+    backup = shutil.copytree(stopped / "checkpoint-4", tmp_path / "backup")
+    assert f"Resuming from {backup}" in run(TOY, tmp_path / "branch", resume_from_checkpoint=backup, **SHORT).console
+    shutil.copytree(backup, stopped / "checkpoint-99")
+    resumed = run(TOY, stopped, **SHORT)
+    assert "call it checkpoint-4" in resumed.console and (stopped / "unused-checkpoint-99").is_dir()
 
 
 def test_without_a_whole_checkpoint_nothing_restarts_silently(stopped):
@@ -295,6 +321,28 @@ def test_a_final_that_the_user_changed_is_kept(unbroken, tmp_path):
     (folder / "final/notes.txt").write_text("mine")
     run(TOY, folder, max_steps=8)
     assert (folder / "unused-final/notes.txt").read_text() == "mine"
+
+
+def export_with_links(base_file, rank):
+    def link(folder):
+        os.link(base_file, folder / "hard.bin")
+        (folder / "soft.bin").symlink_to(base_file)
+
+    def train_with_links(run, task):
+        train(run, replace(task, export=lambda _weights, folder: link(folder), export_kit=link))
+
+    train = training.train.train
+    training.train.train = train_with_links
+
+
+def test_links_to_the_base_stay_links_and_are_never_written(tmp_path):
+    base_file = tmp_path / "base.bin"
+    base_file.write_bytes(b"weights")
+    for steps in (1, 2):
+        result = run(TOY, tmp_path / "run", max_steps=steps, before=partial(export_with_links, base_file))
+    for folder in (result.path / "final", result.path / "export_kit"):
+        assert (folder / "hard.bin").samefile(base_file) and (folder / "soft.bin").is_symlink()
+    assert base_file.read_bytes() == b"weights" and base_file.stat().st_nlink == 3
 
 
 def test_scores_on_other_evaluation_data_do_not_compete(tmp_path):

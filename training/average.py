@@ -9,12 +9,15 @@ import torch
 
 from training.checkpoint_format import StoredTensors
 from training.shards import Shard
+from trainyard.errors import UserError
 
 if TYPE_CHECKING:
     from training.engine import Engine
 
 logger = logging.getLogger(__name__)
 _TOLERABLE_SHARE_OF_THE_START = 0.05
+_RUINOUS_SHARE_OF_THE_START = 0.5
+_MOST_STEPS_OF_A_TRIAL = 20
 
 
 class WeightAverage:
@@ -63,14 +66,15 @@ def averaged(engine: "Engine") -> Iterator[None]:
         engine.average.swap()
 
 
-def warn_if_average_lags(decay: float, total_steps: int) -> None:
+def check_average_keeps_up(decay: float, total_steps: int, is_new_run: bool) -> None:
+    """Refuses to begin a run whose export would be mostly untrained, unless it only tries out its command."""
     share_of_the_start = decay**total_steps
-    if total_steps and share_of_the_start > _TOLERABLE_SHARE_OF_THE_START:
-        logger.warning(
-            "after %d steps, --ema_decay %s leaves %.0f%% of the starting weights in the exported average. "
-            "A decay of %.4g or less would leave under 5%%",
-            total_steps,
-            decay,
-            100 * share_of_the_start,
-            max(0.0, 1 - 3 / total_steps),
-        )
+    if not total_steps or share_of_the_start <= _TOLERABLE_SHARE_OF_THE_START:
+        return
+    message = (
+        f"after {total_steps} steps, --ema_decay {decay} leaves {share_of_the_start:.0%} of the starting weights in "
+        f"the exported average. A decay of {max(0.0, 1 - 3 / total_steps):.4g} or less would leave under 5%"
+    )
+    if is_new_run and total_steps > _MOST_STEPS_OF_A_TRIAL and share_of_the_start > _RUINOUS_SHARE_OF_THE_START:
+        raise UserError(message)
+    logger.warning("%s", message)

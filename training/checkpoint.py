@@ -25,6 +25,7 @@ from training.checkpoint_format import (
     file_name,
     open_checkpoint,
     stored_name,
+    with_checksum,
 )
 from training.engine import Engine
 from training.shards import Shard
@@ -135,7 +136,7 @@ class CheckpointWriter:
                 "files": {name: entry for receipt in receipts for name, entry in receipt.files.items()},
                 "sliced_shapes": _sliced_shapes(receipts),
             }
-            durable.write_json(self._draft / MANIFEST, manifest)
+            durable.write_json(self._draft / MANIFEST, with_checksum(manifest))
             durable.publish_folder(self._draft, self.path)
         except (OSError, ExplainedError) as error:
             shutil.rmtree(self._draft, ignore_errors=True)

@@ -26,6 +26,7 @@ OPTIMIZER = "optimizer"
 """With several networks, each has a part `optimizer.NETWORK` instead."""
 AVERAGE = "ema"
 FURTHER_STATE = "state"
+_MANIFEST_CHECKSUM = "crc32"
 _SLICE = re.compile(r"(?P<key>.+)\[(?P<start>\d+):(?P<end>\d+)\]")
 
 
@@ -135,11 +136,30 @@ def read_checkpoint(path: Path) -> Checkpoint:
             raise UserError(f"{path} has format {state['format_version']}, from a newer Trainyard: upgrade")
         if not ({"course", "progress"} <= set(state) and state["files"]):
             raise KeyError
+        is_intact = state.pop(_MANIFEST_CHECKSUM, None) in (None, _manifest_checksum(state))  # older ones have none
+        step = state["progress"].get("step")
         files = state.pop("files")
         sliced_shapes = state.pop("sliced_shapes") if state["format_version"] >= 2 else {}
-    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError):
         raise DamagedCheckpoint(f"{path} is damaged: {MANIFEST} is missing or unreadable") from None
+    if not is_intact:
+        raise DamagedCheckpoint(f"{path} is damaged: {MANIFEST} was changed, and does not match its checksum")
+    named = re.fullmatch(r"checkpoint-(\d+)", path.name)
+    if named and step not in (None, int(named[1])):
+        raise DamagedCheckpoint(
+            f"{path} is damaged: {MANIFEST} says step {step}. If the folder was renamed, call it checkpoint-{step}"
+        )
     return Checkpoint(path, state, files, sliced_shapes)
+
+
+def with_checksum(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    return {**manifest, _MANIFEST_CHECKSUM: _manifest_checksum(json.loads(json.dumps(manifest)))}
+
+
+def _manifest_checksum(manifest: Mapping[str, Any]) -> int:
+    """It leaves out the course: a resume compares that with the options, and an upload takes its paths out."""
+    covered = {name: value for name, value in manifest.items() if name != "course"}
+    return zlib.crc32(json.dumps(covered, sort_keys=True).encode())
 
 
 def open_checkpoint(path: Path, world: World) -> Checkpoint:

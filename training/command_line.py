@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import difflib
-import logging
 import math
 import re
 import sys
@@ -22,7 +21,6 @@ from trainyard.errors import UserError, exit_on_explained_error
 from trainyard.shipped import find_file, shipped_names
 from trainyard.text_files import read_text
 
-logger = logging.getLogger(__name__)
 Options = TypeVar("Options")
 
 
@@ -74,13 +72,13 @@ def read_given(options_class: type, arguments: Sequence[str], description: str =
         arguments = options_class.translate_arguments(arguments)
     parser = _build_parser(options_class, description)
     known = fields_of(options_class)
-    for argument in arguments:
-        name = argument.partition("=")[0]
+    given_flags = [argument.partition("=")[0] for argument in arguments]
+    for name in given_flags:
         if name.startswith("--") and " " not in name and name[2:] not in (*known, "config", "help"):
             raise UserError(unknown_option(name[2:], known))
     for name, field in known.items():
-        if isinstance(default_of(field), list) and list(arguments).count(f"--{name}") > 1:
-            logger.warning("only the last --%s counts. To give several values, put them after one flag", name)
+        if isinstance(default_of(field), list) and given_flags.count(f"--{name}") > 1:
+            raise UserError(f"--{name} is given twice, and only the last would count. Put all values after one flag")
     try:
         flags = parser.parse_args(list(arguments), defaults=False).as_dict()
     except argparse.ArgumentError as error:

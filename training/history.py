@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from training.checkpoint_format import MANIFEST, Checkpoint, DamagedCheckpoint, read_checkpoint
-from training.resume import Course
+from training.local_paths import HIDDEN
+from training.resume import Course, Progress
 from trainyard import run_folder
 
 
@@ -20,6 +21,8 @@ class History:
     final_is_best: bool | None = None
     export_settings: Mapping[str, Any] = field(default_factory=dict)
     has_final: bool = False
+    patience_spent: int = 0
+    """The `--early_stopping_patience` that ended the finished run, or 0 if it took all its steps."""
     checkpoint_steps: tuple[int, ...] = ()
     newest: Checkpoint | None = None
     """The newest checkpoint that is not known to be damaged."""
@@ -83,6 +86,7 @@ def read_history(
         record.get("final_is_best"),
         record.get("export_settings", {}),
         has_final=(path / run_folder.FINAL).exists(),
+        patience_spent=record.get("patience_spent", 0),
         checkpoint_steps=tuple(steps),
         newest=newest,
         damage=tuple(damage),
@@ -94,10 +98,17 @@ def read_history(
 
 def missing_paths_in(courses: list[Course]) -> frozenset[str]:
     stored = [name for course in courses for name in (course.options.get("model"), course.started_from) if name]
-    return frozenset(name for name in stored if Path(name).is_absolute() and not Path(name).exists())
+    paths = [name for name in stored if name.startswith(("/", HIDDEN))]
+    return frozenset(name for name in paths if not Path(name).exists())
 
 
 def _read_unless_damaged(path: Path, damaged: Mapping[Path, str]) -> Checkpoint:
     if path in damaged:
         raise DamagedCheckpoint(damaged[path])
-    return read_checkpoint(path)
+    checkpoint = read_checkpoint(path)
+    try:
+        course_in(checkpoint)
+        Progress.from_stored(checkpoint.state["progress"])
+    except (TypeError, ValueError):
+        raise DamagedCheckpoint(f"{path} is damaged: {MANIFEST} lacks entries, or has unknown ones") from None
+    return checkpoint

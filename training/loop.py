@@ -8,6 +8,7 @@ from typing import Any
 from training import mfu
 from training.average import averaged
 from training.batch_plan import BatchPlan, Layout
+from training.best import ends_early
 from training.engine import Engine
 from training.evaluation import evaluate, measure
 from training.loader import MicroBatch, load_steps
@@ -23,10 +24,11 @@ from training.task import Task
 from training.throughput import Throughput
 from training.totals import Totals, with_total_loss
 from training.update import StepResult
-from trainyard.errors import ExplainedError
+from trainyard.errors import ExplainedError, UserError
 
 logger = logging.getLogger(__name__)
 _STATUS_SECONDS = 1.0
+_MOST_SKIPPED_SHARE = 0.1
 
 
 class Loop:
@@ -67,16 +69,17 @@ class Loop:
         self._diagnosis: str | None = None
         self._stopped_by = ""
         self._save_is_overdue = False
+        self._ends_early = ends_early(progress, run.options, total_steps)
 
     def run(self) -> str:
-        """Trains to the end and returns "", or saves and returns what stopped it."""
+        """Trains until it is done and returns "", or saves and returns what stopped it."""
         options = self._options
         progress = self._progress
         steps = range(progress.step + 1, self._total_steps + 1)
         self._evaluate_and_save()  # step 0, or an evaluation that a stop cut short
         loader = load_steps(self._task, self._split, self._plan.examples, steps, self._layout, options, self._world)
         with closing(loader):
-            while progress.step < self._total_steps and not self._stopped_by:
+            while not self._is_at_end() and not self._stopped_by:
                 started = time.perf_counter()
                 micro_batches = next(loader)
                 self._throughput.seconds_waited += time.perf_counter() - started
@@ -85,26 +88,37 @@ class Loop:
                 if progress.step == steps.start and self._expects_a_save_midway():
                     self._saver.reserve_snapshot()
                 self._log(result)
-                self._stop_if_diverged()
+                self._stop_if_diverged(result)
                 self._check_requests()
                 self._evaluate_and_save()
-                if progress.step == options.stop_at_step and progress.step < self._total_steps:
+                if progress.step == options.stop_at_step and not self._is_at_end():
                     self._stopped_by = self._stopped_by or "--stop_at_step"
                     self._save()
         return self._stopped_by
 
+    def _is_at_end(self) -> bool:
+        return self._ends_early or self._progress.step == self._total_steps
+
     def _expects_a_save_midway(self) -> bool:
         options = self._options
         intervals = [options.save_steps]
-        if options.load_best_model_at_end:
+        if options.saves_best_steps:
             intervals.append(options.eval_steps)
+            if options.eval_every_epoch:
+                intervals.append(self._plan.steps_in(1))
         return any(0 < interval < self._total_steps for interval in intervals)
 
     def _is_due(self, interval: int) -> bool:
         step = self._progress.step
-        if step == self._total_steps:
+        return self._is_at_end() or (interval > 0 and step > 0 and step % interval == 0)
+
+    def _evaluation_is_due(self) -> bool:
+        step = self._progress.step
+        if self._task.eval is None:
+            return False
+        if step == 0 or self._is_due(self._options.eval_steps):
             return True
-        return interval > 0 and step > 0 and step % interval == 0
+        return self._options.eval_every_epoch and self._plan.epoch_of(step + 1) > self._plan.epoch_of(step)
 
     def _learning_rate(self, step: int) -> float:
         return learning_rate_at(step, self._total_steps, self._options, self._epoch_drops)
@@ -158,7 +172,9 @@ class Loop:
     def _example_name(self, position: int) -> str:
         return str(self._split.rows[position].get("id", position))
 
-    def _stop_if_diverged(self) -> None:
+    def _stop_if_diverged(self, result: StepResult) -> None:
+        if result.applied or result.overflowed:
+            return
         in_a_row = self._progress.skipped_in_a_row
         if in_a_row >= self._options.max_nonfinite_steps:
             self._progress.skipped_in_a_row = 0  # a user who launches again gets as many tries again
@@ -166,6 +182,14 @@ class Loop:
             raise ExplainedError(
                 f"{in_a_row} steps in a row were not finite (--max_nonfinite_steps); checkpoint-{self._progress.step} "
                 f"holds the weights from before them. The first cause: {self._diagnosis}"
+            )
+        skipped = self._progress.skipped_steps
+        most_skipped = max(self._options.max_nonfinite_steps, _MOST_SKIPPED_SHARE * self._total_steps)
+        if skipped > most_skipped:
+            self._save(prune=False)
+            raise ExplainedError(
+                f"{skipped} steps were not finite, so more than {_MOST_SKIPPED_SHARE:.0%} of the run would not train. "
+                f"Mend the cause, or accept it with a larger --max_nonfinite_steps. The first cause: {self._diagnosis}"
             )
 
     def _log(self, result: StepResult) -> None:
@@ -178,7 +202,8 @@ class Loop:
         if time.monotonic() - self._status_written > _STATUS_SECONDS:
             self._run.folder.update_status()
             self._status_written = time.monotonic()
-        if not self._is_due(self._options.logging_steps):
+        may_be_last = self._options.early_stopping_patience > 0 and self._evaluation_is_due()
+        if not (may_be_last or self._is_due(self._options.logging_steps)):
             return
 
         means = self._unlogged.means(world)
@@ -217,15 +242,14 @@ class Loop:
     def _evaluate_and_save(self) -> None:
         options = self._options
         progress = self._progress
-        evaluation_is_due = progress.step == 0 or self._is_due(options.eval_steps)
-        if evaluation_is_due and progress.evaluated_step < progress.step and not self._stopped_by:
+        if self._evaluation_is_due() and progress.evaluated_step < progress.step and not self._stopped_by:
             self._evaluate()
 
         already_saved = self._saver.saved_step == progress.step
-        keeps_best = self._saver.beats_best() and (options.load_best_model_at_end or already_saved)
+        keeps_best = (options.saves_best_steps or already_saved) and self._saver.is_among_best()
         save_is_due = self._is_due(options.save_steps) or self._save_is_overdue
         if self._stopped_by or save_is_due or keeps_best:
-            goes_on = not self._stopped_by and progress.step < self._total_steps
+            goes_on = not self._stopped_by and not self._is_at_end()
             self._save(in_background=goes_on)
             if goes_on and not already_saved:
                 self._saver.upload_midway()
@@ -233,8 +257,7 @@ class Loop:
     def _evaluate(self) -> None:
         task = self._task
         progress = self._progress
-        if task.eval is None:
-            return
+        assert task.eval is not None
         preview = task.preview if "tensorboard" in self._options.report_to else None
         with averaged(self._engine):
             # A stop does not wait for a long evaluation, which is made up for after the resume.
@@ -243,8 +266,11 @@ class Loop:
                 return
             weights = self._engine.gather_weights() if preview or task.measure else {}
         metrics.update(measure(self._run, task, weights))
-        progress.evaluated_step = progress.step
-        progress.last_evaluation = finite_or_null(metrics)
+        metric = self._options.metric_for_best_model
+        if metric not in metrics:
+            raise UserError(f"--metric_for_best_model {metric} is none of: {', '.join(metrics)}")
+        progress.note_evaluation(finite_or_null(metrics))
+        self._ends_early = ends_early(progress, self._options, self._total_steps)
 
         reporter = self._reporter
         if reporter:

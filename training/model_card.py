@@ -1,6 +1,6 @@
-"""The README of an exported model. It may be published, so it holds no local paths."""
+"""The README of an exported model. It may be published, so it holds no local paths and no prompts."""
 
-import os
+import re
 import textwrap
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,8 +8,13 @@ from typing import Any
 
 import yaml
 
+from training.local_paths import without_folders
 from training.resume import Course
-from trainyard import __version__
+from trainyard import __version__, durable
+
+CARD = "README.md"
+_PROMPT_OPTION = "system"
+_PROMPT_ENTRY = re.compile(rf"^    {_PROMPT_OPTION}: .*\n(\n*     .*\n)*".encode(), re.MULTILINE)
 
 
 def write_model_card(
@@ -22,7 +27,7 @@ def write_model_card(
     model = settings.pop("model", None)
     if model and not Path(model).is_absolute():
         header["base_model"] = model
-    settings = {name: _without_folders(value) for name, value in settings.items()}
+    settings.pop(_PROMPT_OPTION, None)
 
     sections = [
         f"---\n{yaml.safe_dump(header)}---",
@@ -32,18 +37,14 @@ def write_model_card(
     ]
     if evaluation:
         sections += ["## Evaluation", _as_text_block(evaluation)]
-    sections += ["## Settings", _as_text_block(settings)]
-    (folder / "README.md").write_text("\n\n".join(filter(None, sections)) + "\n", encoding="utf-8")
+    sections += ["## Settings", _as_text_block(without_folders(settings))]
+    durable.write_text(folder / CARD, "\n\n".join(filter(None, sections)) + "\n")
 
 
-def _without_folders(value: Any) -> Any:
-    """Cuts a local path down to its last part. Text that merely starts with a slash, like `/no_think`, stays."""
-    if isinstance(value, list):
-        return [_without_folders(item) for item in value]
-    if not isinstance(value, str) or not value.startswith("/"):
-        return value
-    top_folder = Path(*Path(value).parts[:2])
-    return Path(value).name if os.path.isdir(top_folder) else value  # noqa: PTH112 (pathlib raises on long text)
+def without_prompts(card: bytes) -> bytes:
+    """For the card of a run that an earlier release finished, which shows the prompt among the settings."""
+    text, heading, settings = card.partition(b"\n## Settings\n")
+    return text + heading + _PROMPT_ENTRY.sub(b"", settings)
 
 
 def _as_text_block(values: Mapping[str, Any]) -> str:

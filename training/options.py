@@ -133,14 +133,18 @@ class TrainingOptions:
     save_in_background: bool = _by_keyword(_run(True, "Train on while a checkpoint is written, if host memory allows"))
     load_best_model_at_end: bool = _run(False, "Make final/ from the best evaluated step instead of the last")
     metric_for_best_model: str = _run("eval_loss", "Lowest wins if the name holds 'loss' or 'error', else highest")
-    save_best_limit: int = _by_keyword(_run(1, "Best checkpoints kept beside the newest ones", at_least=1))
+    save_best_limit: int = _by_keyword(
+        _run(1, "Best checkpoints kept beside the newest; above 1, each is saved", at_least=1)
+    )
     early_stopping_patience: int = _by_keyword(
         _run(0, "Finish after this many evaluations in a row without a new best; 0: never", at_least=0)
     )
     resume_from_checkpoint: str | None = _run(None, "Go on from this checkpoint, not the newest", is_path=True)
     stop_at_step: int | None = _run(None, "Save and stop on reaching this step", at_least=1)
     max_minutes: float | None = _run(None, "Save and stop this long after the launch", at_least=0)
-    max_nonfinite_steps: int = _run(10, "Skipped NaN or Inf steps in a row that end the run", at_least=1)
+    max_nonfinite_steps: int = _run(
+        10, "NaN or Inf steps that end the run: in a row, or if they exceed a tenth", at_least=1
+    )
 
     report_to: list[str] = _reporting(["tensorboard"], "tensorboard, none, or Accelerate's trackers such as wandb")
     push_to_hub: bool = _reporting(False, "Upload final/; the token comes from HF_TOKEN or `hf auth login`")
@@ -174,6 +178,11 @@ class TrainingOptions:
         if self.max_tokens_per_device == "auto":
             return None
         return self.max_tokens_per_device
+
+    @property
+    def saves_best_steps(self) -> bool:
+        """Whether an evaluation among the best is a reason to save. Otherwise only the saved steps compete."""
+        return self.load_best_model_at_end or self.save_best_limit > 1
 
     def __post_init__(self) -> None:
         if self.optim.startswith("adamw_torch"):

@@ -2,12 +2,13 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from training.command_line import default_of, fields_of
+from training.local_paths import without_folders
 from training.options import TrainingOptions
 from training.task import Task
 from trainyard import data_rules, durable, run_folder
@@ -61,8 +62,8 @@ class Progress:
     skipped_in_a_row: int = 0
     evaluated_step: int = -1
     last_evaluation: dict[str, Any] = field(default_factory=dict)
-    best_step: int | None = None
-    best_evaluation: dict[str, Any] = field(default_factory=dict)
+    evaluations: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By step, all that can be compared with each other."""
     unlogged: dict[str, Any] = field(default_factory=dict)
     """The sums and counts of the steps since the last record."""
     loss_scaler: dict[str, float] = field(default_factory=dict)
@@ -73,13 +74,23 @@ class Progress:
     network_updates: dict[str, int] = field(default_factory=dict)
     """With several networks, how often each one was updated."""
 
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> "Progress":
+        values = dict(stored)
+        # Earlier releases kept only the best evaluation and the last one.
+        best = (values.pop("best_step", None), values.pop("best_evaluation", None))
+        last = (values.get("evaluated_step"), values.get("last_evaluation"))
+        values.setdefault("evaluations", {str(step): metrics for step, metrics in (best, last) if metrics})
+        return cls(**values)
+
     @property
     def updates(self) -> int:
         return self.step - self.skipped_steps - self.overflow_steps + self.extra_updates
 
-    def forget_best(self) -> None:
-        self.best_step = None
-        self.best_evaluation = {}
+    def note_evaluation(self, metrics: dict[str, Any]) -> None:
+        self.evaluated_step = self.step
+        self.last_evaluation = metrics
+        self.evaluations[str(self.step)] = metrics
 
 
 @dataclass(frozen=True)
@@ -136,7 +147,8 @@ def continue_course(
         declared = fields_of(options)[name]
         before = stored.options.get(name, declared.metadata.get("earlier_default", default_of(declared)))
         is_same_model = name in known_by_content or (name == "model" and was_moved(before, value))
-        if value == before or is_same_model:
+        is_as_uploaded = without_folders(value, name) == before  # an uploaded checkpoint has no folders in its paths
+        if value == before or is_same_model or is_as_uploaded:
             continue
         if is_branch and name in FREE_IN_A_BRANCH:
             notes.append(f"--{name} changes from {before} to {value}")

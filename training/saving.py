@@ -1,4 +1,4 @@
-"""What a run keeps: checkpoints, the best one among them, `final/`, and their uploads."""
+"""What a run keeps: checkpoints, the best ones among them, `final/`, and their uploads."""
 
 import logging
 import os
@@ -10,13 +10,15 @@ from typing import Any
 
 import torch
 
-from training import background_save, hub
+from training import background_save
 from training.average import averaged
 from training.background_save import BackgroundSave, snapshot_bytes
+from training.best import Ranking
 from training.checkpoint import CheckpointWriter, shards_to_save
 from training.checkpoint_format import Checkpoint, DamagedCheckpoint, open_checkpoint, read_checkpoint
 from training.engine import Engine
 from training.final_folder import new_final
+from training.hub import Repository
 from training.memory_estimate import in_words
 from training.model_card import write_model_card
 from training.resume import Course, Progress
@@ -38,11 +40,26 @@ class _UnpublishedSave:
     prune: bool
 
 
+@dataclass(frozen=True)
+class Final:
+    """What `final/` holds."""
+
+    step: int
+    doubt: str
+    """It says so if the starting model was better."""
+
+
 class Saver:
-    """All ranks call each method together, except for `is_overdue` and `is_writing`."""
+    """All ranks call each method together, except for those whose names begin with `is_`."""
 
     def __init__(
-        self, run: Run[Any], task: Task, engine: Engine, course: Course, progress: Progress, repository: str | None
+        self,
+        run: Run[Any],
+        task: Task,
+        engine: Engine,
+        course: Course,
+        progress: Progress,
+        repository: Repository | None,
     ) -> None:
         self._run = run
         self._task = task
@@ -54,28 +71,21 @@ class Saver:
         self._background = BackgroundSave(run.world)
         self._unpublished: _UnpublishedSave | None = None
         self._has_warned_of_memory = False
-        in_folder = progress.step in run.on_main(lambda: run_folder.checkpoint_steps(run.path))
-        self.saved_step = progress.step if in_folder else None
+        self._saved_steps = set(run.on_main(lambda: run_folder.checkpoint_steps(run.path)))
+        self.saved_step = progress.step if progress.step in self._saved_steps else None
 
     def is_overdue(self) -> bool:
         return 0 < 60 * self._run.options.save_minutes <= time.monotonic() - self._saved_at
 
-    def beats_best(self) -> bool:
-        """Whether this step was evaluated, with a better result than any checkpoint."""
-        progress = self._progress
-        metric = self._run.options.metric_for_best_model
-        if progress.evaluated_step != progress.step or not progress.last_evaluation:
+    def is_among_best(self) -> bool:
+        """Whether this step was evaluated, with a result that earns it a place among the best checkpoints."""
+        step = self._progress.step
+        if self._progress.evaluated_step != step:
             return False
-        if metric not in progress.last_evaluation:
-            raise UserError(f"--metric_for_best_model {metric} is none of: {', '.join(progress.last_evaluation)}")
-        value = progress.last_evaluation[metric]
-        if progress.step == 0 or value is None:  # None stands for a value that was not finite
-            return False
-        if not progress.best_evaluation:
-            return True
-        if run_folder.is_lower_better(metric):
-            return value < progress.best_evaluation[metric]
-        return value > progress.best_evaluation[metric]
+        return step in self._ranking().best_of({*self._saved_steps, step}, self._run.options.save_best_limit)
+
+    def _ranking(self) -> Ranking:
+        return Ranking.of(self._progress, self._run.options)
 
     def reserve_snapshot(self) -> bool:
         """Whether a save can run in the background. Called ahead of the first one, it also shortens that one."""
@@ -98,9 +108,6 @@ class Saver:
         run = self._run
         progress = self._progress
         self.wait()
-        if self.beats_best():
-            progress.best_step = progress.step
-            progress.best_evaluation = progress.last_evaluation
         if self.saved_step == progress.step:
             if prune:
                 run.on_main(self._pruning())
@@ -117,6 +124,7 @@ class Saver:
         else:
             writer.write(shards_to_save(self._engine), run.watchdog.beat)
         self.saved_step = progress.step
+        self._saved_steps.add(progress.step)
         self._saved_at = time.monotonic()
         self._unpublished = _UnpublishedSave(writer, self._saved_at - started, prune)
         if not in_background:
@@ -154,16 +162,18 @@ class Saver:
         self._background.wait(None, beat)
 
     def _pruning(self) -> Callable[[], None]:
-        """The job of removing old checkpoints. It may run later, so it takes along which one is the best now."""
+        """The job of removing old checkpoints. It may run later, so it takes along the ranking of this moment."""
         path = self._run.path
-        limit = self._run.options.save_total_limit
-        best_step = self._progress.best_step
+        options = self._run.options
+        ranking = self._ranking()
 
         def prune() -> None:
-            if limit == 0:  # which keeps them all
+            if options.save_total_limit == 0:  # which keeps them all
                 return
-            for step in run_folder.checkpoint_steps(path)[:-limit]:
-                if step != best_step:
+            steps = run_folder.checkpoint_steps(path)
+            best_steps = ranking.best_of(steps, options.save_best_limit)
+            for step in steps[: -options.save_total_limit]:
+                if step not in best_steps:
                     durable.remove_folder(run_folder.checkpoint_path(path, step))
 
         return prune
@@ -180,11 +190,10 @@ class Saver:
 
         def export_and_upload() -> None:
             folder = run.path / ".upload"
-            evaluation = progress.last_evaluation if progress.evaluated_step == progress.step else {}
             with durable.new_folder(folder) as draft:
-                self._export(weights, draft, progress.step, evaluation)
+                self._export(weights, draft, progress.step)
             try:
-                hub.upload(repository, folder, progress.step)
+                repository.upload_model(folder, progress.step)
                 self._upload_checkpoint(repository)
             except ExplainedError as error:
                 logger.warning("%s", error)
@@ -192,40 +201,40 @@ class Saver:
 
         run.prepare(export_and_upload)
 
-    def _upload_checkpoint(self, repository: str) -> None:
+    def _upload_checkpoint(self, repository: Repository) -> None:
         path = run_folder.checkpoint_path(self._run.path, self._progress.step)
         subfolders = {"checkpoint": "last-checkpoint", "all_checkpoints": path.name}
         subfolder = subfolders.get(self._run.options.hub_strategy)
         if subfolder and path.is_dir():
-            hub.upload(repository, path, self._progress.step, subfolder)
+            repository.upload_checkpoint(path, self._progress.step, subfolder)
 
-    def export_final(self) -> None:
+    def export_final(self) -> Final:
         """The last step is saved by now, so a stop request may end this: the next launch exports again."""
         run = self._run
-        progress = self._progress
-        step = progress.step
-        evaluation = progress.last_evaluation
+        ranking = self._ranking()
+        step = self._progress.step
+        if run.options.load_best_model_at_end:
+            step = max(ranking.best_of(self._saved_steps, 1), default=step)
         best = None
-        if run.options.load_best_model_at_end and progress.best_step is not None and progress.best_step != step:
-            step = progress.best_step
-            evaluation = progress.best_evaluation
+        if step != self._progress.step:
             try:
                 best = open_checkpoint(run_folder.checkpoint_path(run.path, step), run.world)
             except DamagedCheckpoint as error:
-                raise UserError(f"{error}. Run again with --load_best_model_at_end false for the last step") from None
+                raise UserError(f"{error}. Move it away and run again, and final/ comes from the next best") from None
         weights = self._weights_to_export(best)
 
         def write_final() -> None:
             with new_final(run.folder) as draft:
-                self._export(weights, draft, step, evaluation)
+                self._export(weights, draft, step)
 
         run.prepare(write_final)
         final = run.path / run_folder.FINAL
         logger.info("Wrote the model of step %d to %s", step, final)
         repository = self._repository
         if repository:
-            run.prepare(lambda: hub.upload(repository, final, step))
+            run.prepare(lambda: repository.upload_model(final, step))
             run.prepare(lambda: self._upload_checkpoint(repository))
+        return Final(step, ranking.doubt_about(step))
 
     def _weights_to_export(self, earlier: Checkpoint | None = None) -> Mapping[str, torch.Tensor]:
         """Gives rank 0 the weights of this step, which has just been saved, or of an `earlier` checkpoint."""
@@ -241,9 +250,11 @@ class Saver:
             weights.update((name, tensor.clone()) for name, tensor in earlier.weights_to_export.items())
         return weights
 
-    def _export(self, weights: Any, folder: Path, step: int, evaluation: dict[str, Any]) -> None:
+    def _export(self, weights: Any, folder: Path, step: int) -> None:
         self._task.export(weights, folder)
-        write_model_card(folder, self._run.script, self._task.description, self._course, step, evaluation)
+        description = f"{self._task.description}\n\n{self._ranking().doubt_about(step)}".strip()
+        evaluation = self._progress.evaluations.get(str(step), {})
+        write_model_card(folder, self._run.script, description, self._course, step, evaluation)
 
 
 def _warn_if_too_slow(seconds: float) -> None:

@@ -29,7 +29,6 @@ class Start:
     progress: Progress
     """It comes from the checkpoint. The loop works on a copy."""
     notes: tuple[str, ...]
-    warnings: tuple[str, ...] = ()
 
 
 def decide_start(options: TrainingOptions, task: Task, world_size: int, history: History) -> Start:
@@ -61,10 +60,7 @@ def decide_start(options: TrainingOptions, task: Task, world_size: int, history:
         notes += _notes_on_length(total_steps, stored.total_steps)
 
     if finished:
-        wants_same_final = (
-            history.final_is_best == options.load_best_model_at_end and history.export_settings == task.export_settings
-        )
-        if finished.total_steps == total_steps and wants_same_final:
+        if finished.total_steps == total_steps and _wants_same_final(options, task, finished, history):
             return Start(course, plan, continuation.accumulation, True, None, Progress(total_steps), notes)
         checkpoint = choose_checkpoint(history, named)
 
@@ -74,8 +70,16 @@ def decide_start(options: TrainingOptions, task: Task, world_size: int, history:
                 f"{history.path} has no checkpoint to go on from. Train from its final/ with --model, elsewhere"
             )
         return Start(course, plan, continuation.accumulation, False, None, Progress(), notes)
-    progress, warnings = _progress_at(checkpoint, course, history)
-    return Start(course, plan, continuation.accumulation, False, checkpoint, progress, notes, warnings)
+    progress = _progress_at(checkpoint, course, history)
+    return Start(course, plan, continuation.accumulation, False, checkpoint, progress, notes)
+
+
+def _wants_same_final(options: TrainingOptions, task: Task, finished: Course, history: History) -> bool:
+    if history.patience_spent and not 0 < options.early_stopping_patience <= history.patience_spent:
+        return False
+    if options.load_best_model_at_end and options.metric_for_best_model != finished.best_metric:
+        return False
+    return history.final_is_best == options.load_best_model_at_end and history.export_settings == task.export_settings
 
 
 def choose_checkpoint(history: History, named: str | None) -> Checkpoint | None:
@@ -105,24 +109,20 @@ def _notes_on_length(total_steps: int, stored_steps: int) -> tuple[str, ...]:
     return ()
 
 
-def _progress_at(checkpoint: Checkpoint, course: Course, history: History) -> tuple[Progress, tuple[str, ...]]:
-    """The stored progress without the evaluations that no longer count, and warnings about it."""
-    progress = Progress(**checkpoint.state["progress"])
+def _progress_at(checkpoint: Checkpoint, course: Course, history: History) -> Progress:
+    """The stored progress without the evaluations that no longer count."""
+    progress = Progress.from_stored(checkpoint.state["progress"])
     stored = course_in(checkpoint)
     if progress.step > course.total_steps:
         raise UserError(f"{checkpoint.path} is past the {course.total_steps} steps of --max_steps or the epochs")
 
-    is_branch = checkpoint.path.parent != history.path
-    has_other_eval_data = stored.eval_data != course.eval_data
-    if has_other_eval_data:
+    if stored.eval_data != course.eval_data:
         progress.last_evaluation = {}
-    if is_branch or has_other_eval_data or stored.best_metric != course.best_metric:
-        progress.forget_best()
-    if progress.best_step and progress.best_step not in history.checkpoint_steps:
-        warning = f"checkpoint-{progress.best_step} was the best, but is gone; only later steps compete"
-        progress.forget_best()
-        return progress, (warning,)
-    return progress, ()
+        progress.evaluations = {}
+    elif checkpoint.path.parent != history.path:  # a branch is compared with its start, and has its own patience
+        starts = ("0", str(progress.step))
+        progress.evaluations = {step: metrics for step, metrics in progress.evaluations.items() if step in starts}
+    return progress
 
 
 def find_start(run: Run[Any], task: Task) -> Start:
@@ -140,7 +140,7 @@ def find_start(run: Run[Any], task: Task) -> Start:
             damaged[start.checkpoint.path] = str(error)
 
     if run.world.is_main:
-        for warning in (*history.damage, *start.warnings):
+        for warning in history.damage:
             logger.warning("%s", warning)
     for note in start.notes:
         logger.info("%s", note)

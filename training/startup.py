@@ -72,6 +72,8 @@ def settle_options(
         if "lr_scheduler_type" not in given:
             given = {**unless_begun_otherwise(deepspeed.default_schedule(), folder), **given}
     defaults = {"output_dir": output_dir, **options_class.defaults_for(given)}
+    if given.get("early_stopping_patience"):  # such a run ends on a step that is known to be worse
+        defaults["load_best_model_at_end"] = True
     if not given.get("eval_only"):
         defaults.update(earlier_defaults(options_class, stored_courses(folder, given.get("resume_from_checkpoint"))))
     options = command_line.build(options_class, command_line.overlay(options_class, defaults, given))

@@ -14,8 +14,9 @@ import torch
 import yaml
 
 from training import hub, memory_estimate, self_check
-from training.average import WeightAverage, warn_if_average_lags
+from training.average import WeightAverage, check_average_keeps_up
 from training.batch_plan import BatchPlan, Layout
+from training.best import ends_early
 from training.build_engine import build_engine, check_engine_fits
 from training.checkpoint import load_checkpoint
 from training.compiling import decide_on_compiling, warm_up
@@ -30,7 +31,7 @@ from training.remnant import check_enough_is_kept
 from training.reporting import Reporter
 from training.resume import Progress, set_aside_later_checkpoints
 from training.run import Run
-from training.saving import Saver
+from training.saving import Final, Saver
 from training.setup import Setup
 from training.start import Start, find_start
 from training.step_hooks import without_shorthands
@@ -59,10 +60,12 @@ def train(run: Run[Any], task: Task) -> None:
 
 def _train(run: Run[Any], task: Task) -> None:
     start = find_start(run, task)
-    repository = _create_repository(run)
+    repository = _open_repository(run)
     if start.is_finished:
         _confirm_finished(run, task, start, repository)
         return
+
+    run.on_main(lambda: check_average_keeps_up(run.options.ema_decay, start.course.total_steps, not start.checkpoint))
 
     # Every check has passed. From here on the run folder changes.
     config = _mark_as_running(run, task, start)
@@ -82,24 +85,25 @@ def _train(run: Run[Any], task: Task) -> None:
         _end(run, f"stopped at step {progress.step} by {stopped_by}; the same command goes on from there", stopped_by)
         return
 
-    saver.export_final()
-    _mark_as_finished(run, task, start, repository)
+    final = saver.export_final()
+    _mark_as_finished(run, task, start, progress, final, repository)
 
 
-def _create_repository(run: Run[Any]) -> str | None:
+def _open_repository(run: Run[Any]) -> hub.Repository | None:
     if not run.options.push_to_hub:
         return None
-    return run.on_main(lambda: hub.create_repository(run.options))
+    return run.on_main(lambda: hub.open_repository(run.options, run.folder))
 
 
-def _confirm_finished(run: Run[Any], task: Task, start: Start, repository: str | None) -> None:
+def _confirm_finished(run: Run[Any], task: Task, start: Start, repository: hub.Repository | None) -> None:
     """Trains nothing, but makes up for an upload that has failed or was not asked for before."""
     final = run.path / run_folder.FINAL
-    if repository and run.folder.record.get("uploaded_to") != repository:
-        run.on_main(lambda: hub.upload(repository, final, start.course.total_steps))
-        run.folder.update_record(uploaded_to=repository)
+    record = run.folder.record
+    if repository and record.get("uploaded_to") != repository.id:
+        run.on_main(lambda: repository.upload_model(final, record.get("final_step", start.course.total_steps)))
+        run.folder.update_record(uploaded_to=repository.id)
     run.on_main(lambda: durable.write_json(run.path / run_folder.DATA_REPORT, task.data_report))
-    _end(run, f"the run is already finished; its model is in {final}")
+    _end(run, _with_remarks(f"the run is already finished; its model is in {final}", record.get("remarks", [])))
 
 
 def _mark_as_running(run: Run[Any], task: Task, start: Start) -> dict[str, Any]:
@@ -123,8 +127,6 @@ def _engine_at_start(run: Run[Any], task: Task, start: Start) -> Engine:
     engine = _set_up(run, task, start.plan, resumes=start.checkpoint is not None)
     if run.options.ema_decay:
         engine.average = WeightAverage(engine, run.options.ema_decay)
-        if run.world.is_main:
-            warn_if_average_lags(run.options.ema_decay, start.course.total_steps)
     if start.checkpoint:
         load_checkpoint(start.checkpoint, engine, start.progress.updates, run.watchdog.beat)
         engine.restore_loss_scaler(start.progress.loss_scaler)
@@ -152,8 +154,8 @@ def _settle_layout(run: Run[Any], task: Task, start: Start, engine: Engine, prog
     logger.info("%d steps of up to %s, over %d examples", course.total_steps, batch, len(task.train.lengths))
 
     layout = Layout(run.world.size, start.accumulation * task.minibatches, run.options.token_limit, task.pads_rows())
-    if progress.step == course.total_steps:  # only the export is left to do
-        return layout
+    if progress.step == course.total_steps or ends_early(progress, run.options, course.total_steps):
+        return layout  # only the export is left to do
 
     next_step = progress.step + 1
     finds_limit = run.options.max_tokens_per_device == "auto"
@@ -178,14 +180,36 @@ def _check_kernels(run: Run[Any], task: Task, engine: Engine, plan: BatchPlan, l
     run.watchdog.beat()
 
 
-def _mark_as_finished(run: Run[Any], task: Task, start: Start, repository: str | None) -> None:
+def _mark_as_finished(
+    run: Run[Any], task: Task, start: Start, progress: Progress, final: Final, repository: hub.Repository | None
+) -> None:
+    options = run.options
+    patience_spent = options.early_stopping_patience if progress.step < start.course.total_steps else 0
+    remarks = []
+    if patience_spent:
+        remarks.append(
+            f"It stopped early, since {options.metric_for_best_model} had not improved in {patience_spent} "
+            "evaluations (--early_stopping_patience)."
+        )
+    if final.step != progress.step:
+        remarks.append(f"final/ holds the best checkpoint, of step {final.step}.")
+    if final.doubt:
+        remarks.append(final.doubt)
     run.folder.update_record(
         finished=asdict(start.course),
-        uploaded_to=repository,
-        final_is_best=run.options.load_best_model_at_end,
+        uploaded_to=repository.id if repository else None,
+        final_is_best=options.load_best_model_at_end,
         export_settings=task.export_settings,
+        final_step=final.step,
+        patience_spent=patience_spent,
+        remarks=remarks,
     )
-    _end(run, f"finished after {start.course.total_steps} steps")
+    run.folder.status["seconds_left"] = 0
+    _end(run, _with_remarks(f"finished after {progress.step} steps", remarks))
+
+
+def _with_remarks(message: str, remarks: list[str]) -> str:
+    return " ".join([f"{message}.", *remarks]) if remarks else message
 
 
 def _prepare_only(run: Run[Any], task: Task) -> None:

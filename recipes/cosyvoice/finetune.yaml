@@ -23,6 +23,10 @@ min_sample_rate: 16000
 
 logging_steps: 50
 eval_steps: 500
+eval_every_epoch: true
 save_steps: 500
-# Upstream averages its five best checkpoints; this takes the best one.
+# A small corpus overfits long before the last epoch. final/ is the best step. Upstream averages its five best
+# checkpoints, as `export_model.py --best 5` does.
+early_stopping_patience: 10
+save_best_limit: 5
 load_best_model_at_end: true

@@ -16,3 +16,5 @@ min_sample_rate: 16000
 logging_steps: 50
 eval_steps: 1000
 save_steps: 1000
+# No early stop: the mel error may rise while the discriminators make the sound better.
+save_best_limit: 5
