@@ -38,6 +38,7 @@ from modeling.cosyvoice.model import CosyVoiceLM
 from modeling.cosyvoice.parts import Parts
 from modeling.cosyvoice.scoring import Judges
 from modeling.cosyvoice.speakers import read_speaker_vectors, store_speakers
+from modeling.cosyvoice.text_tokenizer import COSYVOICE3_PREAMBLE, END_OF_PROMPT
 from modeling.decoder_flops import DecoderFlops
 from modeling.llm.preference_losses import dpo_loss
 from modeling.model_source import check_new_shape
@@ -67,9 +68,20 @@ NEW_MODEL = {
 }
 DEMO = {"num_train_epochs": 25.0, "global_batch_size": 8, "eval_steps": 150}
 SCORED_SENTENCES = 16
+COSYVOICE3_DESCRIPTION = f"""\
+A CosyVoice3 language model. The official CosyVoice runtime opens this folder as a model. Its input must begin with an
+instruction and `{END_OF_PROMPT}`:
+
+```python
+from cosyvoice.cli.cosyvoice import AutoModel
+
+model = AutoModel(model_dir="PATH/TO/THIS/FOLDER")
+text = "{COSYVOICE3_PREAMBLE}{END_OF_PROMPT}Close the gate."
+pieces = [piece["tts_speech"] for piece in model.inference_sft(text, model.list_available_spks()[0])]
+```"""
 DESCRIPTIONS = {
     OFFICIAL_TOKENIZER: "A CosyVoice2 language model. The official CosyVoice runtime opens this folder as a model.",
-    COSYVOICE3_TOKENIZER: "A CosyVoice3 language model. The official CosyVoice runtime opens this folder as a model.",
+    COSYVOICE3_TOKENIZER: COSYVOICE3_DESCRIPTION,
     BUILT_IN_CODEC: "A text-to-speech model over Trainyard's built-in codec, which is far from CosyVoice's quality.",
     FROM_DATA: "A CosyVoice2-style language model from text to the speech tokens of its training data.",
 }

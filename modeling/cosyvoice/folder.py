@@ -8,6 +8,7 @@ import torch
 from tokenizers import Tokenizer
 
 from modeling import exported
+from modeling.carried_files import carry_files
 from modeling.cosyvoice import official
 from modeling.cosyvoice.codec import FILE_NAME as CODEC_FILE
 from modeling.cosyvoice.codec import MelCodec
@@ -149,4 +150,4 @@ class ModelFolder:
             official.write_weights(weights, folder / official.WEIGHTS)
         other_parts = self.official_folder or self.path
         if other_parts:
-            official.copy_runtime_files(other_parts, folder)
+            carry_files(other_parts, folder, official.RUNTIME_FILES)

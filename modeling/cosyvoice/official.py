@@ -4,8 +4,7 @@ import hashlib
 import json
 import math
 import re
-import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -23,10 +22,13 @@ SETTINGS = "cosyvoice2.yaml"
 SETTINGS_OF_VERSION = {2: SETTINGS, 3: "cosyvoice3.yaml"}
 BACKBONE = "CosyVoice-BlankEN"
 SPEECH_TOKENIZER = "speech_tokenizer_v2.onnx"
+FLOW_FILES = ("flow.pt", "flow.json")
+VOCODER_FILES = ("hift.pt", "hift.json")
 RUNTIME_FILES = (
-    *SETTINGS_OF_VERSION.values(), f"{BACKBONE}/*", "speech_tokenizer_v[23]*.onnx", "flow.*", "hift.*", "campplus.onnx",
-    "spk2info.pt", "configuration.json",
+    *SETTINGS_OF_VERSION.values(), f"{BACKBONE}/*", *(f"{kind}.onnx" for kind in OFFICIAL_TOKENIZERS.values()),
+    *FLOW_FILES, *VOCODER_FILES, "campplus.onnx", "spk2info.pt", "configuration.json",
 )  # fmt: skip
+"""What upstream's runtime or Trainyard opens. Upstream's batch tokenizer and its compiled flows are not among them."""
 _REFERENCE = re.compile(r"<(\w+)>")
 _THEIR_BACKBONE = "llm.model.model."
 _OUR_BACKBONE = "backbone."
@@ -143,12 +145,3 @@ def write_weights(weights: Mapping[str, torch.Tensor], path: Path) -> None:
     """Exactly the keys that the official loader demands, with the unused text head tied to the embedding."""
     theirs = to_their_names(weights)
     torch_files.write_dict({**theirs, _TEXT_HEAD: theirs[f"{_THEIR_BACKBONE}embed_tokens.weight"]}, path)
-
-
-def copy_runtime_files(source: Path, target: Path, patterns: Sequence[str] = RUNTIME_FILES) -> None:
-    for pattern in patterns:
-        for path in source.glob(pattern):
-            if path.is_file():
-                copy = target / path.relative_to(source)
-                copy.parent.mkdir(exist_ok=True)
-                shutil.copyfile(path, copy)

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from modeling import exported
+from modeling.carried_files import carry_files
 from modeling.cosyvoice import official, official_parts
 from modeling.cosyvoice.codec import FILE_NAME as CODEC_FILE
 from modeling.cosyvoice.codec import MelCodec
@@ -131,18 +132,17 @@ class Parts:
         return hift_files.load_vocoder(self.vocoder, self.path)
 
     def export_with_flow(self, config: FlowConfig, weights: Mapping[str, torch.Tensor], folder: Path) -> None:
-        # Files such as flow.decoder.estimator.fp32.onnx hold the old weights, and upstream would prefer them.
-        self._carry(folder, without="flow.*")
+        self._carry(folder, without=official.FLOW_FILES)
         write_state_dict(weights, folder / FLOW_WEIGHTS)
         if Parts.in_folder(folder).flow != config:
             exported.write_settings(folder / FLOW_SETTINGS, config, FORMAT_VERSION)
 
     def export_with_vocoder(self, config: HiftConfig, weights: Mapping[str, torch.Tensor], folder: Path) -> None:
-        self._carry(folder, without="hift.*")
+        self._carry(folder, without=official.VOCODER_FILES)
         write_state_dict(hift_files.generator_weights(weights), folder / hift_files.WEIGHTS)
         if Parts.in_folder(folder).vocoder != config:
             hift_files.write_settings(config, folder)
 
-    def _carry(self, folder: Path, without: str) -> None:
+    def _carry(self, folder: Path, without: tuple[str, ...]) -> None:
         if self.path:
-            official.copy_runtime_files(self.path, folder, [pattern for pattern in MODEL_FILES if pattern != without])
+            carry_files(self.path, folder, [pattern for pattern in MODEL_FILES if pattern not in without])

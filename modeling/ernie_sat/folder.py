@@ -1,13 +1,14 @@
 """A model with its phones and statistics, as it is opened from `final/` or from upstream's files, and exported."""
 
-import shutil
-from collections.abc import Iterable, Mapping
+import glob
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import torch
 
 from modeling import exported
+from modeling.carried_files import carry_files
 from modeling.ernie_sat import paddle, phones, statistics
 from modeling.ernie_sat.config import ErnieSatConfig, Features, Stack
 from modeling.ernie_sat.model import PHONE_TABLES, TEXT_HEAD, ErnieSat
@@ -82,7 +83,7 @@ class ModelFolder:
         phones.write_phone_list(folder / phones.FILE_NAME, self.phones)
         self.statistics.save(folder)
         if self.vocoder_folder:
-            _copy(self.vocoder_folder, folder, _VOCODER_FILES)
+            carry_files(self.vocoder_folder, folder, _VOCODER_FILES)
 
     @property
     def vocoder_folder(self) -> Path | None:
@@ -102,7 +103,7 @@ class ModelFolder:
         source = self.weights_file.parent
         is_upstreams = self.weights_file.name != exported.WEIGHTS
         upstreams = (self.weights_file.name, _upstream_config(source).name) if is_upstreams else ()
-        _copy(source, folder, (*_OWN_FILES, *upstreams))
+        carry_files(source, folder, (*_OWN_FILES, *map(glob.escape, upstreams)))
         write_state_dict(hift_files.generator_weights(weights), folder / hift_files.WEIGHTS)
         hift_files.write_settings(config, folder)
 
@@ -110,12 +111,6 @@ class ModelFolder:
 def is_ernie_sat(path: Path) -> bool:
     files = list(path.iterdir()) if path.is_dir() else [path]
     return exported.holds(path, MODEL_TYPE) or any(file.suffix in paddle.SUFFIXES for file in files)
-
-
-def _copy(source: Path, target: Path, names: Iterable[str]) -> None:
-    for name in names:
-        if (source / name).is_file():
-            shutil.copyfile(source / name, target / name)
 
 
 def _read_config(folder: Path) -> ErnieSatConfig:
