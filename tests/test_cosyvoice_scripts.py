@@ -15,6 +15,7 @@ from tests.speech_files import TEXTS, official_folder_with_tokenizer, write_clip
 
 CORPUS = json.loads((GOLDEN / "expected.json").read_text())["corpus"]
 GOLDEN_RUN = {"model": GOLDEN / "model", "train_data": ROWS, "eval_data": ROWS, "bistream_prob": 0}
+GOLDEN_RUN["train_on_eval_data"] = True
 
 
 @pytest.mark.parametrize("data", [ROWS, GOLDEN / "data/data.list"], ids=["jsonl", "list"])
@@ -131,7 +132,7 @@ def tones(tmp_path_factory):
     rows = [{"audio": path.name, "text": text} for path, text in zip(write_clips(folder), TEXTS, strict=True)]
     data = write_jsonl(folder / "rows.jsonl", rows)
     settings = {"hidden_size": 32, "num_hidden_layers": 1, "codec_size": 64, "learning_rate": 2e-2, "max_steps": 80}
-    return run(COSYVOICE, folder / "run", train_data=data, eval_data=data, **settings)
+    return run(COSYVOICE, folder / "run", train_data=data, eval_data=data, train_on_eval_data=True, **settings)
 
 
 @pytest.mark.fast

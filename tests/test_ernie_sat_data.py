@@ -233,12 +233,12 @@ def test_speakers_whose_folders_have_one_name_keep_their_own_alignments(tmp_path
 
 def test_what_is_passed_over_is_in_the_warnings(tmp_path):
     write_aligned(tmp_path / "audio/train")
-    write_aligned(tmp_path / "audio/test", "two", hertz=500)
+    write_aligned(tmp_path / "audio/more", "two", hertz=500)
     write_aligned(tmp_path / "spare", "three")
     (tmp_path / "audio/train/one.lab").write_text("bee sh ah")
-    (tmp_path / "audio/test/two.TextGrid").write_text(textgrid().replace('"words"', '"tones"'), encoding="utf-8")
+    (tmp_path / "audio/more/two.TextGrid").write_text(textgrid().replace('"words"', '"tones"'), encoding="utf-8")
     found = warned(prepared(tmp_path / "audio", alignments=[str(tmp_path)]))
-    assert sorted(found.values()) == [["one.lab"], ["test"], ["three.TextGrid:1"], ["two.TextGrid"]], found
+    assert sorted(found.values()) == [["one.lab"], ["three.TextGrid:1"], ["two.TextGrid"]], found
 
 
 def test_a_list_with_paths_finds_its_alignments(tmp_path):
@@ -254,8 +254,6 @@ def test_a_dump_of_useless_mels_is_refused(value, cause, tmp_path):
     write_jsonl(tmp_path / "train/raw/metadata.jsonl", [{"speech": "a.npy", "phones": ["B"], "durations": [9]}])
     with pytest.raises(DataError, match=cause):
         prepared(tmp_path / "train")
-    with pytest.raises(DataError, match="holds a dump's splits"):
-        prepared(tmp_path)
 
 
 def test_an_example_is_shown_with_its_words_and_its_phones_drawn(tmp_path):

@@ -216,7 +216,8 @@ def from_upstream(tmp_path_factory):
         write_aligned(folder, f"clip{index}", hertz=300 * (index + 1))
     write_aligned(folder, "single", phones=[("B", 1.2)])
     steps = {"global_batch_size": 2, "max_steps": 6, "logging_steps": 1, "learning_rate": 1e-3, "report_to": "none"}
-    return {"model": GOLDEN / "mlm_dual/snapshot_iter_8.pdz", "train_data": folder, "eval_data": folder, **steps}
+    data = {"train_data": folder, "eval_data": folder, "train_on_eval_data": True}
+    return {"model": GOLDEN / "mlm_dual/snapshot_iter_8.pdz", **data, **steps}
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 import soundfile
 
-from data_prep.data_warnings import collecting_warnings
+from data_prep.rows import BadRow
 from data_prep.speech.reading import parse_columns
 from tests.speech_files import Read, tone, write_files, write_jsonl
 from trainyard.errors import DataError, UserError
@@ -78,38 +78,20 @@ def test_each_recording_gets_its_own_text(name, tmp_path):
     assert all(row.audio.probe().seconds == 0.4 for row in read.rows) and not read.left_out
 
 
-def test_common_voice_keeps_its_splits_apart(tmp_path):
-    write_files(tmp_path, CORPORA["common voice"][1])
-    read = Read.of(tmp_path)
-    assert sorted(read.warned_of("file is not used")) == ["test.tsv", "v_3.mp3"]
-    assert read.warned_of("`client_id`") == ["train.tsv"] and not read.warned_of("`age`")
-    assert Read.of(tmp_path, is_for_training=False).texts == ["Held back."]
-
-
 def test_vctk_is_read_from_one_microphone(tmp_path):
     audio = dict.fromkeys(f"wav48_trimmed/p1/p1_{name}.flac" for name in ("1_mic1", "1_mic2", "2_mic1"))
     read = Read.of(write_files(tmp_path, {"txt/p1/p1_1.txt": FIRST, "txt/p1/p1_2.txt": SECOND, **audio}))
     assert [(row.audio.source.stem, row.text) for row in read.rows] == [("p1_1_mic2", FIRST), ("p1_2_mic1", SECOND)]
-    assert [(row.malformed, row.reason[-14:]) for row in read.left_out] == [(False, "p1_1_mic2.flac")]
+    assert [(row.kind, row.reason[-14:]) for row in read.left_out] == [("set aside", "p1_1_mic2.flac")]
 
 
-def test_aishell3_loses_its_pinyin_and_its_test_part_is_named(tmp_path):
+def test_aishell3_loses_its_pinyin(tmp_path):
     files = {
         "train/content.txt": ["S1.wav\t去 qu4 哪儿 nar3", "S2.wav\t绿 lv4", "S3.wav\t好 hao3 了"],
-        "test/content.txt": ["S4.wav\t门 men2"],
-        **dict.fromkeys(["train/wav/S/S1.wav", "train/wav/S/S2.wav", "train/wav/S/S3.wav", "test/wav/S/S4.wav"]),
+        **dict.fromkeys(["train/wav/S/S1.wav", "train/wav/S/S2.wav", "train/wav/S/S3.wav"]),
     }
     read = Read.of(write_files(tmp_path, files))
-    assert read.texts == ["门", "去哪儿", "绿"] and read.left_out[0].place.endswith("content.txt:3")
-    assert read.warned_of("trained on") == ["test"]
-    assert not Read.of(tmp_path, is_for_training=False).warned_of("trained on")
-
-
-def test_a_test_row_is_named_but_a_clip_called_test_is_not(tmp_path):
-    rows = ["audio,text,split", "test.wav,One,train", "b.wav,Two,validation"]
-    write_files(tmp_path, {"table/metadata.csv": rows, "loose/test.wav": None, "loose/test.txt": "One"})
-    assert Read.of(tmp_path / "table").warned_of("trained on") == ["metadata.csv:3"]
-    assert not Read.of(tmp_path / "loose").warnings
+    assert read.texts == ["去哪儿", "绿"] and read.left_out[0].place.endswith("content.txt:3")
 
 
 @pytest.mark.parametrize(
@@ -249,12 +231,13 @@ def test_embedded_audio_is_cut_unless_it_is_the_clip_already(tmp_path):
     assert read.warned_of("times are not applied") == ["rows.parquet:2", "rows.parquet:3"]
 
 
-def test_a_duration_that_the_audio_does_not_have_is_doubted(tmp_path):
+def test_a_duration_that_the_audio_does_not_have_is_malformed(tmp_path):
     write_files(tmp_path, {"a.wav": None, "b.wav": None})
     rows = [{"audio": "a.wav", "text": "x", "duration": 0.4}, {"audio": "b.wav", "text": "x", "duration": 3}]
-    with collecting_warnings() as warnings:
-        lengths = [len(row.audio.read(16000)) for row in Read.of(write_jsonl(tmp_path / "rows.jsonl", rows)).rows]
-    assert lengths == [6400, 6400] and [each["places"] for each in warnings.as_list()] == [[str(tmp_path / "b.wav")]]
+    right, wrong = Read.of(write_jsonl(tmp_path / "rows.jsonl", rows)).rows
+    assert len(right.audio.read(16000)) == 6400
+    with pytest.raises(BadRow, match="--columns duration=_"):
+        wrong.audio.read(16000)
 
 
 def test_a_hub_set_with_decoded_audio_and_two_texts(tmp_path):
@@ -286,10 +269,14 @@ def test_a_packed_table_is_read(tmp_path):
     assert Read.of(tmp_path).texts == [FIRST]
 
 
-def test_texts_that_teach_nothing_are_doubted(tmp_path):
+def test_texts_that_teach_nothing_stay_out(tmp_path):
     lines = ["audio,text", "a.wav,Dear {{name}}", "b.wav,TODO", "c.wav,...", "d.wav,One.", "d.wav,Two."]
-    read = Read.of(write_files(tmp_path, {"rows.csv": lines}) / "rows.csv")
-    assert read.warned_of("placeholder") == ["rows.csv:2", "rows.csv:3"]
-    assert read.warned_of("no letter") == ["rows.csv:4"] and read.warned_of("same audio") == ["rows.csv:6"]
+    lines += ["e.wav,null", "f.wav,Gate 4.", "f.wav,Gate four."]
+    table = write_files(tmp_path, {"rows.csv": lines}) / "rows.csv"
+    read = Read.of(table)
+    assert read.texts == ["One.", "null", "Gate 4.", "Gate four."]
+    causes = ["placeholder", "placeholder", "no letter", "same audio"]
+    assert all(cause in row.reason and row.kind == "filtered" for cause, row in zip(causes, read.left_out, strict=True))
+    assert not Read.of(table, needs_text=False).left_out
     write_files(tmp_path, {"same.csv": [f"{index}|anna" for index in range(10)]})
     assert Read.of(tmp_path / "same.csv").warned_of("same text") == ["same.csv"]

@@ -169,7 +169,9 @@ def test_unusable_files_say_why(name, content, cause, tmp_path, monkeypatch):
         read(tmp_path / name)
 
 
-texts = st.text(st.sampled_from("ab ,;|\t\n\"'\\é你"), min_size=1, max_size=12).filter(str.strip)
+texts = st.text(st.sampled_from("ab ,;|\t\n\"'\\é你"), min_size=1, max_size=12).filter(
+    lambda text: set(text) & set("abé你")
+)
 
 
 @settings(derandomize=True, max_examples=150, deadline=None, database=None)

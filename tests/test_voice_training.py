@@ -35,6 +35,10 @@ SPEAKERS = ["ann", "bo", "ann", "bo"]
 SHORT_RUN = {"max_steps": 4, "global_batch_size": 3, "logging_steps": 1, "adam_epsilon": 1e-3, "report_to": "none"}
 
 
+def on_both_sides(data):
+    return {"train_data": data, "eval_data": data, "train_on_eval_data": True}
+
+
 @pytest.fixture(scope="module")
 def corpus(tmp_path_factory):
     folder = tmp_path_factory.mktemp("corpus")
@@ -64,7 +68,7 @@ def assert_replaces_only(final, start, changed):
 
 @pytest.mark.parametrize(("version", "stage"), [(2, 3), (3, 3), (3, None)])
 def test_the_flow_is_the_same_on_any_layout(version, stage, official, corpus, zero3_without_reuse, tmp_path):
-    settings = {"model": official[version], "train_data": corpus, "eval_data": corpus, "eval_sentences": 1, **SHORT_RUN}
+    settings = {"model": official[version], **on_both_sides(corpus), "eval_sentences": 1, **SHORT_RUN}
     alone = run(FLOW, tmp_path / "alone", learning_rate=1e-3, **settings)
     layout = {"ranks": 2, "gradient_accumulation_steps": 2, "deepspeed": zero3_without_reuse if stage else None}
     spread = run(FLOW, tmp_path / "spread", learning_rate=1e-3, gradient_checkpointing=True, **layout, **settings)
@@ -85,7 +89,7 @@ GAN_RUN = {"discriminator_channels": 1, "crop_seconds": 0.12, "mel_only_steps": 
 
 @pytest.mark.parametrize(("version", "stage"), [(2, None), (3, 2)])
 def test_the_vocoder_is_the_same_on_any_layout_and_after_a_kill(version, stage, official, corpus, tmp_path):
-    settings = {"model": official[version], "train_data": corpus, "eval_data": corpus, **GAN_RUN, **SHORT_RUN}
+    settings = {"model": official[version], **on_both_sides(corpus), **GAN_RUN, **SHORT_RUN}
     alone = run(VOCODER, tmp_path / "alone", **settings)
     spread = assert_survives_a_kill(VOCODER, tmp_path, ranks=2, deepspeed=stage and "zero2", **settings)
     assert_layout(spread, 2, stage)
@@ -101,11 +105,10 @@ def own_parts(corpus, tmp_path_factory):
     """A flow from nothing, and then a vocoder for it from the recordings alone."""
     folder = tmp_path_factory.mktemp("own")
     shape = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "codec_size": 32}
-    flow = run(
-        FLOW, folder / "flow", train_data=corpus, eval_data=corpus, max_steps=40, config="cosyvoice/flow_small", **shape
-    )
+    flow = run(FLOW, folder / "flow", max_steps=40, config="cosyvoice/flow_small", **on_both_sides(corpus), **shape)
     untranscribed = write_clips(folder / "clips")[0].parent
     settings = {"base_channels": 16, "crop_seconds": 0.2, "max_steps": 20, "config": "cosyvoice/vocoder_small"}
+    settings["train_on_eval_data"] = True
     vocoder = run(
         VOCODER, folder / "vocoder", model=flow.path / "final", train_data=untranscribed, eval_data=corpus, **settings
     )
@@ -133,8 +136,11 @@ def test_a_folder_without_a_language_model_converts_a_voice(own_parts, corpus, t
         24000,
         0.4,
     )
-    assert "no language model" in run(COSYVOICE, tmp_path / "run", model=final, expect=2).console
-    assert "--from_scratch" in run(FLOW, tmp_path / "run", model=final, hidden_size=64, expect=2).console
+    assert "no language model" in run(COSYVOICE, tmp_path / "run", model=final, train_data=corpus, expect=2).console
+    assert (
+        "--from_scratch"
+        in run(FLOW, tmp_path / "run", model=final, train_data=corpus, hidden_size=64, expect=2).console
+    )
 
 
 def test_rows_that_the_flow_cannot_learn_from_are_named(official, corpus, tmp_path):
@@ -160,9 +166,7 @@ def test_rows_that_the_flow_cannot_learn_from_are_named(official, corpus, tmp_pa
 def test_fine_tuning_stores_the_speakers_and_scores_held_out_speech(official, corpus, tmp_path):
     whisper = write_tiny_whisper(tmp_path / "whisper")
     scoring = {"asr_model": whisper, "eval_sentences": 2, "metric_for_best_model": "word_error_rate"}
-    result = run(
-        COSYVOICE, tmp_path / "run", model=official[2], train_data=corpus, eval_data=corpus, max_steps=1, **scoring
-    )
+    result = run(COSYVOICE, tmp_path / "run", model=official[2], max_steps=1, **on_both_sides(corpus), **scoring)
     final = result.path / "final"
     assert_replaces_only(final, official[2], "llm.pt")
     assert result.report["warnings"] == [] and soundfile.info(final / "sample.wav").samplerate == 24000
@@ -235,7 +239,7 @@ def mean_log_prob(source, model, pair, column):
 
 def test_dpo_follows_its_formula_on_any_layout_and_after_a_kill(pairs, zero3_without_reuse, tmp_path):
     start = AUDIO_GOLDEN / "v3/model"
-    settings = {"model": start, "method": "dpo", "beta": 2.0, "train_data": pairs, "eval_data": pairs, **SHORT_RUN}
+    settings = {"model": start, "method": "dpo", "beta": 2.0, **on_both_sides(pairs), **SHORT_RUN}
     settings["learning_rate"] = 1e-2
     alone = run(COSYVOICE, tmp_path / "alone", **settings)
     spread = assert_survives_a_kill(COSYVOICE, tmp_path, ranks=2, deepspeed=zero3_without_reuse, **settings)

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import logging
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -23,9 +23,10 @@ from data_prep.data_warnings import collecting_warnings
 from data_prep.examples import Example, make_examples
 from data_prep.holdout import content_key, hold_out
 from data_prep.parallel import Workers
+from data_prep.parts import Entry
 from data_prep.prepared import SPLITS
 from data_prep.preparing import Report
-from data_prep.rows import BadRow, LeftOut
+from data_prep.rows import ALSO_EVALUATED, BadRow, LeftOut
 from data_prep.speech.column_names import REJECTED, SPEAKER_PARTS
 from data_prep.speech.corpus import read_corpus
 from data_prep.speech.reading import SpeechSources
@@ -37,10 +38,22 @@ from modeling.cosyvoice.folder import ModelFolder
 from modeling.cosyvoice.official_tokenizer import OfficialSpeechTokenizer
 from modeling.cosyvoice.speakers import store_speakers
 from modeling.cosyvoice.text_tokenizer import byte_tokenizer
+from trainyard import data_rules
 from trainyard.errors import DataError
 
 logger = logging.getLogger(__name__)
-_SCREENED_SCHEMA = pa.schema({"id": pa.string(), "key": pa.uint64(), "seconds": pa.float64(), "has_audio": pa.bool_()})
+_SCREENED_SCHEMA = pa.schema(
+    {
+        "id": pa.string(),
+        "key": pa.uint64(),
+        "speech_key": pa.uint64(),
+        "seconds": pa.float64(),
+        "has_audio": pa.bool_(),
+        "split": pa.string(),
+    }
+)
+_TRAIN = SPLITS.index("train")
+_EVAL = SPLITS.index("eval")
 _DROPPED = -1
 _CODEC_VECTORS = 2**15  # the most that the codec is fitted on: 22 minutes of audio
 _CLIPS_PER_THREAD = 16
@@ -85,12 +98,25 @@ def model_identity(model: ModelFolder) -> list[Any]:
 class _Scan:
     """A few bytes for each row of one option's files, so that the later passes know what to do with it."""
 
-    sources: list[str]
+    entries: list[Entry]
     destination: np.ndarray  # an index into SPLITS, or _DROPPED
     keys: np.ndarray
+    speech_keys: np.ndarray  # the same for one recording, whatever its text
     seconds: np.ndarray
     has_audio: bool
     """Whether the speech tokens of any row are made from its audio."""
+
+    @property
+    def paths(self) -> str:
+        return ", ".join(str(entry.path) for entry in self.entries)
+
+    def hold_out(self, share: float) -> None:
+        kept = np.flatnonzero(self.destination != _DROPPED)
+        keys = self.keys[kept]
+        if not data_rules.is_earlier_run():  # The rows of one recording go where its first goes.
+            _, first, recording = np.unique(self.speech_keys[kept], return_index=True, return_inverse=True)
+            keys = keys[first][recording]
+        self.destination[kept[hold_out(keys, share)]] = _EVAL
 
 
 class Preparation:
@@ -117,32 +143,44 @@ class Preparation:
         settings = self._settings
         source = self._source
         scans = {split: self._screen(split, paths, watch) for split, paths in settings.by_split.items() if paths}
-        self._splits.check_so_far({split: int(np.sum(scan.destination != _DROPPED)) for split, scan in scans.items()})
-        if "eval" not in scans:
-            train = scans["train"]
-            kept = np.flatnonzero(train.destination != _DROPPED)
-            held_out = kept[hold_out(train.keys[kept], settings.eval_ratio)]
-            train.destination[held_out] = SPLITS.index("eval")
+        evaluated = np.concatenate([scan.speech_keys[scan.destination == _EVAL] for scan in scans.values()])
+        if len(evaluated) and "train" in scans and not settings.train_on_eval_data:
+            self._withdraw(scans["train"], evaluated)
+        usable = {split: int(np.sum(scan.destination == SPLITS.index(split))) for split, scan in scans.items()}
+        self._splits.check_so_far(usable)
+        if not len(evaluated):
+            scans["train"].hold_out(settings.eval_ratio)
 
         if source.kind == BUILT_IN_CODEC and source.codec is None:
             source.codec = self._fit_codec(scans["train"])
             source.codec.save(self._folder)
             source.identity = source.codec.identity
-        tokens_from = self._encode(scans.values())
+        tokens_from = self._encode(scans)
         report = {**self._splits.close(scans), "speech_tokenizer": source.identity, "rows_by_token_source": tokens_from}
         if self._maker.speakers and "train" in scans:
             report["speakers"] = self._store_speakers(self._maker.speakers, scans["train"])
         return report
 
+    def _withdraw(self, scan: _Scan, evaluated: np.ndarray) -> None:
+        """Takes the evaluation's recordings out of training, before anything is fitted."""
+        shared = (scan.destination == _TRAIN) & np.isin(scan.speech_keys, evaluated)
+        if not shared.any():
+            return
+        with collecting_warnings():  # The readers gave theirs in the first pass.
+            for row in self._rows_again(scan, shared):
+                self._splits.leave_out("train", LeftOut.aside(row.place, ALSO_EVALUATED, row.id))
+        scan.destination[shared] = _DROPPED
+
     def _store_speakers(self, speakers: SpeakerVectors, scan: _Scan) -> list[str]:
         with collecting_warnings():  # The readers gave theirs in the first pass.
-            rows = self._rows_again(scan, scan.destination == SPLITS.index("train"))
+            rows = self._rows_again(scan, scan.destination == _TRAIN)
             means = speakers.means(rows, self._workers)
         store_speakers(means, self._folder)
         return list(means)
 
     def _screen(self, split: str, paths: list[str], watch: Watch) -> _Scan:
         settings = self._settings
+        entries = [settings.entry(path, split) for path in paths]
         screen = Screen(
             self._text_tokenizer,
             settings.filters,
@@ -156,12 +194,13 @@ class Preparation:
             self._workers,
             _SCREENED_SCHEMA,
             partial(_screen_row, screen, settings.seed),
-            self._checked_rows(paths, watch),
+            self._checked_rows(entries, watch),
             step="Checking utterances",
             items_per_shard=_QUICK_ROWS_PER_SHARD,
         )
         destination = array("b")
         keys = array("Q")
+        speech_keys = array("Q")
         seconds = array("f")
         has_audio = False
         for result in screened:
@@ -169,25 +208,29 @@ class Preparation:
                 self._splits.leave_out(split, result)
                 destination.append(_DROPPED)
                 keys.append(0)
+                speech_keys.append(0)
                 seconds.append(0)
             else:
-                destination.append(SPLITS.index(split))
+                destination.append(SPLITS.index(result.row["split"] or split))
                 keys.append(result.row["key"])
+                speech_keys.append(result.row["speech_key"])
                 seconds.append(result.row["seconds"])
                 has_audio = has_audio or result.row["has_audio"]
-        return _Scan(paths, np.array(destination), np.array(keys), np.array(seconds), has_audio)
+        return _Scan(
+            entries, np.array(destination), np.array(keys), np.array(speech_keys), np.array(seconds), has_audio
+        )
 
-    def _read(self, path: str, watch: Watch) -> Iterator[Utterance | LeftOut]:
+    def _read(self, entry: Entry, watch: Watch) -> Iterator[Utterance | LeftOut]:
         parts = SPEAKER_PARTS if self._maker.speakers else frozenset()
         if self._settings.needs_rejected:
             parts |= {REJECTED}
         needs_text = not self._maker.learns_from_audio
-        reading = replace(self._settings.reading(path), optional_parts=parts, needs_text=needs_text)
-        return read_corpus([path], watch, self._always_audio, reading=reading)
+        reading = replace(self._settings.reading(entry), optional_parts=parts, needs_text=needs_text)
+        return read_corpus([str(entry.path)], watch, self._always_audio, reading=reading)
 
-    def _checked_rows(self, paths: list[str], watch: Watch) -> Iterator[Utterance | LeftOut]:
-        for path in paths:
-            for row in self._source.checked(self._read(path, watch)):
+    def _checked_rows(self, entries: list[Entry], watch: Watch) -> Iterator[Utterance | LeftOut]:
+        for entry in entries:
+            for row in self._source.checked(self._read(entry, watch)):
                 if isinstance(row, Utterance) and row.audio and isinstance(row.audio.source, Path):
                     is_heard = self._maker.learns_from_audio or self._source.takes_audio(row)
                     if is_heard:
@@ -195,17 +238,17 @@ class Preparation:
                 yield row
 
     def _rows_again(self, scan: _Scan, wanted: np.ndarray) -> Iterator[Utterance]:
-        rows = (row for path in scan.sources for row in self._read(path, cache.ignore))
+        rows = (row for entry in scan.entries for row in self._read(entry, cache.ignore))
         for is_wanted, row in itertools.zip_longest(wanted, rows):
             if is_wanted is None or row is None or (is_wanted and isinstance(row, LeftOut)):
-                raise DataError(f"{', '.join(scan.sources)} changed while it was being prepared. Run again")
+                raise DataError(f"{scan.paths} changed while it was being prepared. Run again")
             if is_wanted and isinstance(row, Utterance):
                 yield row
 
     def _fit_codec(self, scan: _Scan) -> MelCodec:
         """Fits on a seeded sample of the training clips, whose size does not grow with the data."""
         settings = self._settings
-        training = np.flatnonzero(scan.destination == SPLITS.index("train"))
+        training = np.flatnonzero(scan.destination == _TRAIN)
         shuffled = training[np.argsort(scan.keys[training], kind="stable")]
         seconds_before = np.cumsum(scan.seconds[shuffled], dtype=float) - scan.seconds[shuffled]
         wanted = np.zeros(len(scan.keys), dtype=bool)
@@ -215,15 +258,18 @@ class Preparation:
             decoded = self._workers.map(_codec_vectors, self._rows_again(scan, wanted), _CLIPS_PER_THREAD)
             clips = [clip for clip in decoded if clip is not None]
         if not clips:
-            raise DataError(f"none of the audio in {', '.join(scan.sources)} can be decoded")
+            raise DataError(f"none of the audio in {scan.paths} can be decoded")
         logger.info("Fitting the built-in codec on %d clips", len(clips))
         return MelCodec.fit(torch.cat(clips), settings.codec_size, settings.seed, self._workers.map)
 
-    def _encode(self, scans: Iterable[_Scan]) -> dict[str, int]:
+    def _encode(self, scans: dict[str, _Scan]) -> dict[str, int]:
         """Writes both splits, and returns how many rows got their speech tokens from where."""
         tokens_from = {"data": 0, "audio": 0}
         maker = self._maker
-        for scan in scans:
+        # Where one side has only a recording and the other only its tokens, they can be compared no earlier than here.
+        evaluated: dict[int, str] = {}
+        compares_tokens = len(scans) == len(SPLITS) and not self._settings.train_on_eval_data
+        for scan in reversed(scans.values()):
             runs_tokenizer = scan.has_audio and self._source.onnx_file is not None
             runs_encoder = maker.learns_from_audio and maker.speakers is not None and maker.speakers.has_encoder
             decodes = scan.has_audio or maker.learns_from_audio
@@ -240,13 +286,20 @@ class Preparation:
                 in_threads=runs_tokenizer or runs_encoder,
             )
             with collecting_warnings():  # The readers gave theirs in the first pass.
-                for destination, result in zip(scan.destination[is_kept], encoded, strict=True):
-                    split = SPLITS[destination]
+                for position, result in zip(np.flatnonzero(is_kept), encoded, strict=True):
+                    split = SPLITS[scan.destination[position]]
                     if isinstance(result, LeftOut):
                         self._splits.leave_out(split, result)
                         continue
                     row = result.row
-                    tokens_from[row.pop("tokens_from")] += 1
+                    origin = row.pop("tokens_from")
+                    if compares_tokens and split == "eval":
+                        evaluated[hash(tuple(row["speech_tokens"]))] = origin
+                    elif compares_tokens and evaluated.get(hash(tuple(row["speech_tokens"])), origin) != origin:
+                        self._splits.leave_out(split, LeftOut.aside(result.place, ALSO_EVALUATED, row["id"]))
+                        scan.destination[position] = _DROPPED
+                        continue
+                    tokens_from[origin] += 1
                     self._splits.add(split, row, result.length, content=maker.content(row))
         return tokens_from
 
@@ -259,6 +312,8 @@ def _screen_row(screen: Screen, seed: int, row: Utterance | LeftOut) -> Example 
     facts = {
         "id": row.id,
         "key": content_key(seed, screened.content),
+        "speech_key": content_key(seed, screened.content[1]),
+        "split": row.split,
         "seconds": screened.seconds,
         "has_audio": screen.takes_audio(row),
     }

@@ -1,6 +1,5 @@
 """Users' corpora in; the language model's text and speech tokens out."""
 
-import logging
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -27,9 +26,9 @@ from modeling.cosyvoice.text_tokenizer import (
     split_instruction,
 )
 from modeling.onnx_graph import has_onnxruntime
+from trainyard import data_rules
 from trainyard.fingerprints import fingerprint_files
 
-logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 SAMPLE = Path(__file__).parents[1] / "samples" / "speech" / "metadata.csv"
 _TOKENS = pa.list_(pa.int32())
@@ -66,10 +65,8 @@ def prepare(settings: DataSettings, model: ModelFolder | None, cache_dir: str | 
 
 
 def _usable_speaker_encoder(parts: Parts) -> Path | None:
-    if not (parts.has_flow and parts.speaker_encoder_file):
-        return None
-    if not has_onnxruntime():
-        logger.warning("without onnxruntime, only speakers whose vectors are in the data are stored in the model")
+    """Without onnxruntime, the first row that needs the encoder stops the run."""
+    if not parts.has_flow or (data_rules.is_earlier_run() and not has_onnxruntime()):
         return None
     return parts.speaker_encoder_file
 

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 from data_prep.data_warnings import collecting_warnings
 from data_prep.rows import BadRow, LeftOut
 from data_prep.speech.column_names import REJECTED
-from data_prep.speech.doubts import warn_of_too_much_text
+from data_prep.speech.doubts import has_too_much_text
 from data_prep.speech.utterance import Utterance
 from modeling.cosyvoice.config import CODES_PER_SECOND
 from modeling.cosyvoice.flow.config import SPEAKER_WIDTH
@@ -34,7 +34,7 @@ class Filters:
 class Screened:
     seconds: float
     content: tuple[str, object]
-    """The same for copies of a row."""
+    """The text and the speech. Each is the same for copies of it."""
 
 
 @dataclass
@@ -77,7 +77,9 @@ class Screen:
             # Decoding is quick beside tokenizing. Done now, it puts silent and damaged audio on the list of faults.
             with collecting_warnings():  # They come again when the audio is tokenized.
                 row.audio.read(sample_rate)
-            warn_of_too_much_text(row.place, row.text, seconds)
+            if not self.learns_from_audio and has_too_much_text(row.text, seconds):
+                reason = "the audio is far too short for the text. Is it cut off, or another row's?"
+                return LeftOut(row.place, reason, malformed=False, id=row.id)
         return Screened(seconds, (row.text, speech))
 
     def _measure(self, row: Utterance) -> tuple[float, int | None, object]:

@@ -12,7 +12,9 @@ from data_prep.parallel import PerRank, Workers
 from data_prep.rows import BadRow
 from data_prep.speech.utterance import Utterance
 from data_prep.splits import storable
-from modeling.cosyvoice.speakers import ENCODER_SAMPLE_RATE, SpeakerEncoder, vector_of_name
+from modeling.cosyvoice.speakers import ENCODER_FILE, ENCODER_SAMPLE_RATE, SpeakerEncoder, vector_of_name
+from modeling.onnx_graph import has_onnxruntime
+from trainyard.errors import UserError
 
 UNNAMED = "default"
 MOST_SPEAKERS = 1000
@@ -22,13 +24,10 @@ _CLIPS_PER_SPEAKER = 100
 class SpeakerVectors:
     def __init__(self, encoder_file: Path | None, folder_level: int, makes_up_vectors: bool) -> None:
         """`folder_level` is `--speaker_from_folder`. A flow that trains can learn a voice from a made-up vector."""
-        self._encoder = PerRank(partial(SpeakerEncoder, encoder_file)) if encoder_file else None
+        self.has_encoder = encoder_file is not None
+        self._encoder = PerRank(partial(SpeakerEncoder, encoder_file)) if encoder_file and has_onnxruntime() else None
         self._folder_level = folder_level
         self._makes_up_vectors = makes_up_vectors
-
-    @property
-    def has_encoder(self) -> bool:
-        return self._encoder is not None
 
     def name(self, row: Utterance) -> str:
         if self._folder_level and row.audio and isinstance(row.audio.source, Path):
@@ -38,13 +37,18 @@ class SpeakerVectors:
         return storable(row.speaker or UNNAMED)
 
     def is_made_up(self, row: Utterance) -> bool:
-        return not (row.utt_embedding or row.spk_embedding or (self._encoder and row.audio))
+        return not (row.utt_embedding or row.spk_embedding or (self.has_encoder and row.audio))
 
     def of_clip(self, row: Utterance) -> torch.Tensor:
         """[192]"""
         if row.utt_embedding:
             return torch.tensor(row.utt_embedding)
-        if self._encoder and row.audio:
+        if self.has_encoder and row.audio:
+            if self._encoder is None:
+                raise UserError(
+                    f"{row.place}: the row has no speaker vector, and {ENCODER_FILE} needs onnxruntime to make one: "
+                    "pip install onnxruntime"
+                )
             with collecting_warnings():  # They came when the audio was checked.
                 return self._encoder.value.encode(row.audio.read(ENCODER_SAMPLE_RATE))
         if row.spk_embedding:

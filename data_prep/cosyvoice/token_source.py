@@ -1,6 +1,5 @@
 """Where speech tokens come from, and the mismatches between data and model that must not pass."""
 
-import logging
 from collections.abc import Iterator
 from functools import cached_property, partial
 from pathlib import Path
@@ -9,7 +8,6 @@ from typing import Literal
 import numpy as np
 
 from data_prep.cache import writing_to_cache
-from data_prep.data_warnings import warn
 from data_prep.parallel import PerRank
 from data_prep.rows import BadRow, LeftOut
 from data_prep.speech.audio import Clip
@@ -20,9 +18,9 @@ from modeling.cosyvoice.config import BUILT_IN_CODEC, COSYVOICE3_TOKENIZER, FROM
 from modeling.cosyvoice.folder import ModelFolder
 from modeling.cosyvoice.official_tokenizer import OfficialSpeechTokenizer
 from modeling.onnx_graph import has_onnxruntime
+from trainyard import data_rules
 from trainyard.errors import DataError
 
-logger = logging.getLogger(__name__)
 Choice = Literal["auto", "data", "audio"]
 _LEAST_AGREEMENT = 0.2  # another resampler changes some tokens; another tokenizer leaves 1 in 6561
 
@@ -118,8 +116,12 @@ class TokenSource:
     def _compare_with_audio(self, rows: list[Utterance]) -> None:
         """CosyVoice3's tokens have the same range and rate as CosyVoice2's: only the audio can tell them apart."""
         if not has_onnxruntime():
-            warn(rows[0].place, "without onnxruntime, the speech tokens are not checked against their audio")
-            return
+            if data_rules.is_earlier_run():
+                return
+            raise DataError(
+                f"{rows[0].place}: checking that these speech tokens are the model's own needs onnxruntime: "
+                "pip install onnxruntime. Or vouch for them with --speech_token_source data"
+            )
         same: list[bool] = []
         for row in rows:
             assert row.audio is not None and row.speech_tokens is not None

@@ -16,7 +16,7 @@ from trainyard.errors import UserError
 _SAMPLE_RATE, _FRAMES_PER_SECOND = 16000, 100
 _SHORTEST_MISSING_WORD = 0.3  # seconds
 _BEAMS = {"beam": 1e-80, "wbeam": 1e-60, "pbeam": 1e-80}  # the defaults lose a right transcript now and then
-_POOR_SCORE = -45  # per frame. Right transcripts mostly score above -35; the ranges overlap, so this only warns
+_POOR_SCORE = -45  # per frame. Right transcripts mostly score above -35; the ranges overlap, so it is only a doubt
 _MISMATCH = "the transcript does not match the audio"
 
 

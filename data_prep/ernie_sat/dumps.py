@@ -13,6 +13,7 @@ from data_prep.cache import Watch
 from data_prep.data_warnings import collecting_warnings, warn
 from data_prep.ernie_sat.alignment import Timed
 from data_prep.folders import files_below, warn_of_unused_files
+from data_prep.parts import part_named
 from data_prep.rows import BadRow, LeftOut
 from data_prep.speech.audio_finder import is_file
 from modeling.ernie_sat import phones, statistics
@@ -33,6 +34,7 @@ class Dumped:
     timed: list[Timed]
     file: Path
     standardised_by: statistics.Statistics | None
+    split: str | None = None
 
     def log_mel(self, bins: int) -> torch.Tensor:
         try:
@@ -46,14 +48,14 @@ class Dumped:
         return self.standardised_by.restore(mel) if self.standardised_by else mel
 
 
-def find_dump(source: Path) -> Path | None:
-    """The index, if `source` is one, holds one, or is a split's folder."""
+def find_dumps(source: Path, watch: Watch) -> list[Path]:
+    """The index that `source` is or holds, or else that of each of its parts."""
     index = _index_of(source)
-    if index is None and _index_of(source / "train"):
-        raise DataError(
-            f"{source} holds a dump's splits. Give {source / 'train'} to --train_data, and dev to --eval_data"
-        )
-    return index
+    if index or not source.is_dir():
+        return [index] if index else []
+    watch(source)
+    parts = sorted(folder for folder in source.glob("*/") if part_named(folder.name))
+    return list(filter(None, map(_index_of, parts)))
 
 
 def _index_of(source: Path) -> Path | None:
@@ -67,7 +69,8 @@ def _index_of(source: Path) -> Path | None:
 
 
 class DumpReader:
-    def __init__(self, index: Path, bins: int, watch: Watch) -> None:
+    def __init__(self, index: Path, bins: int, watch: Watch, split: str | None = None) -> None:
+        self._split = split
         self._index = index
         self._bins = bins
         self._watch = watch
@@ -85,7 +88,7 @@ class DumpReader:
             unused_keys.update(dict.fromkeys(key for key in record.fields if key not in _KNOWN_KEYS))
             name = str(record.fields.get("utt_id", Path(record.place).name))
             if name in first_places:  # Upstream appends to the index when it prepares again.
-                yield LeftOut(record.place, f"{name} is already at {first_places[name]}", malformed=False, id=name)
+                yield LeftOut.aside(record.place, f"{name} is already at {first_places[name]}", name)
                 continue
             first_places[name] = record.place
             try:
@@ -107,7 +110,7 @@ class DumpReader:
         if len(symbols) != len(durations):
             raise BadRow(f"{len(symbols)} phones have {len(durations)} durations")
         timed = list(map(Timed, symbols, durations))
-        return Dumped(place, name, timed, self._mel_file(fields.get("speech")), standardised_by)
+        return Dumped(place, name, timed, self._mel_file(fields.get("speech")), standardised_by, self._split)
 
     def _phones(self, fields: dict[str, Any]) -> tuple[list[str], statistics.Statistics | None]:
         """A `raw` dump has the phones' names. A `norm` dump has their ids, and its mel is standardised."""

@@ -1,12 +1,12 @@
 """Turns one recording, or one row of a dump, into an example: log-mel frames, phones and their durations."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import pyarrow as pa
 import torch
 
-from data_prep.data_warnings import warn
 from data_prep.ernie_sat.aligner import Aligner
 from data_prep.ernie_sat.alignment import DOUBTFUL, Timed, fitted, in_frames, with_named_pauses
 from data_prep.ernie_sat.corpus import Recording, parse_durations
@@ -17,6 +17,7 @@ from data_prep.examples import Example
 from data_prep.rows import BadRow, LeftOut
 from modeling.ernie_sat.config import MAX_PHONES, MAX_POSITIONS, PAUSES, SILENCE, Features
 from modeling.ernie_sat.phones import spelled_as_in
+from trainyard import data_rules
 from trainyard.errors import UserError
 
 SCHEMA = pa.schema(
@@ -37,7 +38,7 @@ _LONGEST_PHONE_SECONDS = 5
 class _Aligned:
     timed: list[Timed]
     text: str = ""
-    notes: list[str] = field(default_factory=list)
+    is_doubtful: bool = False
 
 
 @dataclass
@@ -85,7 +86,7 @@ class ExampleMaker:
             self._aligner = Aligner(self.lexicon)
         found = self._aligner.align(row.audio, transcript)
         phones = [each._replace(label=spelled_as_in(self.known_phones, each.label)) for each in found.phones]
-        return _Aligned(in_frames(phones, self.features), transcript, [DOUBTFUL] if found.is_doubtful else [])
+        return _Aligned(in_frames(phones, self.features), transcript, found.is_doubtful)
 
     def _too_long(self, row: Recording | Dumped, seconds: float) -> LeftOut:
         return _filtered(row, f"{seconds:.4g} s is over --max_seconds {self.max_seconds:g}")
@@ -107,18 +108,28 @@ class ExampleMaker:
         if len(log_mel) + len(phones) > MAX_POSITIONS:
             return _filtered(row, f"its frames and phones are over the limit of {MAX_POSITIONS}")
 
-        longest_phone = max(each.frames for each in timed if each.phone not in PAUSES)
-        if longest_phone > _LONGEST_PHONE_SECONDS * self.features.frames_per_second:
-            warn(row.place, f"one phone lasts over {_LONGEST_PHONE_SECONDS} s. Is the alignment this recording's?")
+        doubt = self._doubt(aligned, timed)
+        if doubt and not data_rules.is_earlier_run():
+            return _filtered(row, doubt)
+        notes = []
         if _UNKNOWN_WORD in phones:
-            aligned.notes.append(f"`{_UNKNOWN_WORD}` stands for a word that the aligner did not know")
+            notes.append(f"`{_UNKNOWN_WORD}` stands for a word that the aligner did not know")
 
         frames = log_mel.contiguous().numpy().astype("<f4").tobytes()
         durations = [each.frames for each in timed]
         record = {"id": row.id, "log_mel": frames, "phones": phones, "durations": durations, "text": aligned.text}
         # A recording's mel may round differently on another processor, and the run must still resume there.
         speech = row.audio.probe().sketch if isinstance(row, Recording) else frames
-        return Example(row.place, record, len(log_mel), repr((timed, speech)).encode(), aligned.notes)
+        origin = hashlib.sha256(repr(speech).encode()).hexdigest()
+        return Example(row.place, record, len(log_mel), repr((timed, speech)).encode(), notes, origin=origin)
+
+    def _doubt(self, aligned: _Aligned, timed: list[Timed]) -> str | None:
+        if aligned.is_doubtful:
+            return f"{DOUBTFUL}. If it is, give a TextGrid for this recording"
+        longest_phone = max(each.frames for each in timed if each.phone not in PAUSES)
+        if longest_phone > _LONGEST_PHONE_SECONDS * self.features.frames_per_second:
+            return f"one phone lasts over {_LONGEST_PHONE_SECONDS} s. Is the alignment this recording's?"
+        return None
 
 
 def _filtered(row: Recording | Dumped, reason: str) -> LeftOut:

@@ -10,11 +10,12 @@ import torch
 from data_prep.cache import Watch
 from data_prep.ernie_sat.aligner import Aligner
 from data_prep.ernie_sat.corpus import CorpusReader, Recording
-from data_prep.ernie_sat.dumps import Dumped, DumpReader, find_dump
+from data_prep.ernie_sat.dumps import Dumped, DumpReader, find_dumps
 from data_prep.ernie_sat.examples import SCHEMA, ExampleMaker
 from data_prep.ernie_sat.masking import log_mel_of
-from data_prep.examples import Example, make_examples, write_splits
+from data_prep.examples import Example, make_examples, write_entries
 from data_prep.parallel import Workers
+from data_prep.parts import Entry
 from data_prep.prepared import PreparedSplit, open_splits
 from data_prep.preparing import Report, prepare_once
 from data_prep.rows import LeftOut
@@ -45,7 +46,7 @@ def prepare(settings: DataSettings, cache_dir: str | None, workers: int | None) 
 
     def write(folder: Path, watch: Watch, pool: Workers) -> Report:
         reader = _Reader(settings, pool, watch)
-        report = write_splits(folder, SCHEMA, settings, reader.read)
+        report = write_entries(folder, SCHEMA, settings, reader.read)
         reader.corpus.warn_of_unused_alignments()
 
         train, evaluation = open_splits(folder)
@@ -74,26 +75,27 @@ class _Reader:
             watch(path)
         self.corpus = CorpusReader(settings.alignments, watch)
 
-    def read(self, source: Path) -> Iterator[Example | LeftOut]:
+    def read(self, entry: Entry) -> Iterator[Example | LeftOut]:
         settings = self._settings
         known_phones = frozenset(settings.known_phones)
         return make_examples(
             self._workers,
             SCHEMA,
             ExampleMaker(settings.features, settings.lexicon, known_phones, settings.cut_sil, settings.max_seconds),
-            self._rows(source),
+            self._rows(entry),
             step="Reading recordings",
             depends_on=self._lexicon_files,
             items_per_shard=_RECORDINGS_PER_SHARD,
         )
 
-    def _rows(self, source: Path) -> Iterator[Recording | Dumped | LeftOut]:
-        index = find_dump(source)
-        if index:
-            yield from DumpReader(index, self._settings.features.n_mels, self._watch)
+    def _rows(self, entry: Entry) -> Iterator[Recording | Dumped | LeftOut]:
+        dumps = find_dumps(entry.path, self._watch)
+        if dumps:
+            for index, split in entry.split_files(dumps, holds_many=lambda _index: True).items():
+                yield from DumpReader(index, self._settings.features.n_mels, self._watch, split)
             return
         can_align = False
-        for row in self.corpus.read(source, self._settings.reading(source, takes_instructions=False)):
+        for row in self.corpus.read(entry.path, self._settings.reading(entry, takes_instructions=False)):
             if isinstance(row, Recording) and isinstance(row.alignment, str) and not can_align:
                 # In a worker, a missing aligner or a faulty lexicon would pass for the fault of each row.
                 Aligner(self._settings.lexicon)

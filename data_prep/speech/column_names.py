@@ -26,6 +26,7 @@ NAMES: dict[str, list[tuple[str, ...]]] = {
     "utt_embedding": [("utt_embedding",)],
     "spk_embedding": [("spk_embedding",)],
     "reject_speech_token": [("reject_speech_token",), ("rejected_speech_tokens",)],
+    "split": [("split",), ("subset",), ("set",)],
     # prepare_recordings.py writes these two for the person who checks its table.
     "doubt": [("doubt",)],
     "cut_from": [("cut_from",)],

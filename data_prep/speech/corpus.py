@@ -3,21 +3,23 @@
 import itertools
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from data_prep import tables
-from data_prep.cache import Watch
+from data_prep.cache import Watch, ignore
 from data_prep.data_warnings import warn
 from data_prep.folders import files_below
 from data_prep.rows import LeftOut
 from data_prep.speech import kaldi
 from data_prep.speech.audio import AUDIO_SUFFIXES
-from data_prep.speech.audio_finder import is_file
-from data_prep.speech.doubts import Doubts
+from data_prep.speech.audio_finder import is_audio, is_file
+from data_prep.speech.corpus_parts import into_splits
+from data_prep.speech.doubts import without_doubtful
 from data_prep.speech.folder_account import FolderAccount
-from data_prep.speech.folder_plan import SHARD_NAME, indexes_below, own_index
+from data_prep.speech.folder_plan import SHARD_NAME, Plan, own_plan, part_in_path, plan_below, plan_of_table
+from data_prep.speech.layout_speakers import speaker_of_published
 from data_prep.speech.ljspeech import NAME_COLUMNS, read_ljspeech
 from data_prep.speech.loose_files import TABLE_SUFFIXES, pair_with_transcripts
 from data_prep.speech.reading import PLAIN, Reading
@@ -25,6 +27,7 @@ from data_prep.speech.table import ROWS_ALWAYS_WITH_AUDIO as ROWS_ALWAYS_WITH_AU
 from data_prep.speech.table import read_shard, read_table
 from data_prep.speech.transcripts import LIST_NAME, Transcripts
 from data_prep.speech.utterance import Utterance, Utterances
+from trainyard import data_rules
 from trainyard.errors import DataError
 from trainyard.text_files import NOT_UTF8, is_unicode, numbered_lines, text_chunks, unpacked_suffix
 
@@ -35,35 +38,49 @@ _AUDIO_CELL = re.compile(rf"({'|'.join(map(re.escape, AUDIO_SUFFIXES))})\"?([{ta
 def read_corpus(
     sources: Sequence[str], watch: Watch, always_audio: bool = True, *, reading: Reading = PLAIN
 ) -> Utterances:
-    """Without `always_audio`, rows that have speech tokens may come without their audio, except for a file's first."""
+    """The rows of the parts that are used, without the doubtful ones.
+
+    Without `always_audio`, rows that have speech tokens may come without their audio, except for a file's first.
+    """
     for source in map(Path, sources):
-        if not source.exists():
-            raise DataError(f"{source} does not exist")
-        doubts = Doubts(source)
-        try:
-            if source.is_dir():
-                rows = _read_with_account(source, watch, always_audio, reading)
-            else:
-                rows = _Reader(watch, always_audio, reading).file(source)
-            for row in rows:
-                if isinstance(row, Utterance):
-                    row.text = " ".join(row.text.split())
-                    doubts.inspect(row)
-                yield row
-        except PermissionError as error:
-            raise DataError(f"{error.filename}: {error.strerror}") from None
-        doubts.finish()
+        read = partial(read_all_parts, source, always_audio=always_audio, reading=reading)
+        rows = into_splits(reading.entry(source), read(watch), partial(read, ignore))
+        yield from without_doubtful(source, rows, reading.needs_text)
+
+
+def read_all_parts(source: Path, watch: Watch, always_audio: bool = True, *, reading: Reading = PLAIN) -> Utterances:
+    if not source.exists():
+        raise DataError(f"{source} does not exist")
+    finds_speakers = reading.part_of("speaker") and not data_rules.is_earlier_run()
+    try:
+        if source.is_dir():
+            rows = _read_with_account(source, watch, always_audio, reading)
+        else:
+            plan = plan_of_table(source) if reading.given_as == "train" else Plan([source])
+            rows = _Reader(watch, always_audio, reading).tables(source.parent, plan)
+        for row in rows:
+            if isinstance(row, Utterance):
+                row.text = " ".join(row.text.split())
+                if finds_speakers and not row.speaker and row.audio and isinstance(row.audio.source, Path):
+                    row.speaker = speaker_of_published(row.audio.source)
+            yield row
+    except PermissionError as error:
+        raise DataError(f"{error.filename}: {error.strerror}") from None
+
+
+def read_tables_of(root: Path, files: Sequence[Path], watch: Watch, reading: Reading) -> Utterances:
+    """What a folder's tables say about its recordings, for a reader that has their words from elsewhere."""
+    recordings = [file for file in files if is_audio(file.name)]
+    plan = own_plan(root) or plan_below(files, Transcripts(root, recordings, watch), reading)
+    return _Reader(watch, False, replace(reading, needs_text=False)).tables(root, plan)
 
 
 def _read_with_account(folder: Path, watch: Watch, always_audio: bool, reading: Reading) -> Utterances:
     account = FolderAccount(folder, watch)
     for row in _Reader(account.watch, always_audio, reading).folder(folder):
-        if isinstance(row, Utterance):
-            account.add_example(row.place, row.audio)
-        else:
-            account.add_left_out(row.place)
+        account.add_row(row.place, row.audio if isinstance(row, Utterance) else None)
         yield row
-    account.report(reading.is_for_training)
+    account.report()
 
 
 @dataclass
@@ -74,29 +91,36 @@ class _Reader:
 
     def folder(self, root: Path) -> Utterances:
         self.watch(root)
-        index = own_index(root)
-        if index:
-            yield from self.file(index)
+        plan = own_plan(root)
+        if plan:
+            yield from self.tables(root, plan)
             return
 
         files = list(files_below(root, self.watch))
         transcripts = Transcripts(root, files, self.watch)
         shards = [file for file in files if SHARD_NAME.fullmatch(file.name)]
-        indexes = []
+        plan = Plan()
         if transcripts.recordings or not shards:
-            indexes = indexes_below(files, transcripts, self.reading)
-        if not indexes and not transcripts.by_recording:
-            indexes = shards
-        if not indexes and not transcripts.recordings:
+            plan = plan_below(files, transcripts, self.reading)
+        if not plan.indexes and not transcripts.by_recording:
+            plan.indexes = shards
+        if not plan.indexes and not plan.held_out and not transcripts.recordings:
             raise _nothing_to_read(root, files)
 
-        for index in indexes:
-            yield from self.file(index)
-        if transcripts.by_recording or not indexes:
-            described = {index.parent for index in indexes}
-            if described:
-                files = [file for file in files if described.isdisjoint(file.parents)]
-            yield from pair_with_transcripts(root, files, transcripts, self.watch, self.reading.needs_text)
+        yield from self.tables(root, plan)
+        if transcripts.by_recording or not (plan.indexes or (plan.held_out and self.reading.needs_text)):
+            described = {index.parent for index in plan.indexes}
+            files = [file for file in files if described.isdisjoint(file.parents)] if described else files
+            files = [file for file in files if file not in plan.held_out]
+            yield from pair_with_transcripts(root, files, transcripts, self.watch, self.reading)
+
+    def tables(self, root: Path, plan: Plan) -> Utterances:
+        """A part that is left out needs no transcripts, and a test part often has none."""
+        parts = {table: part_in_path(table, root) for table in plan.in_order(root)}
+        for table, part in parts.items():
+            is_left_out = part == "test" and self.reading.entry(root).split_for(part, parts.values()) is None
+            reader = replace(self, reading=replace(self.reading, needs_text=False)) if is_left_out else self
+            yield from reader.file(table)
 
     def file(self, path: Path) -> Utterances:
         self.watch(path)

@@ -1,55 +1,78 @@
-"""Warns of utterances that are well formed, but unlikely to be what the user meant."""
+"""Leaves out utterances that are well formed, but unlikely to be what the user meant."""
 
 import re
 from collections import OrderedDict
+from collections.abc import Iterable
 from pathlib import Path
 
 from data_prep.data_warnings import warn
-from data_prep.speech.utterance import END_OF_PROMPT, Utterance
+from data_prep.rows import LeftOut
+from data_prep.speech.text_cell import share_of_words_kept
+from data_prep.speech.utterance import END_OF_PROMPT, Utterance, Utterances, excerpt
+from trainyard import data_rules
 
-_PLACEHOLDER = re.compile(
-    r"\{\{.{0,50}?\}\}|^(todo|tbd|n/a|nan|null|#n/a|#name\?|#ref!|<text>|\{text\})$", re.IGNORECASE
-)
+# Letter case counts, since `null` and `Todo` are words.
+_PLACEHOLDER = re.compile(r"\{\{.{0,50}?\}\}|^(TODO|TBD|N/A|n/a|nan|NaN|NULL|#N/A|#NAME\?|#REF!|<text>|\{text\})$")
 _LETTER_OR_DIGIT = re.compile(r"[^\W_]")
 _REMEMBERED_CLIPS = 10_000
 _ROWS_THAT_SHOULD_DIFFER = 10
 _MOST_CHARACTERS_PER_SECOND = 150  # The fastest speakers reach about a third of this.
 
 
-class Doubts:
-    """Sees the utterances of one file or folder, in order."""
+def without_doubtful(source: Path, rows: Iterable[Utterance | LeftOut], needs_text: bool) -> Utterances:
+    """`rows` are those of one file or folder."""
+    if data_rules.is_earlier_run():
+        yield from rows
+        return
+    texts = _Texts()
+    for row in rows:
+        reason = None
+        if isinstance(row, Utterance) and row.doubt:
+            reason = f"its `doubt` is {excerpt(row.doubt)}. Check the clip, and then empty that cell"
+        elif isinstance(row, Utterance) and row.text and needs_text:
+            reason = texts.doubt_about(row)
+        yield LeftOut(row.place, reason, malformed=False, id=row.id) if reason else row
+    if texts.are_all_alike:
+        warn(source, "every row has the same text. If that is not what is said, choose another with --columns")
 
-    def __init__(self, source: Path) -> None:
-        self._source = source
-        self._text_by_clip: OrderedDict[tuple[Path, float, float | None], int] = OrderedDict()
-        self._first_texts: set[str] = set()
+
+class _Texts:
+    def __init__(self) -> None:
+        self._by_clip: OrderedDict[tuple[str | None, Path, float, float | None], str] = OrderedDict()
+        self._first: set[str] = set()
         self._count = 0
 
-    def inspect(self, row: Utterance) -> None:
+    @property
+    def are_all_alike(self) -> bool:
+        return self._count >= _ROWS_THAT_SHOULD_DIFFER and len(self._first) == 1
+
+    def doubt_about(self, row: Utterance) -> str | None:
         self._count += 1
-        if len(self._first_texts) < 2:
-            self._first_texts.add(row.text)
+        if len(self._first) < 2:
+            self._first.add(row.text)
         if _PLACEHOLDER.search(row.text):
-            warn(row.place, "the text looks like a placeholder that was never filled in")
-        elif row.text and not _LETTER_OR_DIGIT.search(row.text):
-            warn(row.place, "the text has no letter or digit")
+            return "the text looks like a placeholder that was never filled in"
+        if not _LETTER_OR_DIGIT.search(row.text):
+            return "the text has no letter or digit"
+        if self._contradicts_an_earlier_row(row):
+            return "an earlier row has the same audio and other words. Are `start` and `end` missing?"
+        return None
 
-        if row.audio and isinstance(row.audio.source, Path):
-            clip = (row.audio.source, row.audio.start, row.audio.end)
-            if self._text_by_clip.setdefault(clip, hash(row.text)) != hash(row.text):
-                warn(row.place, "an earlier row has the same audio and another text. Are `start` and `end` missing?")
-            if len(self._text_by_clip) > _REMEMBERED_CLIPS:
-                self._text_by_clip.popitem(last=False)
-
-    def finish(self) -> None:
-        if self._count >= _ROWS_THAT_SHOULD_DIFFER and len(self._first_texts) == 1 and any(self._first_texts):
-            warn(
-                self._source, "every row has the same text. If that is not what is said, choose another with --columns"
-            )
+    def _contradicts_an_earlier_row(self, row: Utterance) -> bool:
+        """A clip may well come twice, with another instruction or with its numbers spelled out."""
+        if row.speech_tokens or not (row.audio and isinstance(row.audio.source, Path)):
+            return False
+        spoken = _spoken(row.text)
+        earlier = self._by_clip.setdefault((row.split, row.audio.source, row.audio.start, row.audio.end), spoken)
+        if len(self._by_clip) > _REMEMBERED_CLIPS:
+            self._by_clip.popitem(last=False)
+        shares = (share_of_words_kept(earlier, spoken), share_of_words_kept(spoken, earlier))
+        return all(share is not None and share < 0.5 for share in shares)
 
 
-def warn_of_too_much_text(place: str, text: str, seconds: float) -> None:
-    """An instruction before the text is not spoken, so it does not count."""
-    spoken = text.rpartition(END_OF_PROMPT)[2]
-    if len(spoken) > _MOST_CHARACTERS_PER_SECOND * seconds:
-        warn(place, "the audio is far too short for the text. Is it cut off, or another row's?")
+def has_too_much_text(text: str, seconds: float) -> bool:
+    return len(_spoken(text)) > _MOST_CHARACTERS_PER_SECOND * seconds and not data_rules.is_earlier_run()
+
+
+def _spoken(text: str) -> str:
+    return text.rpartition(END_OF_PROMPT)[2]

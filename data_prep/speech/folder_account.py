@@ -1,15 +1,13 @@
-"""Reports the files of a corpus folder that were not used, and those that should not have been."""
+"""Reports the files of a corpus folder that were not used."""
 
 import os
 from pathlib import Path
 
 from data_prep.cache import Watch, ignore
 from data_prep.data_warnings import warn
-from data_prep.folders import files_below, warn_of_test_splits, warn_of_unused_files
+from data_prep.folders import files_below, warn_of_unused_files
 from data_prep.speech.audio import Clip
 from trainyard.errors import DataError
-
-_OF_ONE_CLIP = (".txt", ".lab", ".textgrid")
 
 
 class FolderAccount:
@@ -19,26 +17,17 @@ class FolderAccount:
         self._root = root
         self._watch = watch
         self._used: set[str] = set()
-        self._with_examples: dict[Path, None] = {}
 
     def watch(self, path: Path) -> None:
         self._used.add(str(path))
         self._watch(path)
 
-    def add_example(self, place: str, audio: Clip | None) -> None:
-        """A folder's or a table's name says which split a row is in. A clip's, such as `test.wav`, does not."""
-        file = Path(_file_of(place))
+    def add_row(self, place: str, audio: Clip | None = None) -> None:
+        self._used.add(file_of(place))
         if audio and isinstance(audio.source, Path):
             self._used.add(str(audio.source))
-            self._with_examples[audio.source.parent] = None
-        if file.suffix.lower() in _OF_ONE_CLIP:
-            file = file.parent
-        self._with_examples[file] = None
 
-    def add_left_out(self, place: str) -> None:
-        self._used.add(_file_of(place))
-
-    def report(self, is_for_training: bool) -> None:
+    def report(self) -> None:
         # A folder is watched only if data lies in it, since the others may hold a cache or logs that keep changing.
         for folder in sorted({os.path.dirname(file) for file in self._used}):  # noqa: PTH120
             if Path(folder).is_relative_to(self._root):
@@ -47,10 +36,8 @@ class FolderAccount:
             warn_of_unused_files(files_below(self._root, ignore), map(Path, self._used))
         except DataError as error:
             warn(self._root, f"a part of the folder could not be searched for unused files: {error}")
-        if is_for_training:
-            warn_of_test_splits(self._root, self._with_examples)
 
 
-def _file_of(place: str) -> str:
+def file_of(place: str) -> str:
     file, _, line = place.rpartition(":")
     return file if file and line.isdecimal() else place

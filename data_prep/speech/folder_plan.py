@@ -4,24 +4,97 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from data_prep.parts import Part, part_named
 from data_prep.speech import kaldi
+from data_prep.speech.loose_files import TABLE_SUFFIXES
 from data_prep.speech.reading import Reading
 from data_prep.speech.transcripts import Transcripts
+from data_prep.speech.utterance import END_OF_PROMPT
+from trainyard import data_rules
+from trainyard.text_files import unpacked_suffix
 
 SHARD_NAME = re.compile(r".*\.parquet|parquet_[0-9]+\.tar", re.IGNORECASE)  # Upstream's shards end in .tar.
 _INDEX_NAMES = ("data.list", "metadata.csv", "metadata.tsv", "metadata.jsonl")
 _PACKED_INDEX_NAMES = tuple(f"{name}{suffix}" for name in _INDEX_NAMES for suffix in (".gz", ".zst", ".bz2"))
-_COMMON_VOICE_TRAINING = ("train.tsv", "validated.tsv")
-_COMMON_VOICE_EVALUATION = ("dev.tsv", "test.tsv", "validated.tsv")
+_COMMON_VOICE_ALL = "validated.tsv"
+_EARLIER_COMMON_VOICE = {"train": ("train.tsv",), "eval": ("dev.tsv", "test.tsv")}
+_NEUTRAL_WORDS = {"data", "metadata", "manifest", "list", "filelist", "set", "split", "clean", "other", "of"}
 
 
-def own_index(folder: Path) -> Path | None:
-    """A file that says by its name that it describes the whole folder."""
+@dataclass
+class Plan:
+    """The tables of a folder."""
+
+    indexes: list[Path] = field(default_factory=list)
+    """Each describes all that lies below it."""
+    held_out: list[Path] = field(default_factory=list)
+    """Tables such as `test.csv`, whose clips may also be listed elsewhere."""
+
+    def in_order(self, root: Path) -> list[Path]:
+        """Held-out parts come first, so that their clips are known when another table lists them again."""
+        tables = list(dict.fromkeys([*self.held_out, *self.indexes]))
+        if data_rules.is_earlier_run():
+            return tables
+        return sorted(tables, key=lambda table: part_in_path(table, root) in (None, "train"))
+
+
+def part_in_path(table: Path, root: Path) -> Part | None:
+    return next(filter(None, map(part_named, table.relative_to(root).parts)), None)
+
+
+def own_plan(folder: Path) -> Plan | None:
+    """The plan of a folder in which a file says by its name that it describes the whole."""
+    names = _file_names(folder)
+    index = _index_among(folder, names)
+    if index is None:
+        return None
+    training, held_out = _part_tables(folder, names)
+    return Plan(training or [index], held_out)
+
+
+def plan_of_table(table: Path) -> Plan:
+    """Common Voice's `validated.tsv` has the clips of the `dev.tsv` and `test.tsv` beside it."""
+    if table.name != _COMMON_VOICE_ALL:
+        return Plan([table])
+    _, held_out = _part_tables(table.parent, _file_names(table.parent))
+    return Plan([table], held_out)
+
+
+def _file_names(folder: Path) -> list[str]:
     with os.scandir(folder) as entries:
-        names = [entry.name for entry in entries if entry.is_file()]
-    return _index_among(folder, names)
+        return sorted(entry.name for entry in entries if entry.is_file() and not entry.name.startswith("."))
+
+
+def _part_tables(folder: Path, names: Sequence[str]) -> tuple[list[Path], list[Path]]:
+    """The training tables, such as `metadata_train.csv`, and the held-out ones. `training_log.csv` is neither."""
+    if data_rules.is_earlier_run():
+        return [], []
+    by_stem: dict[str, tuple[Part, Path]] = {}  # A table may be there in two formats.
+    for name in filter(part_named, names):
+        path = folder / name
+        suffix = unpacked_suffix(path)
+        if suffix not in TABLE_SUFFIXES and not (suffix == ".txt" and lists_clips(path)):
+            continue
+        stem = name.lower().rpartition(suffix)[0]
+        words = [word for word in re.findall("[a-z]+", stem) if word not in _NEUTRAL_WORDS]
+        part = part_named(stem) if words and part_named(words[-1]) else None
+        if part:
+            by_stem.setdefault(stem, (part, path))
+    training = [path for part, path in by_stem.values() if part == "train" and not SHARD_NAME.fullmatch(path.name)]
+    return training, [path for part, path in by_stem.values() if part != "train"]
+
+
+def lists_clips(path: Path) -> bool:
+    """Tells a list such as `test.txt`, with a bar on each line, from the transcript of `test.wav`."""
+    try:
+        with path.open("rb") as file:
+            first_line = file.readline(4096)
+    except OSError:
+        return False
+    return b"|" in first_line.replace(END_OF_PROMPT.encode(), b"")
 
 
 def _index_among(folder: Path, names: Collection[str], further: Sequence[str] = ()) -> Path | None:
@@ -35,7 +108,7 @@ def _index_among(folder: Path, names: Collection[str], further: Sequence[str] = 
     return None
 
 
-def indexes_below(files: Sequence[Path], transcripts: Transcripts, reading: Reading) -> list[Path]:
+def plan_below(files: Sequence[Path], transcripts: Transcripts, reading: Reading) -> Plan:
     """The tables of the folder's parts, such as `train/metadata.csv`, and none that lies below another.
 
     Where recordings have transcripts of their own, a table is more likely made from those, and is not read as well.
@@ -46,22 +119,28 @@ def indexes_below(files: Sequence[Path], transcripts: Transcripts, reading: Read
     above_audio = _folders_above(transcripts.recordings)
     above_transcribed = _folders_above(transcripts.by_recording)
 
-    indexes: dict[Path, Path] = {}
+    plan = Plan()
+    described: set[Path] = set()
     for folder, names in names_by_folder.items():
-        if folder in above_transcribed or (above_transcribed and folder not in above_audio):
+        if not described.isdisjoint(folder.parents):
             continue
-        if any(parent in indexes for parent in folder.parents):
+        training, held_out = _part_tables(folder, names)
+        plan.held_out += held_out
+        if folder in above_transcribed or (above_transcribed and folder not in above_audio):
             continue
         further = ["metadata.parquet"]
         if folder / "clips" in above_audio:
-            further += _COMMON_VOICE_TRAINING if reading.is_for_training else _COMMON_VOICE_EVALUATION
-        lists = [name.lower() for name in names if name.lower().endswith(".list")]
+            earlier = _EARLIER_COMMON_VOICE[reading.given_as] if data_rules.is_earlier_run() else ()
+            further += [*earlier, _COMMON_VOICE_ALL]
+        lists = [name.lower() for name in names if name.lower().endswith(".list") and folder / name not in held_out]
         if len(lists) == 1:  # GPT-SoVITS lets the user name it.
             further += lists
         index = _index_among(folder, names, further)
-        if index:
-            indexes[folder] = index
-    return list(indexes.values())
+        indexes = training or ([index] if index else [])
+        if indexes:
+            plan.indexes += indexes
+            described.add(folder)
+    return plan
 
 
 def _folders_above(files: Collection[Path]) -> set[Path]:

@@ -16,9 +16,10 @@ from data_prep.rows import BadRow, LeftOut
 from data_prep.speech.audio_finder import AudioFinder, is_file
 from data_prep.speech.reading import IGNORED, PLAIN, Reading, flag_for
 from data_prep.speech.table import read_table
-from data_prep.speech.text_cell import NORMALIZED, WRITTEN, TextCell, choose_text_cell
+from data_prep.speech.text_cell import NORMALIZED, WRITTEN, TextCell, choose_speaker_cell, choose_text_cell
 from data_prep.speech.utterance import Utterances, excerpt
 from data_prep.tables import Record, Records
+from trainyard import data_rules
 from trainyard.errors import DataError
 
 NAME_COLUMNS = ("id", "name", "file", "filename", "file_name", "utt")
@@ -166,6 +167,11 @@ class _ByNumber:
         columns = {str(self._audio): "audio", str(self._text.number): "text"}
         if self._text.is_normalized:
             columns[str(WRITTEN)] = IGNORED
+        if reading.part_of("speaker") and "speaker" not in given and not data_rules.is_earlier_run():
+            taken = {int(name) for name in (*columns, *reading.columns) if name.isdecimal()}
+            speaker = choose_speaker_cell((cells[: self._text.width] for cells in _sound_lines(listing)), taken)
+            if speaker:
+                columns[str(speaker)] = "speaker"
         self.reading = reading.with_columns(columns)
 
     def fields(self, cells: list[str]) -> dict[str, str]:

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from data_prep.cache import Watch
-from data_prep.folders import files_below
 from data_prep.rows import LeftOut
 from data_prep.speech.audio import Clip
+from data_prep.speech.layout_speakers import speaker_of_listed, speaker_of_published, speaker_of_tree
+from data_prep.speech.reading import Reading
 from data_prep.speech.transcripts import SUFFIXES, Line, Transcripts, preferred_twin
 from data_prep.speech.utterance import Utterance, Utterances
+from trainyard import data_rules
 from trainyard.errors import UserError
 from trainyard.text_files import read_text, unpacked_suffix
 
@@ -19,13 +21,8 @@ _STARTS_WITH_TIMES = re.compile(r"\s*0(\.0+)?\s+([0-9]{4,}|[0-9]+\.[0-9]{2,})\s"
 _STARTS_AS_SUBTITLES = re.compile(r"\s*(WEBVTT\s+)?([0-9]+\s+)?\[?[0-9:.,]+ *--> ")
 
 
-def read_loose_files(root: Path, watch: Watch) -> Utterances:
-    files = list(files_below(root, watch))
-    yield from pair_with_transcripts(root, files, Transcripts(root, files, watch), watch)
-
-
 def pair_with_transcripts(
-    root: Path, files: Sequence[Path], transcripts: Transcripts, watch: Watch, needs_text: bool = True
+    root: Path, files: Sequence[Path], transcripts: Transcripts, watch: Watch, reading: Reading
 ) -> Utterances:
     """`files` may be only some of those that the `transcripts` were found among."""
     found = transcripts.by_recording
@@ -34,6 +31,7 @@ def pair_with_transcripts(
     stems = {recording.with_suffix("") for recording in recordings}
     orphans = [file for file in files if _is_orphan(file, used, stems)]
     no_transcript = _no_transcript(files, orphans)
+    finds_speakers = reading.part_of("speaker") and not data_rules.is_earlier_run()
 
     for file in files:
         if file not in recordings:
@@ -41,22 +39,36 @@ def pair_with_transcripts(
         name = file.relative_to(root).with_suffix("").as_posix()
         transcript = found.get(file)
         twin = preferred_twin(file)
-        if transcript is None and not needs_text:
+        if transcript is None and not reading.needs_text:
             yield Utterance(str(file), name, "", Clip(file))
         elif transcript is None:
             yield LeftOut(str(file), no_transcript, id=name)
         elif file in transcripts.disputed:
             yield LeftOut(str(file), transcripts.disputed[file], id=name)
         elif twin and found.get(twin) == transcript:
-            yield LeftOut(str(file), f"the same utterance is taken from {twin.name}", malformed=False, id=name)
-        elif isinstance(transcript, Line):
-            yield _from_line(file, name, transcript)
+            yield LeftOut.aside(str(file), f"the same utterance is taken from {twin.name}", name)
         else:
-            watch(transcript)
-            yield _from_file(file, name, transcript)
+            if isinstance(transcript, Line):
+                row = _from_line(file, name, transcript)
+            else:
+                watch(transcript)
+                row = _from_file(file, name, transcript)
+            if finds_speakers and isinstance(row, Utterance):
+                row.speaker = _speaker(file, transcript)
+            yield row
     yield from transcripts.stray_lines
-    for file in orphans:  # Such a file is not malformed, since it may be a README.
-        yield LeftOut(str(file), "no audio file of this name", malformed=False)
+
+    with_transcripts = {file.parent for file in used - transcripts.lists}
+    above_transcripts = {folder.parent for folder in with_transcripts}
+    for file in orphans:  # Away from the transcripts, such a file is a corpus's paperwork, and no clip is lost.
+        is_a_clips = file.parent in with_transcripts or file.parent.parent in above_transcripts
+        yield LeftOut(str(file), "no audio file of this name", malformed=False, set_aside=not is_a_clips)
+
+
+def _speaker(recording: Path, transcript: Path | Line) -> str | None:
+    if isinstance(transcript, Line):
+        return speaker_of_published(recording) or speaker_of_listed(recording, transcript.path)
+    return speaker_of_tree(recording, transcript)
 
 
 def _is_orphan(file: Path, used: set[Path], stems: set[Path]) -> bool:

@@ -5,9 +5,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 
+from data_prep.parts import Entry
 from data_prep.preparing import Sources
 from data_prep.speech.column_names import NAMES, OPTIONAL_PARTS, PART_OF_NAME
 from data_prep.tables import plain_name
+from trainyard import data_rules
 from trainyard.errors import UserError
 
 IGNORED = "_"
@@ -23,11 +25,16 @@ class Reading:
     """The folder of the recordings that a table or a list names."""
     takes_instructions: bool = True
     """Whether the model learns from an instruction on how to speak. If not, one is reported as unused."""
-    is_for_training: bool = True
+    given_as: str = "train"
+    may_evaluate: bool = False
+    """These two are `Entry`'s, and decide what each part of the corpus is used for."""
     optional_parts: frozenset[str] = frozenset()
     """Those of `OPTIONAL_PARTS` that the run uses."""
     needs_text: bool = True
     """The flow and the vocoder learn from recordings that have no transcript too."""
+
+    def entry(self, source: Path) -> Entry:
+        return Entry(source, self.given_as, self.may_evaluate)
 
     def part_of(self, name: str) -> str | None:
         """The part of an utterance that a column holds. None if it is unknown, ignored, or of no use to the model."""
@@ -67,11 +74,13 @@ class SpeechSources(Sources):
     columns: list[str] = field(default_factory=list)
     audio_dir: str | None = None
 
-    def reading(self, source: str | Path, takes_instructions: bool = True) -> Reading:
+    def reading(self, entry: Entry, takes_instructions: bool = True) -> Reading:
         if self.audio_dir and not Path(self.audio_dir).is_dir():
             raise UserError(f"--audio_dir: {self.audio_dir} is not a folder")
-        is_for_training = Path(source) in map(Path, self.train_data)
-        return Reading(parse_columns(self.columns), self.audio_dir, takes_instructions, is_for_training)
+        given_as = entry.given_as
+        if data_rules.is_earlier_run() and entry.path in map(Path, self.train_data):
+            given_as = "train"
+        return Reading(parse_columns(self.columns), self.audio_dir, takes_instructions, given_as, entry.may_evaluate)
 
 
 def parse_columns(pairs: Sequence[str]) -> dict[str, str]:

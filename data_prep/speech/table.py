@@ -12,6 +12,7 @@ import soundfile
 from data_prep import tables
 from data_prep.cache import Watch
 from data_prep.data_warnings import warn
+from data_prep.parts import Part, part_named
 from data_prep.rows import BadRow, LeftOut
 from data_prep.speech.audio import Clip
 from data_prep.speech.audio_finder import AudioFinder
@@ -24,8 +25,6 @@ from data_prep.tables import Record, Records
 from trainyard.errors import DataError
 
 ROWS_ALWAYS_WITH_AUDIO = 8
-_SPLIT_COLUMNS = ("split", "subset", "set")
-_TEST_SPLIT = re.compile(r"test|dev|val|eval", re.IGNORECASE)
 _LIKE_A_TIME = re.compile(r"(^|_)(start|begin|onset|end|stop|offset)(time|ms)?(_|$)|^(from|to|xmin|xmax)$")
 _LIKE_AN_INSTRUCTION = re.compile(r"(^|_)instruct(ions?)?(_|$)")
 
@@ -68,7 +67,6 @@ class Table:
         self._survey = survey
         self.columns = survey.choose_columns(path, reading)
         self.used_columns = {name for names in self.columns.values() for name in names}
-        self.used_columns.update(_SPLIT_COLUMNS)
 
         # Without a place to start from, a duration only describes the recording, as in NeMo's manifests.
         declared_parts = {reading.part_of(name) for name in survey.names}
@@ -156,9 +154,6 @@ class Table:
 
         if name is None:
             name = audio.source.stem if audio and isinstance(audio.source, Path) else Path(record.place).name
-        self._warn_of_a_test_row(record)
-        if self.value(record, "doubt") is not None:
-            warn(record.place, "the row has a `doubt`, and is used all the same. Check it, and empty that cell")
         tokenizer = str(self.value(record, "speech_tokenizer") or "") or None
         return Utterance(record.place, name, text, audio, speech_tokens, speech_tokenizer=tokenizer, **optional)
 
@@ -172,15 +167,14 @@ class Table:
             "utt_embedding": converted("utt_embedding", as_vector),
             "spk_embedding": converted("spk_embedding", as_vector),
             "rejected_tokens": converted(REJECTED, as_speech_tokens),
+            "doubt": converted("doubt", str),
+            "part": self._part(record),
         }
 
-    def _warn_of_a_test_row(self, record: Record) -> None:
-        for column in _SPLIT_COLUMNS:
-            split = record.fields.get(column)
-            if self._reading.is_for_training and isinstance(split, str) and _TEST_SPLIT.match(split):
-                warn(
-                    record.place, f"the row's `{column}` is `{split[:40]}`, but it is in --train_data and is trained on"
-                )
+    def _part(self, record: Record) -> Part | None:
+        if "split" not in self.columns:
+            return None
+        return part_named(str(self.value(record, "split"))) or "train"
 
     def _string(self, record: Record, part: str) -> str:
         value = self.value(record, part)

@@ -1,4 +1,4 @@
-"""Decides which cell holds the text, in a list of recordings that has no header.
+"""Decides which cells hold the text and the speaker, in a list of recordings that has no header.
 
 Such lists come as `id|text`, `id|text|normalized text`, `id|text|speaker`, `id|speaker|text` and
 `path|speaker|language|text`. The choice is made once, from all the lines. If they do not settle it, the user must.
@@ -6,7 +6,7 @@ Such lists come as `id|text`, `id|text|normalized text`, `id|text|speaker`, `id|
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from trainyard.errors import DataError
 WRITTEN, NORMALIZED = 2, 3
 """LJSpeech's cells. All cells are counted from 1 here, as the user counts them."""
 
-_GPT_SOVITS_LANGUAGE, _GPT_SOVITS_TEXT = 3, 4
+_GPT_SOVITS_SPEAKER, _GPT_SOVITS_LANGUAGE, _GPT_SOVITS_TEXT = 2, 3, 4
 _LANGUAGE_CODE = re.compile(r"[a-z]{2}([-_][a-z]{2})?|yue", re.IGNORECASE)
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, Japanese and Chinese put no spaces between words.
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W\d_{_UNSPACED}]+")
@@ -90,7 +90,7 @@ def choose_text_cell(path: Path, lines: Iterable[list[str]]) -> TextCell:
         for number, value in values.items():
             cells[number].add(value)
         if WRITTEN in values and NORMALIZED in values:
-            shared = _share_of_words_kept(values[WRITTEN], values[NORMALIZED])
+            shared = share_of_words_kept(values[WRITTEN], values[NORMALIZED])
             if shared is not None and shared >= 0.5:
                 alike += 1
             elif shared is not None:
@@ -109,6 +109,23 @@ def choose_text_cell(path: Path, lines: Iterable[list[str]]) -> TextCell:
             return TextCell(NORMALIZED, max(width, NORMALIZED), is_normalized=True)
         return TextCell(number, width)
     return TextCell(_likeliest(path, usual), width)
+
+
+def choose_speaker_cell(lines: Iterable[list[str]], taken: Collection[int]) -> int | None:
+    """GPT-SoVITS's second cell, or else the only one that is not `taken` and repeats a name."""
+    cells: dict[int, _Cell] = defaultdict(_Cell)
+    for line in lines:
+        for number, value in enumerate(line, 1):
+            if value:
+                cells[number].add(value[:_INSPECTED_CHARACTERS])
+    if _is_gpt_sovits(cells):
+        return None if _GPT_SOVITS_SPEAKER in taken else _GPT_SOVITS_SPEAKER
+    with_names = [
+        number
+        for number, cell in cells.items()
+        if number not in taken and cell.repeats and not cell.holds_sentences and cell.language_codes < cell.filled
+    ]
+    return with_names[0] if len(with_names) == 1 else None
 
 
 def _is_gpt_sovits(cells: dict[int, _Cell]) -> bool:
@@ -152,7 +169,7 @@ def _is_like_a_sentence(value: str) -> bool:
     return len(words) > 1 and not is_like_a_name
 
 
-def _share_of_words_kept(written: str, normalized: str) -> float | None:
+def share_of_words_kept(written: str, normalized: str) -> float | None:
     """None if the written text has no words, as `1984` has none."""
     if written == normalized:
         return 1.0

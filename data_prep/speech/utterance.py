@@ -9,6 +9,7 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
+from data_prep.parts import Part
 from data_prep.rows import BadRow, LeftOut
 from data_prep.speech.audio import Clip
 
@@ -35,6 +36,12 @@ class Utterance:
     """The mean vector of its speaker."""
     rejected_tokens: list[int] | None = None
     """A worse reading of the same text, for DPO."""
+    doubt: str | None = None
+    """What the row's table holds against it."""
+    part: Part | None = None
+    """What the row's own `split` cell says."""
+    split: str | None = None
+    """What it is used for, if its corpus has parts."""
 
 
 Utterances = Iterator[Utterance | LeftOut]

@@ -10,8 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from data_prep.cache import Watch
-from data_prep.examples import Example, make_examples, write_splits
+from data_prep.examples import Example, make_examples, write_entries
 from data_prep.parallel import Workers
+from data_prep.parts import Entry
 from data_prep.preparing import Report, prepare_once
 from data_prep.rows import BadRow, LeftOut
 from data_prep.speech.audio import within_full_scale
@@ -45,19 +46,19 @@ def prepare(settings: DataSettings, cache_dir: str | None, workers: int | None) 
     def write(folder: Path, watch: Watch, pool: Workers) -> Report:
         load_world()  # If it is missing, that is said once, and not by each worker.
 
-        def read(path: Path) -> Iterator[Example | LeftOut]:
-            rows = _watched_rows(path, settings, watch)
+        def read(entry: Entry) -> Iterator[Example | LeftOut]:
+            rows = _watched_rows(entry, settings, watch)
             make = partial(_make_example, settings)
             return make_examples(pool, _SCHEMA, make, rows, step="Finding the pitch", items_per_shard=_CLIPS_PER_SHARD)
 
-        return write_splits(folder, _SCHEMA, settings, read)
+        return write_entries(folder, _SCHEMA, settings, read)
 
     return prepare_once("vocoder", {"format": FORMAT_VERSION, **asdict(settings)}, write, cache_dir, workers)
 
 
-def _watched_rows(path: Path, settings: DataSettings, watch: Watch) -> Iterator[Utterance | LeftOut]:
-    reading = replace(settings.reading(path, takes_instructions=False), needs_text=False)
-    for row in read_corpus([str(path)], watch, reading=reading):
+def _watched_rows(entry: Entry, settings: DataSettings, watch: Watch) -> Iterator[Utterance | LeftOut]:
+    reading = replace(settings.reading(entry, takes_instructions=False), needs_text=False)
+    for row in read_corpus([str(entry.path)], watch, reading=reading):
         if isinstance(row, Utterance) and row.audio and isinstance(row.audio.source, Path):
             watch(row.audio.source)
         yield row
