@@ -3,11 +3,13 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from trainyard.errors import UserError
 from trainyard.shipped import find_file
 from trainyard.text_files import read_text
 
@@ -45,15 +47,35 @@ def _read_file(path: Path) -> Layer | None:
     text = read_text(path)
     with suppress(ValueError, yaml.YAMLError, RecursionError):
         if path.suffix.lower() == ".json":
-            content = json.loads(text)
+            content = json.loads(text, object_pairs_hook=partial(_without_repeated_keys, path))
         else:  # Everything stays text, since YAML alone would read a folder 007 as a number.
             node = yaml.compose(text, Loader=yaml.SafeLoader)
-            if isinstance(node, yaml.MappingNode) and len({key.value for key, _ in node.value}) < len(node.value):
-                return None
+            if isinstance(node, yaml.MappingNode):
+                _check_keys(path, node)
             content = yaml.load(text, Loader=yaml.BaseLoader) or {}
         if isinstance(content, dict):
             return {key: _as_value(key, value) for key, value in content.items()}
     return None
+
+
+def _check_keys(path: Path, mapping: yaml.MappingNode) -> None:
+    lines: dict[str, int] = {}
+    for key, _ in mapping.value:
+        line = key.start_mark.line + 1
+        if not isinstance(key, yaml.ScalarNode):
+            raise UserError(f"{path}:{line}: a key must be an option's name, not a list or a mapping")
+        if key.value in lines:
+            raise UserError(f"{path}:{line}: {key.value} is set twice, here and on line {lines[key.value]}. Keep one")
+        lines[key.value] = line
+
+
+def _without_repeated_keys(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    content: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in content:
+            raise UserError(f"{path}: {key} is set twice. Keep one")
+        content[key] = value
+    return content
 
 
 def _as_value(key: str, value: Any) -> Value:

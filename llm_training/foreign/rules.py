@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from llm_training.foreign.dataset_info import DatasetInfo
 from llm_training.foreign.entries import Layer, Value, as_items, is_off, is_true
@@ -98,6 +99,8 @@ def _switch(**options: Value) -> Rule:
 def _adapter(value: Value, context: Context) -> Layer:
     if len(as_items(value)) > 1 or is_true(context.given.get("create_new_adapter")):
         raise UserError("one adapter can be trained further. Merge the others first, with export_model.py")
+    if not as_items(value):
+        raise UserError("it names no adapter")
     return {"model": as_items(value)[0]}
 
 
@@ -146,13 +149,20 @@ def _optim(value: Value, _: Context) -> Layer:
 def _deepspeed(value: Value, _: Context) -> Layer:
     """`args.json` holds the whole JSON, and LLaMA-Factory's examples name a file in its own checkout."""
     if isinstance(value, dict):
-        zero = value.get("zero_optimization", {})
-        offloads = (zero.get("offload_optimizer") or {}).get("device", "none") != "none"
+        zero = _section(value, "zero_optimization", "stage: 3")
+        offloads = _section(zero, "offload_optimizer", "device: cpu").get("device", "none") != "none"
         return {"deepspeed": f"zero{zero.get('stage', 0)}{'_offload' if offloads else ''}"}
     stock = re.search(r"ds_z(\d)(_offload)?_config\.json$", str(value))
     if stock and not Path(str(value)).is_file():
         return {"deepspeed": f"zero{stock[1]}{stock[2] or ''}"}
     return {"deepspeed": value}
+
+
+def _section(config: dict[str, Any], key: str, example: str) -> dict[str, Any]:
+    section = config.get(key) or {}
+    if not isinstance(section, dict):
+        raise UserError(f"its {key} must be a mapping, such as {{{example}}}")
+    return section
 
 
 def _template(value: Value, context: Context) -> Layer | str:
