@@ -14,17 +14,17 @@ from data_prep.llm.prepare import PROMPT_SAMPLE, SAMPLE, DataSettings, prepare
 from data_prep.llm.summary import log_report, show_example
 from data_prep.prepared import PreparedData, train_fingerprint
 from llm_training.options import LanguageModelOptions
+from llm_training.row_limits import check_few_rows_are_cut, document_window, max_length
 from llm_training.run_models import models_of
 from modeling.llm.source import ModelSource
 from modeling.llm.template import VERSION, ChatTemplate, LossScale, read_system
 from training.run import Run
 from training.task import Split
-from trainyard import durable, run_folder
+from trainyard import data_rules, durable, run_folder
 from trainyard.errors import DataError, UserError
 from trainyard.fingerprints import resumed_data
 
 logger = logging.getLogger(__name__)
-DEFAULT_MAX_LENGTH = 4096
 _STREAMS_KEY = "streams_hub_rows"
 
 
@@ -61,17 +61,21 @@ def load_data(
     may_use_sample = not script_settings.get("model_name")  # Self-cognition rows need no other data.
     if purpose == "text" and may_use_sample and not (options.train_data or options.eval_data):
         renames.setdefault("rejected_response", IGNORED)  # The sample has it for the preference methods.
+    row_limit = max_length(run, source, room)
     settings = DataSettings.from_options(
         options,
         (lambda: sample) if may_use_sample else None,
         renames=renames,
         text_rows=options.txt_rows,
+        keeps_doubtful_rows=options.keep_doubtful_rows,
         encoding=Encoding(
             purpose,
-            max_length(options, source, room),
+            row_limit,
             options.truncation_strategy,
             loss_scale,
             source.setting("vocab_size"),
+            window=document_window(options, row_limit),
+            trains_empty_thought=options.train_empty_thought,
         ),
         **script_settings,
     )
@@ -87,13 +91,14 @@ def load_data(
             rules,
             options.cache_dir,
             options.preprocessing_num_workers,
-            whole_hub_splits=_draws_from_whole_hub_splits(run),
+            draws_from_first_rows=_draws_from_first_rows(run),
             images=images,
             image_dir=options.image_dir,
             max_samples=options.max_samples,
         )
 
     data = PreparedData.open(run.prepare(lambda: _prepared_as_the_run_began(run, prepared_with)))
+    run.prepare(lambda: check_few_rows_are_cut(data.report, options))
     has_conversations = data.report["has_conversations"]
     if data.report.get("has_images"):
         _prepare_models_for_images(run, source)
@@ -128,7 +133,7 @@ def _prepare_models_for_images(run: Run[Any], policy: ModelSource) -> None:
 def _prepared_as_the_run_began(run: Run[Any], prepared_with: Callable[[int], Path]) -> Path:
     """The first release encoded some chat templates otherwise. A run that it began goes on with the same examples."""
     stored = resumed_data.get()
-    if not stored:
+    if not data_rules.is_earlier_run():
         return prepared_with(VERSION)
     try:
         current = prepared_with(VERSION)
@@ -156,27 +161,14 @@ def _first_version_if_stored(prepared_with: Callable[[int], Path], stored: froze
     return folder
 
 
-def _draws_from_whole_hub_splits(run: Run[Any]) -> bool:
-    """Whether the run began with the first release, whose `#N` drew from all rows. Newer runs say so in run.json."""
+def _draws_from_first_rows(run: Run[Any]) -> bool:
+    """Whether the run began with the release whose `#N` drew from the start of a hub data set. Its run.json says so."""
+    if not data_rules.is_earlier_run():
+        return False
     record = run.folder.record
     if run.options.resume_from_checkpoint and not run_folder.holds_training(run.path):
         other_run = Path(run.options.resume_from_checkpoint).parent
         record = durable.read_object(other_run / run_folder.RECORD)
-    is_older_run = bool(resumed_data.get()) and not record.get(_STREAMS_KEY)
-    run.folder.update_record(**{_STREAMS_KEY: not is_older_run})
-    return is_older_run
-
-
-def max_length(options: LanguageModelOptions, source: ModelSource, room: int = 0) -> int:
-    context = source.setting("max_position_embeddings")
-    if not context or context < 0:
-        return options.max_length or DEFAULT_MAX_LENGTH
-    length = options.max_length or max(4, min(context - room, DEFAULT_MAX_LENGTH))
-    if length + room > context:
-        wanted = f"--max_length {length}"
-        if room:
-            wanted += f" with --max_completion_length {room}"
-        if not source.setting("rope_parameters"):
-            raise UserError(f"{wanted} is more than the model's {context} positions")
-        logger.info("%s goes beyond the model's context of %d. --rope_scaling would stretch that", wanted, context)
-    return length
+    draws_from_first_rows = bool(record.get(_STREAMS_KEY))
+    run.folder.update_record(**{_STREAMS_KEY: draws_from_first_rows})
+    return draws_from_first_rows

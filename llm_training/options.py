@@ -60,7 +60,7 @@ _galore = partial(option, group="GaLore")
 @dataclass
 class LanguageModelOptions(CompilingOptions):
     train_type: TrainType = option("lora", "What trains; a new model trains in full")
-    max_length: int | None = option(None, "Most tokens in a row (default: the context, up to 4096)", at_least=4)
+    max_length: int | None = option(None, "Most tokens in a row (default: the model's context)", at_least=4)
 
     truncation_strategy: Truncation = _text("delete", "A longer conversation is left out, or cut on this side")
     template: str | None = _text(
@@ -68,7 +68,11 @@ class LanguageModelOptions(CompilingOptions):
     )
     system: str | None = _text(None, "System prompt for rows without one, or a .txt file that holds it")
     columns: list[str] = _text([], "Renames such as question=query; NAME=_ ignores a column", sets_course=False)
-    txt_rows: TextRows = _text("line", "What one document is in a .txt file")
+    txt_rows: TextRows = _text(
+        "auto",
+        "What one document is in a .txt file; auto: a line, or a paragraph of wrapped prose",
+        earlier_default="line",
+    )
 
     from_scratch: bool = _model(False, "Take only the architecture and the tokenizer from --model")
     trust_remote_code: bool = _model(False, "Run the Python code that comes with --model", sets_course=False)
@@ -148,6 +152,21 @@ class LanguageModelOptions(CompilingOptions):
 
     _: KW_ONLY
     max_samples: int | None = _text(None, "Read only this many rows from the start of each --train_data", at_least=1)
+    max_cut_share: float = _text(
+        1.0,
+        "Stop if --truncation_strategy cuts more than this share of the rows",
+        at_least=0,
+        at_most=1,
+        sets_course=False,
+    )
+    keep_doubtful_rows: bool = _text(
+        False,
+        "Keep rows with a placeholder, a missing value or a solution that cannot be matched",
+        earlier_default=True,
+    )
+    train_empty_thought: bool = _text(
+        False, "Train the empty thought before a plain answer, so that the model stops thinking", earlier_default=True
+    )
     rope_scaling: RopeScaling | None = _model(None, "Stretch the model's context to --max_length, by this method")
     freeze_vit: bool = _images(True, "false lets the vision tower train, or take adapters")
     freeze_aligner: bool = _images(True, "The same for the projector between the tower and the language model")

@@ -1,5 +1,7 @@
 """Finds the functions that `--reward_funcs` names, and calls them with what they ask for."""
 
+import ast
+import hashlib
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +11,7 @@ from typing import Any
 
 from modeling.llm import rewards
 from trainyard.errors import UserError
+from trainyard.fingerprints import fingerprint_files
 from trainyard.user_code import import_function, names_a_function
 
 BUILT_IN: dict[str, Callable[..., Any]] = {
@@ -79,6 +82,37 @@ def reward_arguments(
         max_completion_length=max_completion_length,
     )
     return arguments
+
+
+def fingerprint_functions(reward_funcs: Sequence[str]) -> str | None:
+    """Follows the functions' names, order and code, wherever their files lie. None if all are built in."""
+    if set(reward_funcs) <= BUILT_IN.keys():
+        return None
+    described = []
+    for spelled in reward_funcs:
+        file, _, name = spelled.rpartition(":")
+        described.append((name, file and fingerprint_files(_with_neighbours(Path(file)))))
+    return hashlib.sha256(repr(described).encode()).hexdigest()[:32]
+
+
+def _with_neighbours(file: Path) -> list[Path]:
+    """The file, and those beside it that it imports, directly or not."""
+    files = [file]
+    for importer in files:  # The list grows on the way.
+        for module in _imported_modules(importer):
+            neighbour = file.with_name(f"{module}.py")
+            if neighbour not in files and neighbour.is_file():
+                files.append(neighbour)
+    return files
+
+
+def _imported_modules(file: Path) -> list[str]:
+    try:
+        nodes = list(ast.walk(ast.parse(file.read_bytes())))
+    except SyntaxError:  # A neighbour may be imported only in a branch that never runs.
+        return []
+    modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    return modules + [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module]
 
 
 def with_absolute_file(spelled: str) -> str:

@@ -22,6 +22,8 @@ REVISIONS = "model_revisions"  # in the run's record: by option, then by hub id
 class RunModels:
     sources: dict[str, ModelSource] = field(default_factory=dict)
     """The keys are the options that name them."""
+    code_fingerprints: dict[str, str] = field(default_factory=dict)
+    """Of the user's functions that the result depends on as it does on a frozen model, by option."""
     start_is_reference: bool = False
     image_batch: Callable[[], dict[str, Any]] | None = None
     """Makes a small batch with an image, on which each model is probed, if the data has images."""
@@ -102,7 +104,9 @@ def frozen_fingerprints(run: Run[Any], start_has_frozen_parts: bool) -> dict[str
     frozen = {option: source for option, source in models.sources.items() if source.base_name}
     if not (start_has_frozen_parts or models.start_is_reference):
         frozen.pop("model", None)
-    return run.prepare(lambda: {option: source.fingerprint for option, source in frozen.items()})
+    return run.prepare(
+        lambda: {option: source.fingerprint for option, source in frozen.items()} | models.code_fingerprints
+    )
 
 
 @contextmanager

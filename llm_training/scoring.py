@@ -9,7 +9,8 @@ import torch
 from data_prep.llm.collator import Row
 from llm_training.loading import load_frozen, open_named
 from llm_training.online_options import OnlineOptions
-from llm_training.reward_functions import RewardFunction, reward_arguments
+from llm_training.reward_functions import RewardFunction, fingerprint_functions, reward_arguments
+from llm_training.run_models import models_of
 from modeling.devices import on_device
 from modeling.llm.forward import is_reward_model, pack_for_rewards
 from modeling.llm.source import ModelSource
@@ -23,6 +24,8 @@ class RewardScorer:
         self._options: OnlineOptions = run.options
         self._device = run.world.device
         self._functions = [RewardFunction.find(spelled) for spelled in self._options.reward_funcs]
+        if fingerprint := fingerprint_functions(self._options.reward_funcs):
+            models_of(run).code_fingerprints["reward_funcs"] = fingerprint
         self.reward_model = RewardModel(run) if self._options.reward_model else None
         self._names = [function.name for function in self._functions]
         if self.reward_model:

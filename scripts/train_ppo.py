@@ -4,7 +4,6 @@ accelerate launch scripts/train_ppo.py        # a small model on the built-in sa
 accelerate launch scripts/train_ppo.py --model sft/final --train_data prompts.jsonl --reward_model rm/final
 """
 
-import logging
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -31,9 +30,9 @@ from training.run import Run, run_script
 from training.task import Batch, Sums, Task
 from training.train import train
 from training.trainer import Trainer, split_into
+from trainyard import data_rules
 from trainyard.errors import UserError
 
-logger = logging.getLogger(__name__)
 DEMO = {
     "num_generations": 32,
     "global_batch_size": 8,
@@ -151,12 +150,20 @@ def whiten_advantages(trainer: Trainer, rollouts: list[MicroBatch]) -> None:
         rollout.batch["advantages"] = (rollout.batch["advantages"] - mean) / math.sqrt(variance + 1e-8)
 
 
+def check_mini_batches(options: Options, processes: int) -> None:
+    """A step would otherwise make fewer updates than were asked for, and the layout would decide how many."""
+    if options.num_mini_batches == 1 or not options.global_batch_size or data_rules.is_earlier_run():
+        return
+    if math.ceil(options.global_batch_size / processes) < options.num_mini_batches:
+        raise UserError(
+            f"--num_mini_batches {options.num_mini_batches} needs as many prompts on each of {processes} process(es), "
+            f"but --global_batch_size is {options.global_batch_size}. Raise that, or use fewer of either"
+        )
+
+
 def main(run: Run[Options]) -> None:
     options = run.options
-    if options.num_mini_batches > 1 and options.global_batch_size:
-        prompts_per_rank = options.global_batch_size / run.world.size
-        if prompts_per_rank < options.num_mini_batches:
-            logger.warning("--num_mini_batches is cut to the number of prompts that a process has in a step")
+    check_mini_batches(options, run.world.size)
     scorer = RewardScorer(run)
     source = open_source(run)
     tuned = TunedModel(run, source, without_dropout=True)

@@ -15,12 +15,13 @@ import numpy as np
 import torch
 
 from data_prep.llm.collator import Row, WithMismatch, extra, sides
-from llm_training.data import TextData, load_data, max_length
+from llm_training.data import TextData, load_data
 from llm_training.export import export_fields
 from llm_training.loading import open_source
 from llm_training.model import TunedModel
 from llm_training.options import LanguageModelOptions
 from llm_training.reference import ReferenceModel
+from llm_training.row_limits import max_length
 from modeling.llm.forward import Forward, by_row, pack_for_rewards
 from modeling.llm.preference_losses import LossType, dpo_loss, kto_loss, orpo_loss, reward_model_loss
 from modeling.llm.source import ModelSource
@@ -338,7 +339,7 @@ def add_mismatches(run: Run[Options], data: TextData, source: ModelSource) -> No
     options = run.options
     for split in (data.train, data.eval):
         if split:
-            split.rows = WithMismatch(split.rows, options.seed, max_length(options, source))
+            split.rows = WithMismatch(split.rows, options.seed, max_length(run, source))
     if data.train is None:
         return
     num_good = data.report["train"]["good_answers"]

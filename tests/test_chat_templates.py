@@ -63,23 +63,31 @@ def test_a_second_call_that_the_template_would_drop_is_refused(encode):
 def test_a_plain_answer_is_trained_after_the_prompt_that_is_served(before_answer, prefill, trained, encode):
     source = template("A:" + before_answer + TEXT + END, prompt="A:" + prefill)
     served = make_tokenizer(source).apply_chat_template(chat("a"), add_generation_prompt=True, tokenize=False)
-    assert encode(source, chat("a", "b")) == [f"{served}«{trained}»"]
+    assert encode(source, chat("a", "b"), trains_empty_thought=True) == [f"{served}«{trained}»"]
+    assert encode(source, chat("a", "b")) == [f"{served}{trained.removesuffix('b$')}«b$»"]
 
 
-def test_an_empty_thought_is_reported_and_can_be_left_untrained(prepared, encode):
+def test_an_empty_thought_is_trained_only_on_request(prepared, encode):
     """As in Qwen3."""
     thought = "{% if loop.last %}<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}"
     source = template(thought + TEXT + END)
     plain = chat("a", "b", "c", "d")
     reasoned = [*chat("a"), {"role": "assistant", "content": "b", "reasoning_content": "T"}]
     empty = "<think>\n\n</think>\n\n"
-    assert encode(source, plain) == [f"[a]«{empty}b$»", f"[a]b$[c]«{empty}d$»"]
-    assert encode(source, plain, loss_scale="ignore_empty_think") == [f"[a]{empty}«b$»", f"[a]b$[c]{empty}«d$»"]
-    assert encode(source, reasoned, loss_scale="ignore_empty_think") == ["[a]«<think>\nT\n</think>\n\nb$»"]
-    for loss_scale, count in {"default": 1, "ignore_empty_think": None}.items():
-        rows = [{"messages": plain}, {"messages": reasoned}]
-        report = prepared(*rows, tokenizer=make_tokenizer(source), loss_scale=loss_scale).report
-        assert report["train"].get("rows_with_empty_thought") == count
+    assert encode(source, plain) == [f"[a]{empty}«b$»", f"[a]b$[c]{empty}«d$»"]
+    assert encode(source, plain, loss_scale="last_round") == [f"[a]b$[c]{empty}«d$»"]
+    assert encode(source, plain, loss_scale="all") == [f"[«a]b$[c]»{empty}«d$»"]
+    assert encode(source, plain, trains_empty_thought=True) == [f"[a]«{empty}b$»", f"[a]b$[c]«{empty}d$»"]
+    assert encode(source, reasoned) == ["[a]«<think>\nT\n</think>\n\nb$»"]
+
+    def scored(purpose, **row):
+        result = prepared({"prompt": "a", **row}, tokenizer=make_tokenizer(source), purpose=purpose)
+        return [text.replace(END, "$") for text in result.marked]
+
+    assert scored("pairs", chosen="b", rejected="c") == [f"[a]{empty}«b$»", f"[a]{empty}«c$»"]
+    assert scored("labelled", completion="b", label=True) == [f"[a]{empty}«b$»"]
+    # Here the thought is what tells the sides apart.
+    assert scored("pairs", chosen=reasoned[1:], rejected="b")[1] == f"[a]«{empty}b$»"
 
 
 @pytest.mark.parametrize(("turns", "option"), [([SYSTEM], None), ([], "S")])
@@ -168,5 +176,5 @@ def test_a_run_of_the_first_release_goes_on_with_its_examples(name, tmp_path):
     resumed = run(LLM, folder, **paths)
     assert "began with an earlier release" in resumed.console
     assert resumed.series("loss")[4] == pytest.approx(json.loads((STORED / "expected.json").read_text())[name], 1e-4)
-    anew = run(LLM, tmp_path / "new", expect=2 if name == "parallel_calls" else 0, **paths)
-    assert ("second tool call" if name == "parallel_calls" else "teaches the model not to think") in anew.console
+    anew = run(LLM, tmp_path / "new", expect=2 if name == "parallel_calls" else 0, train_empty_thought=False, **paths)
+    assert ("second tool call" if name == "parallel_calls" else "</think>\n\n«") in anew.console

@@ -142,14 +142,40 @@ def test_all_that_cannot_be_honoured_comes_in_one_message():
 
 
 def test_the_template_of_another_family_is_refused(home, tmp_path):
-    assert "has another template" in run(LLM, tmp_path, model=home / "model", template="llama3", expect=2).console
+    options = {"model": home / "model", "train_data": home / "sft.jsonl", "template": "llama3"}
+    assert "has another template" in run(LLM, tmp_path, expect=2, **options).console
+
+
+@pytest.mark.parametrize(
+    ("suffix", "text", "message"),
+    [
+        ("yaml", "model_name_or_path: a/b\nbf16: true\nbf16: false", "yaml:3: bf16 is set twice, here and on line 2"),
+        ("json", '{"cutoff_len": 8, "cutoff_len": 9}', "json: cutoff_len is set twice"),
+        ("yaml", "cutoff_len: 8\n[a, b]: 1", "yaml:2: a key must be"),
+        ("yaml", "adapter_name_or_path: ','", "adapter_name_or_path: it names no adapter"),
+        ("yaml", "bf16: true\ndeepspeed: {zero_optimization: 3}", "deepspeed: its zero_optimization must be"),
+        ("yaml", "bf16: true\ndeepspeed: {zero_optimization: {offload_optimizer: cpu}}", "its offload_optimizer must"),
+    ],
+)
+def test_a_faulty_config_is_explained(suffix, text, message, tmp_path):
+    (tmp_path / f"theirs.{suffix}").write_text(text)
+    with pytest.raises(UserError, match=message):
+        given(f"--config {tmp_path}/theirs.{suffix}")
+
+
+def test_cuts_that_nobody_asked_for_stop_the_run(home, tmp_path):
+    options = {"model": home / "model", "train_data": home / "sft.jsonl", "cutoff_len": 30, "prepare_only": True}
+    assert "would be cut" in run(LLM, tmp_path, expect=2, **options).console
+    assert "max_cut_share" not in given("--cutoff_len 30 --truncation_strategy right")
 
 
 @pytest.mark.parametrize("method", ["linear", "yarn", "llama3"])
 def test_a_stretched_model_is_exported_as_it_was_trained(method, home, tmp_path):
     base = save_model(tmp_path / "base", max_position_embeddings=64)
     data = {"train_data": home / "sft.jsonl", "eval_data": home / "sft.jsonl", "max_steps": 1, "report_to": "none"}
-    result = run(LLM, tmp_path / "run", model=base, rope_scaling=method, max_length=250, **data)
+    result = run(
+        LLM, tmp_path / "run", model=base, rope_scaling=method, max_length=250, train_on_eval_data=True, **data
+    )
     model = reload(result.path / "final")
     assert (model.config.rope_parameters["factor"], model.config.max_position_embeddings) == (4, 256)
     with torch.no_grad():

@@ -104,34 +104,44 @@ def previewed_rows(result):
     return [int(re.search(r"question (\d+)", json.loads(line)["text"])[1]) for line in lines]
 
 
-def test_a_count_fetches_only_the_first_rows_and_they_serve_offline(hub, tmp_path):
+def test_the_validation_split_evaluates_and_the_test_split_is_reported_also_offline(hub, tmp_path):
+    settings = {**SETTINGS, "eval_ratio": 0.4, "prepare_only": True}
+    online = run(LLM, tmp_path / "run", before=partial(use_cache, tmp_path, hub.url), **settings)
+    assert hub.downloaded == {"train.jsonl", "validation.jsonl"}
+    assert [online.report[split]["rows_kept"] for split in ("train", "eval")] == [3, 3]
+    assert online.report["warnings"][0]["places"] == ["team/chats@test"]
+    offline = run(LLM, tmp_path / "again", before=partial(use_cache, tmp_path, None), **settings)
+    assert offline.report == online.report
+
+
+def test_a_count_draws_from_the_whole_split_and_max_samples_fetches_its_start(hub, tmp_path):
     hub.files = numbered_shards(count=6, rows_in_each=80)
-    settings = {**SETTINGS, "train_data": "team/chats#20", "max_steps": 2}
-    first = run(LLM, tmp_path / "run", before=partial(use_cache, tmp_path, hub.url), stop_at_step=1, **settings)
-    assert hub.downloaded == {"train-00000.jsonl", "train-00080.jsonl"}
-    rows = previewed_rows(first)
-    assert len(set(rows)) == 20 and max(rows) < 120
-    assert "first 120 rows only" in first.report["warnings"][0]["message"]
-    assert "Resuming" in run(LLM, tmp_path / "run", before=partial(use_cache, tmp_path, None), **settings).console
-
-    # Whatever else has been downloaded, the command means the same examples.
-    run(LLM, before=partial(download_whole, tmp_path / "whole", hub.url))
-    offline = partial(use_cache, tmp_path / "whole", None)
-    assert previewed_rows(run(LLM, tmp_path / "other", before=offline, prepare_only=True, **settings)) == rows
+    settings = {**SETTINGS, "prepare_only": True, "before": partial(use_cache, tmp_path, hub.url)}
+    assert previewed_rows(run(LLM, tmp_path / "start", max_samples=20, **settings)) == list(range(20))
+    assert hub.downloaded == {"train-00000.jsonl"}
+    rows = previewed_rows(run(LLM, tmp_path / "drawn", **{**settings, "train_data": "team/chats#20"}))
+    assert len(set(rows)) == 20 and min(rows) < 120 and max(rows) > 360
 
 
-def draw_as_the_first_release(folder, url, rank):
+def begin_as_an_earlier_release(draws_from_first_rows, folder, url, rank):
     import llm_training.data
+    from trainyard import data_rules
+
+    def record_the_choice(run):
+        run.folder.update_record(**({"streams_hub_rows": True} if draws_from_first_rows else {}))
+        return draws_from_first_rows
 
     use_cache(folder, url, rank)
-    llm_training.data._draws_from_whole_hub_splits = lambda _run: True
+    data_rules.CURRENT = data_rules.EARLIER
+    llm_training.data._draws_from_first_rows = record_the_choice
 
 
-def test_a_run_that_drew_from_the_whole_split_goes_on_with_those_rows(hub, tmp_path):
+@pytest.mark.parametrize("draws_from_first_rows", [False, True])
+def test_an_earlier_run_goes_on_with_the_rows_that_it_drew(draws_from_first_rows, hub, tmp_path):
     hub.files = numbered_shards(count=6, rows_in_each=80)
     settings = {**SETTINGS, "train_data": "team/chats#20", "max_steps": 2}
-    released = partial(draw_as_the_first_release, tmp_path, hub.url)
+    released = partial(begin_as_an_earlier_release, draws_from_first_rows, tmp_path, hub.url)
     rows = previewed_rows(run(LLM, tmp_path / "run", before=released, stop_at_step=1, **settings))
-    assert max(rows) >= 120
+    assert (max(rows) < 120) == draws_from_first_rows
     resumed = run(LLM, tmp_path / "run", before=partial(use_cache, tmp_path / "purged", hub.url), **settings)
     assert "Resuming" in resumed.console and previewed_rows(resumed) == rows

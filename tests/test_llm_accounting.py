@@ -100,6 +100,10 @@ def test_a_column_of_reasoning_is_trained(prepared):
     ("row", "message"),
     [
         ({"text": "T", "output": "A"}, "--columns text=query"),
+        ({"question": "Q", "passage": "P", "answer": "A"}, "--columns passage=input"),
+        ({"question": "Q", "text": "It is A.", "answer": "A"}, "--columns text=input"),
+        ({"question": "Q", "choices": ["x", "y"], "answer": "A"}, "`choices` looks like an input.* Write it into"),
+        ({"messages": [QUESTION, answer("A")], "context": "C"}, "`context` looks like an input.* Write it into"),
         ({"query": "Q", "cot": "Hm.", "response": "A"}, "--columns cot=reasoning"),
         ({"query": "<image>Q", "response": "A", "images": ["a.png"]}, "only text is trained on"),
         ({"messages": [QUESTION, answer("A", train_detail=[{"end": 1}])]}, "cannot be honoured"),
@@ -115,10 +119,34 @@ def test_what_would_change_the_training_stops_it(row, message, prepared):
     [
         ({"instruction": "I", "output": "A", "text": "I A"}, "the column `text` is not used"),
         ({"messages": [QUESTION, answer("A", mood="calm")]}, "the key `mood`"),
-        ({"query": "Q", "response": "I am {{name}}."}, "a placeholder"),
     ],
 )
-def test_what_is_passed_over_or_doubted_is_a_warning(row, message, prepared, tmp_path):
+def test_what_is_passed_over_is_a_warning(row, message, prepared, tmp_path):
     (warning,) = prepared(row).report["warnings"]
     assert message in warning["message"]
     assert warning["places"] == [f"{tmp_path}/rows.jsonl:1"]
+
+
+def test_an_input_may_be_shown_ignored_or_part_of_the_prompt_already(prepared):
+    row = {"question": "Q", "passage": "P", "answer": "A"}
+    assert "user\nQ\nP<" in prepared(row, columns=["passage=input"]).marked[0]
+    assert "user\nQ<" in prepared(row, columns=["passage=_"]).marked[0]
+    assert prepared({"question": "x or y?", "choices": ["x", "y"], "answer": "A"}).train
+
+
+def test_doubtful_rows_stay_out_unless_they_are_asked_for(prepared):
+    doubtful = [("Q", "I am {{name}}."), ("Q", "nan"), ("{question}", "A"), ("<image>Q", "A")]
+    sound = [("How do I greet in Jinja?", "Write `Hi {{ name }}`."), ("Which set has only x?", "{x}")]
+    rows = [{"query": query, "response": response} for query, response in doubtful + sound]
+    left_out = prepared(*rows).report["train"]["left_out"]
+    assert [(row["place"][-1], row["kind"]) for row in left_out] == [(line, "filtered") for line in "1234"]
+    assert len(prepared(*rows, keeps_doubtful_rows=True).train) == 6
+
+
+def test_a_folder_of_mostly_unreadable_documents_stops(tmp_path):
+    (tmp_path / "a.txt").write_text("one line")
+    for name in "bcde":
+        (tmp_path / f"{name}.pdf").write_bytes(b"%PDF")
+    with pytest.raises(DataError, match=r"has 4 \.pdf files"):
+        Prepared(tmp_path)
+    assert len(Prepared(tmp_path / "**/*.txt").train) == 1

@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+import textwrap
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -163,7 +164,7 @@ TEMPLATES = {
     ),
     "opens reasoning in the prompt": (
         TURN.replace("ANSWER", "{{ m.content }}<|im_end|>") + "{{ '<think>' if add_generation_prompt }}",
-        ["[a]<think>«\n</think>\n\nb$»", "[a]b$[c]<think>«\n</think>\n\nd$»"],
+        ["[a]<think>\n</think>\n\n«b$»", "[a]b$[c]<think>\n</think>\n\n«d$»"],
     ),
     "closes the whole chat": (
         TURN.replace("ANSWER", "{{ m.content }}<|im_end|>") + "{{ '<|endoftext|>' if not add_generation_prompt }}",
@@ -238,6 +239,41 @@ def test_txt_files(text_rows, texts, tmp_path):
     assert [TOKENIZER.decode(row["tokens"][:-1]) for row in rows] == texts and rows[0]["id"].endswith(
         "book.txt:" + "21"[text_rows == "file"]
     )
+
+
+def prose(paragraphs, width=70):
+    chance = random.Random(0)
+    words = ["the", "train", "leaves", "from", "platform", "at", "noon", "and", "nobody", "is", "waiting"]
+    sentences = [" ".join(chance.choices(words, k=chance.randint(5, 25))).capitalize() + "." for _ in range(150)]
+    return [textwrap.fill(" ".join(sentences[index::paragraphs]), width) for index in range(paragraphs)]
+
+
+CHINESE = textwrap.fill("火车中午从三号站台出发，没有人在等它。" * 9, 35)
+
+
+@pytest.mark.parametrize(
+    ("documents", "between"),
+    [
+        pytest.param(prose(30), "\n\n", id="a book"),
+        pytest.param(prose(30, 120), "\n \n\n", id="a wide book"),
+        pytest.param([CHINESE] * 3, "\n\n", id="Chinese"),
+        pytest.param(prose(30, 9999), "\n", id="a paragraph a line"),
+        pytest.param(prose(150, 9999), "\n", id="a sentence a line"),
+        pytest.param([line[:-1].lower() for line in prose(150, 9999)], "\n", id="transcripts"),
+        pytest.param(
+            [f"Q: When does train {n} leave? A: At noon from track {n}" for n in range(99)], "\n", id="records"
+        ),
+    ],
+)
+def test_wrapped_prose_is_read_by_paragraphs_and_other_text_by_lines(documents, between, tmp_path):
+    (tmp_path / "a.txt").write_text(between.join(documents) + "\n", encoding="utf-8", newline="\r\n")
+    assert [record.fields["text"] for record in read_records(tmp_path / "a.txt", "", (), "auto")] == documents
+
+
+def test_wrapped_prose_without_paragraphs_needs_a_decision(tmp_path):
+    (tmp_path / "a.txt").write_text("\n".join(prose(30)))
+    with pytest.raises(UserError, match=r"a\.txt: .* --txt_rows file"):
+        Prepared(tmp_path / "a.txt")
 
 
 def test_long_rows_are_dropped_or_cut_and_never_kept_without_a_target(prepared):
@@ -364,7 +400,7 @@ def test_self_cognition_fills_in_both_languages_and_is_not_held_out(prepared):
 
 
 @pytest.mark.parametrize(
-    ("answer", "marked"), [("<think>T</think>A", "<think>«T</think>A$»"), ("<b>", "<think>«\n</think>\n\n<b>$»")]
+    ("answer", "marked"), [("<think>T</think>A", "<think>«T</think>A$»"), ("<b>", "<think>\n</think>\n\n«<b>$»")]
 )
 def test_reasoning_is_trained_even_if_the_template_strips_it(answer, marked, prepared):
     template = (

@@ -256,7 +256,9 @@ def test_zero_starts_resumes_and_exports_without_loading_the_model(stage, option
     """Its experts are stored apart, and its routers have stored buffers, which every rank needs."""
     rows = write_rows(tmp_path / "rows.jsonl", uneven_chats())
     options = {**options, "model": save_model(tmp_path / "model", "deepseek_v3", num_hidden_layers=3)}
-    options.update(train_data=rows, eval_data=rows, max_steps=2, global_batch_size=4, learning_rate=1e-3)
+    options.update(
+        train_data=rows, eval_data=rows, train_on_eval_data=True, max_steps=2, global_batch_size=4, learning_rate=1e-3
+    )
     options.update(adam_epsilon=1e-5, logging_steps=1, report_to="none")
     sharded = {"ranks": 2, "deepspeed": f"zero{stage}", **options}
     run(LLM, tmp_path / "run", before=partial(note_what_is_read, tmp_path / "start"), stop_at_step=1, **sharded)
@@ -273,7 +275,9 @@ def test_zero_starts_resumes_and_exports_without_loading_the_model(stage, option
 def test_a_start_that_cannot_stay_in_its_files_trains_and_exports_under_zero(start, stage, tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", uneven_chats())
     options = {"model": save_model(tmp_path / "model"), "train_type": "full", "freeze_parameters": "layers.1"}
-    options.update(train_data=rows, eval_data=rows, max_steps=1, adam_epsilon=1e-5, report_to="none")
+    options.update(
+        train_data=rows, eval_data=rows, train_on_eval_data=True, max_steps=1, adam_epsilon=1e-5, report_to="none"
+    )
     if start == "random":
         options["from_scratch"] = True
     else:

@@ -47,7 +47,13 @@ def test_the_first_step_logs_what_transformers_computes(architecture, rows, tmp_
     ("architecture", "train_type"), [("bloom", "full"), ("mixtral", "full"), ("mixtral", "lora"), ("gpt2", "lora")]
 )
 def test_other_architectures_under_zero3(architecture, train_type, rows, zero3_without_reuse, tmp_path):
-    options = {"model": save_model(tmp_path / "model", architecture), "train_data": rows, "eval_data": rows, **QUIET}
+    options = {
+        "model": save_model(tmp_path / "model", architecture),
+        "train_data": rows,
+        "eval_data": rows,
+        "train_on_eval_data": True,
+        **QUIET,
+    }
     options.update(train_type=train_type, global_batch_size=5, max_steps=3, merge_lora=train_type == "lora")
     options.update(router_aux_loss_coef=0, learning_rate=1e-3, adam_epsilon=1e-5, gradient_checkpointing=True)
     sharded = run(LLM, tmp_path / "sharded", ranks=2, deepspeed=zero3_without_reuse, **options)
@@ -66,7 +72,15 @@ def forbid_loading_weights_off_rank_0(rank):
 
 @pytest.mark.parametrize(("deepspeed", "train_type"), [("zero3", "full"), ("zero3_offload", "lora"), (None, "lora")])
 def test_bf16_trains_and_only_rank_0_loads_weights_under_zero3(deepspeed, train_type, model, rows, tmp_path):
-    options = {"model": model, "train_data": rows, "eval_data": rows, "max_steps": 4, "learning_rate": 3e-3, **QUIET}
+    options = {
+        "model": model,
+        "train_data": rows,
+        "eval_data": rows,
+        "train_on_eval_data": True,
+        "max_steps": 4,
+        "learning_rate": 3e-3,
+        **QUIET,
+    }
     guard = forbid_loading_weights_off_rank_0 if deepspeed else None
     result = run(
         LLM, tmp_path, ranks=2, before=guard, deepspeed=deepspeed, precision="bf16", train_type=train_type, **options
@@ -89,6 +103,7 @@ def test_pretraining_scores_each_window_alone(model, tmp_path):
         stage="pt",
         eval_only=True,
         eval_data=tmp_path / "text.txt",
+        train_on_eval_data=True,
         max_length=16,
         **QUIET,
     )

@@ -45,7 +45,13 @@ TUNERS = {
 def settings(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny")
     rows = write_rows(folder / "rows.jsonl", uneven_chats())
-    data = {"model": save_model(folder / "model"), "train_data": rows, "eval_data": rows, "global_batch_size": 5}
+    data = {
+        "model": save_model(folder / "model"),
+        "train_data": rows,
+        "eval_data": rows,
+        "train_on_eval_data": True,
+        "global_batch_size": 5,
+    }
     return {**data, "max_steps": STEPS, "learning_rate": 3e-3, "logging_steps": 1, "report_to": "none"}
 
 

@@ -44,7 +44,13 @@ def settings(tmp_path_factory):
     rows = write_rows(
         folder / "rows.jsonl", [{"question": word, "answer": opposite} for word, opposite in OPPOSITES.items()]
     )
-    data = {"model": folder / "model", "train_data": rows, "eval_data": rows, "reward_funcs": "accuracy"}
+    data = {
+        "model": folder / "model",
+        "train_data": rows,
+        "eval_data": rows,
+        "train_on_eval_data": True,
+        "reward_funcs": "accuracy",
+    }
     sampling = {"max_completion_length": 3, "temperature": 1, "top_p": 1, "top_k": 0}
     return {**data, **sampling, "logging_steps": 1, "report_to": "none"}
 

@@ -50,7 +50,13 @@ def files(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def settings(files):
-    data = {"model": files["model"], "train_data": files["pairs"], "eval_data": files["pairs"], "global_batch_size": 5}
+    data = {
+        "model": files["model"],
+        "train_data": files["pairs"],
+        "eval_data": files["pairs"],
+        "train_on_eval_data": True,
+        "global_batch_size": 5,
+    }
     # Some gradients are zero but for rounding, such as that of a shared prompt, and Adam would blow those up.
     return {
         **data,

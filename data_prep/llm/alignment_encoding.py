@@ -22,7 +22,7 @@ class AnswerEncoder(Encoder):
         for answer in example.answers:
             if self._settings.purpose == "rewards":  # as those who use the model will render it
                 passages.append(Passage(self._template.whole(example.messages + answer, example.tools), []))
-            elif len(own := self._template.passages(prompt + answer, example.tools, "default")) == 1:
+            elif len(own := self._answered(prompt + answer, example.tools)) == 1:
                 passages += own
             else:
                 raise UnfitConversation("the chat template rewrites earlier turns, so an answer must be a single one")

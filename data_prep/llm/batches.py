@@ -33,7 +33,6 @@ class RawBatch:
     file: str
     columns: FileColumns
     rows: list[RawRow]
-    is_for_training: bool = True
     image_files: tuple[Path, ...] = ()
     """The files that the rows' images may be."""
 

@@ -15,6 +15,7 @@ Purpose = Literal["text", "pairs", "rewards", "labelled", "prompts"]
 """What the rows are for. Pairs for "rewards" are whole conversations; "labelled" answers are good or bad."""
 IGNORED = "_"
 IMAGES = "images"
+SPLIT = "split"
 ALIASES = {
     "messages": ("messages", "conversations", "conversation"),
     "system": ("system", "system_prompt"),
@@ -53,11 +54,10 @@ def parse_renames(pairs: Sequence[str], purpose: Purpose = "text") -> dict[str, 
     except (ValueError, AttributeError):
         raise UserError(f"--columns takes pairs such as question=query, not {shlex.join(pairs)}") from None
     for new in renames.values():
-        if (
-            new not in (*KNOWN_COLUMNS, IMAGES, IGNORED) and purpose != "prompts"
-        ):  # whose reward functions take any name
+        # Reward functions take any name.
+        if new not in (*KNOWN_COLUMNS, IMAGES, SPLIT, IGNORED) and purpose != "prompts":
             raise UserError(
-                f"--columns: {new} is none of {', '.join(ALIASES)}, {IMAGES}, or {IGNORED} to ignore a column"
+                f"--columns: {new} is none of {', '.join(ALIASES)}, {IMAGES}, {SPLIT}, or {IGNORED} to ignore a column"
             )
     return renames
 

@@ -1,27 +1,31 @@
-"""Finds text that was most likely not meant to be learned. It is trained as it stands, with a warning."""
+"""Finds rows that would most likely teach something else than was meant."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
+from data_prep.llm.columns import ALIASES, IGNORED, columns_flag
 from data_prep.llm.shapes import Example
+from data_prep.rows import BadRow
 
 _IDENTITY_PLACEHOLDER = re.compile(r"\{\{\s*(model_)?(name|author)\s*\}\}", re.IGNORECASE)
-_PLACEHOLDER = re.compile(r"\{\{? ?[A-Za-z_]+ ?\}\}?")
+_TEMPLATE_CODE = re.compile(r"`|</(?!think>)|\{%")
+_PLACEHOLDER = re.compile(r"\{\{? ?[A-Za-z_]{3,} ?\}\}?")
 _MISSING_VALUE = re.compile(r"nan|<NA>|\[object Object\]|#(N/A|NAME\?|VALUE!|REF!|DIV/0!|ERROR!)")
 _LONGEST_LEFTOVER = 40
+_MAYBE_INPUT = re.compile(r"(context|passage|paragraph|document|article|story|choice|option|table|schema)s?")
 
 
 def find_doubts(example: Example) -> Iterator[str]:
     if example.text and not example.answers:
         return  # a document may be about anything, such as templates
+    asks_of_templates = any("{{" in turn["content"] for turn in example.messages if turn["role"] == "user")
     for turns in (example.messages, *example.answers):
         for turn in turns:
             text = turn["content"]
-            if "{{" in text and _IDENTITY_PLACEHOLDER.search(text):
-                yield (
-                    "a placeholder such as {{name}} or {{author}} is trained as it stands. "
-                    "--model_name and --model_author do not fill it in: replace it in the file"
-                )
+            has_placeholder = "{{" in text and _IDENTITY_PLACEHOLDER.search(text)
+            if has_placeholder and not asks_of_templates and not _TEMPLATE_CODE.search(text):
+                yield "it has a placeholder such as {{name}} or {{author}}, which --model_name does not fill in"
             if "<image>" in text and turn["role"] == "user":
                 yield "the prompt has an <image> mark, but the model is shown no image"
             if len(text) > _LONGEST_LEFTOVER:
@@ -30,3 +34,29 @@ def find_doubts(example: Example) -> Iterator[str]:
                 yield "a whole turn is an unfilled placeholder, such as {question}"
             if _MISSING_VALUE.fullmatch(text.strip()):
                 yield "a whole turn is what a program writes for a missing value, such as nan or #N/A"
+
+
+def check_inputs_are_shown(unused: Mapping[str, Any], example: Example, has_query: bool) -> None:
+    """A model that is not shown the passage or the choices would learn to make its answers up."""
+    question = next((turn["content"].strip() for turn in example.messages if turn["role"] == "user"), None)
+    if question is None:
+        return
+    for name, value in unused.items():
+        may_be_a_copy = name in ALIASES["text"] or (name == "input" and not has_query)
+        # Many data sets keep the prompt or the whole row a second time, in a chat template.
+        is_other_text = may_be_a_copy and question.partition("\n")[0] not in str(value)
+        if (is_other_text or _MAYBE_INPUT.fullmatch(name)) and not _is_shown(value, example):
+            can_be_joined = has_query and isinstance(value, str)
+            to_show = f"Add {columns_flag(name, 'input')}" if can_be_joined else "Write it into the prompt"
+            raise BadRow(
+                f"`{name}` looks like an input, but the model would never see it. {to_show} to show it, "
+                f"or add {columns_flag(name, IGNORED)} to ignore it"
+            )
+
+
+def _is_shown(value: Any, example: Example) -> bool:
+    if isinstance(value, dict | list):
+        return all(_is_shown(item, example) for item in (value.values() if isinstance(value, dict) else value))
+    if not isinstance(value, str):
+        return True  # A number is an id.
+    return any(value.strip() in turn["content"] for turns in (example.messages, *example.answers) for turn in turns)

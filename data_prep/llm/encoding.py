@@ -12,7 +12,15 @@ from data_prep.llm.image_processor import ImageProcessor
 from data_prep.llm.passage_tokens import PassageTokenizer, Ranges
 from data_prep.llm.shapes import Example
 from data_prep.rows import LeftOut
-from modeling.llm.template import ChatTemplate, LossScale, Passage, UnfitConversation, added_bos
+from modeling.llm.template import (
+    ChatTemplate,
+    LossScale,
+    Message,
+    Passage,
+    UnfitConversation,
+    added_bos,
+    without_empty_thoughts,
+)
 
 Truncation = Literal["delete", "right", "left"]
 MAX_PIECE_CHARACTERS = 2**20  # a tokenizer needs some hundred bytes for each one
@@ -34,7 +42,6 @@ class Encoded:
     place: str
     rows: list[TokenRow] = field(default_factory=list)
     cut: str | None = None
-    trains_empty_thought: bool = False
 
 
 @dataclass
@@ -46,6 +53,9 @@ class Encoding:
     truncation: Truncation = "delete"
     loss_scale: LossScale = "default"
     embeddings: int = 2**31
+    window: int | None = None
+    """The tokens in a piece of a document, if not `max_length`."""
+    trains_empty_thought: bool = False
 
 
 class Encoder:
@@ -83,12 +93,7 @@ class Encoder:
         if highest >= self._settings.embeddings:
             token = self._tokenizer.convert_ids_to_tokens(highest)
             return LeftOut(place, f"the model has no embedding for the token {token}")
-        result = (
-            self._finish_with_images(place, example, rows) if example.images else self._finish(place, example, rows)
-        )
-        if isinstance(result, Encoded):
-            result.trains_empty_thought = any(passage.trains_empty_thought for passage in passages)
-        return result
+        return self._finish_with_images(place, example, rows) if example.images else self._finish(place, example, rows)
 
     def _with_image_tokens(
         self, passage: Passage, ids: list[int], trained: Ranges, contents: list[bytes]
@@ -148,7 +153,14 @@ class Encoder:
     def _passages(self, example: Example) -> list[Passage]:
         if example.text:
             return [Passage(piece, []) for piece in _pieces(example.text)]
-        return self._template.passages(example.messages, example.tools, self._settings.loss_scale)
+        return self._answered(example.messages, example.tools)
+
+    def _answered(self, messages: list[Message], tools: list[Any]) -> list[Passage]:
+        settings = self._settings
+        passages = self._template.passages(messages, tools, settings.loss_scale)
+        if settings.trains_empty_thought and settings.loss_scale != "ignore_empty_think":
+            return passages
+        return [without_empty_thoughts(passage) for passage in passages]
 
     def _finish(self, place: str, example: Example, rows: list[TokenRow]) -> Encoded | LeftOut:
         return Encoded(place, self._windows(rows)) if example.text else self._fit(place, rows)
@@ -162,10 +174,11 @@ class Encoder:
     def _windows(self, pieces: list[TokenRow]) -> list[TokenRow]:
         """Each window opens with the last token of the one before, so that every token is a target exactly once."""
         tokens, bos = self._framed(np.concatenate([piece.tokens for piece in pieces])), self._bos
+        size = self._settings.window or self._max_length
         windows, start = [], 1
         while start < len(tokens):
             lead = [*(bos if start > 1 else []), tokens[start - 1]]
-            window = np.concatenate([lead, tokens[start : start + self._max_length - len(lead)]]).astype(np.int32)
+            window = np.concatenate([lead, tokens[start : start + size - len(lead)]]).astype(np.int32)
             windows.append(TokenRow(window, [(len(lead), len(window))]))
             start += len(window) - len(lead)
         return windows

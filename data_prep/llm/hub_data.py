@@ -2,33 +2,49 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from data_prep.data_warnings import warn
 from trainyard import durable
 from trainyard.errors import DataError
 
 logger = logging.getLogger(__name__)
-_LEAST_SPARE_ROWS = 100
 _ROWS_PER_BATCH = 1000
 
 
-def download_split(hub_id: str, subset: str, wanted: Sequence[str], count: int | None = None) -> dict[str, str]:
-    """The Arrow files of the first of the `wanted` splits that exists, each with its name in messages.
+def download_split(hub_id: str, subset: str, wanted: Sequence[str], first_rows: int | None = None) -> dict[str, str]:
+    """The Arrow files of the first of the `wanted` splits that exists, each with its name in messages."""
+    with _asking_the_hub(hub_id):
+        if first_rows is None:
+            return _whole_split(hub_id, subset, wanted)
+        return _first_rows(hub_id, subset, wanted, first_rows)
 
-    Where only `count` rows are to be drawn, no more than the split's first rows are fetched.
-    """
+
+def offered_splits(hub_id: str, subset: str, wanted: Sequence[str]) -> list[str]:
+    """The names are noted down, since a download of the `wanted` split does not tell of the others offline."""
+    note = _own_cache(subset, wanted) / "splits" / f"{hub_id}.json"
+    with _asking_the_hub(hub_id):
+        try:
+            builder = _open(hub_id, subset, wanted)
+        except ConnectionError:
+            return durable.read_object(note).get("splits", [])
+        if not builder.config.data_files:  # It comes from the cache.
+            return durable.read_object(note).get("splits") or _split_names(builder)
+    note.parent.mkdir(parents=True, exist_ok=True)
+    durable.write_json(note, {"splits": _split_names(builder)})
+    return _split_names(builder)
+
+
+@contextmanager
+def _asking_the_hub(hub_id: str) -> Iterator[None]:
     from datasets import config
 
     config.HF_UPDATE_DOWNLOAD_COUNTS = False  # This and the next would each call a host beside the hub.
     config.USE_PARQUET_EXPORT = False
     try:
-        if count is None:
-            return _whole_split(hub_id, subset, wanted)
-        spare_rows = max(count // 10, _LEAST_SPARE_ROWS)  # They take the place of rows that cannot be used.
-        return _first_rows(hub_id, subset, wanted, count + spare_rows)
+        yield
     except DataError:
         raise
     except Exception as error:  # the client raises its HTTP library's errors as well as its own
@@ -49,8 +65,6 @@ def _whole_split(hub_id: str, subset: str, wanted: Sequence[str]) -> dict[str, s
 
 def _first_rows(hub_id: str, subset: str, wanted: Sequence[str], count: int) -> dict[str, str]:
     """The rows are the same whether they are streamed, or copied from a whole download that is already there."""
-    from datasets import Dataset
-
     folder = _own_cache(subset, wanted) / f"first-{count}-rows" / hub_id
     try:
         builder = _open(hub_id, subset, wanted)
@@ -66,14 +80,7 @@ def _first_rows(hub_id: str, subset: str, wanted: Sequence[str], count: int) -> 
         if not path.exists():
             logger.info("Fetching up to %s rows of %s", f"{count:,}", _shown(hub_id, subset, split))
             _store_first_rows(builder, split, count, path)
-    shown = _shown(hub_id, subset, path.stem)
-    if len(Dataset.from_file(str(path))) == count:
-        warn(
-            shown,
-            f"#N draws from the first {count:,} rows only, so that the others need not be downloaded. "
-            "If the data set is sorted, download it and give its folder with #N",
-        )
-    return {str(path): shown}
+    return {str(path): _shown(hub_id, subset, path.stem)}
 
 
 def _store_first_rows(builder: Any, split: str, count: int, path: Path) -> None:
@@ -95,8 +102,12 @@ def _store_first_rows(builder: Any, split: str, count: int, path: Path) -> None:
         writer.finalize()
 
 
+def _split_names(builder: Any) -> list[str]:
+    return [str(name) for name in builder.config.data_files or builder.info.splits]
+
+
 def _choose_split(builder: Any, hub_id: str, wanted: Sequence[str]) -> str:
-    offered = [str(name) for name in builder.config.data_files or builder.info.splits]
+    offered = _split_names(builder)
     for name in wanted:
         if name in offered:
             return name

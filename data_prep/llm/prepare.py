@@ -1,10 +1,9 @@
 """Users' text in, token rows out, in two passes over the shards: check every row, then tokenize those that are used."""
 
 import hashlib
-import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,11 +18,13 @@ from data_prep.llm import self_cognition, shard_steps
 from data_prep.llm.alignment_encoding import AnswerEncoder, PromptEncoder
 from data_prep.llm.encoding import Encoder, Encoding
 from data_prep.llm.image_processor import ImageProcessor
-from data_prep.llm.mixture import Draw, draw_rows, is_among, with_repeats
+from data_prep.llm.mixture import with_repeats
 from data_prep.llm.reader import Reader
 from data_prep.llm.records import TextRows
-from data_prep.llm.shard_steps import SCHEMA, SCHEMA_WITH_IMAGES, TOKEN_COLUMNS, Batch
-from data_prep.llm.sources import Source, resolve
+from data_prep.llm.selection import Checked, Selection, draw_selections, select_by_part
+from data_prep.llm.shard_steps import CHECKED_SCHEMA, SCHEMA, SCHEMA_WITH_IMAGES, TOKEN_COLUMNS, Batch
+from data_prep.llm.source_parts import resolve_parts
+from data_prep.llm.sources import Source
 from data_prep.parallel import Workers
 from data_prep.prepared import SPLITS
 from data_prep.preparing import Report, Sources, prepare_once
@@ -31,6 +32,7 @@ from data_prep.rows import LeftOut
 from data_prep.shards import Block, Shard, map_shards
 from data_prep.splits import Splits
 from modeling.llm.template import ChatTemplate
+from trainyard import data_rules
 from trainyard.errors import DataError
 from trainyard.text_files import unpacked_suffix
 
@@ -44,13 +46,14 @@ _ENCODERS = {"text": Encoder, "prompts": PromptEncoder}
 @dataclass
 class DataSettings(Sources):
     renames: dict[str, str] = field(default_factory=dict)
-    text_rows: TextRows = "line"
+    text_rows: TextRows = "auto"
     encoding: Encoding = field(default_factory=Encoding)
     needs_one_of: Sequence[str] = ()
     """Columns for the reward functions."""
     model_name: list[str] = field(default_factory=list)
     model_author: list[str] = field(default_factory=list)
     self_cognition_rows: int | None = None
+    keeps_doubtful_rows: bool = False
 
 
 def prepare(
@@ -60,16 +63,16 @@ def prepare(
     cache_dir: str | None,
     workers: int | None,
     *,
-    whole_hub_splits: bool = False,
+    draws_from_first_rows: bool = False,
     images: ImageProcessor | None = None,
     image_dir: str | None = None,
     max_samples: int | None = None,
 ) -> Path:
-    """With `whole_hub_splits`, `#N` draws from all rows of a hub data set, as it did in the first release.
+    """`draws_from_first_rows` is for a run that began when `#N` drew from the start of a hub data set.
 
     `images` is for a model that takes them. Without it, a row with an image is malformed.
     """
-    sources, file_warnings = _resolve_all(settings, cache_dir, whole_hub_splits)
+    sources, file_warnings = _resolve_all(settings, cache_dir, max_samples, draws_from_first_rows)
     all_sources = [*sources["train"], *sources["eval"]]
     if tokenizer.is_fast:
         tokenizer.backend_tokenizer.no_truncation()
@@ -80,7 +83,7 @@ def prepare(
     added_settings = {"template_version": template.version, "file_warnings": file_warnings}
     identity = {
         "format": FORMAT_VERSION,
-        **asdict(settings),
+        **_identity_of(settings),
         "files": [source.files for source in all_sources],
         "tokenizer": [hashlib.sha256(vocabulary.encode()).hexdigest(), repr(tokenizer.special_tokens_map)],
         "template": template.source,
@@ -88,7 +91,6 @@ def prepare(
     }
     if max_samples:
         identity["max_samples"] = max_samples
-        sources["train"] = [replace(source, most_rows=max_samples) for source in sources["train"]]
     if images:
         identity["images"] = [images.identity, image_dir or str(Path.cwd())]
 
@@ -106,34 +108,32 @@ def prepare(
     return prepare_once("llm", identity, write, cache_dir, workers, added_settings=added_settings)
 
 
+def _identity_of(settings: DataSettings) -> dict[str, Any]:
+    identity = asdict(settings)
+    has_earlier_settings = settings.keeps_doubtful_rows and settings.encoding.trains_empty_thought
+    if data_rules.is_earlier_run() and has_earlier_settings:  # It finds its entry by the settings that there were.
+        del identity["keeps_doubtful_rows"]
+        del identity["encoding"]["window"]
+        del identity["encoding"]["trains_empty_thought"]
+    return identity
+
+
 def _resolve_all(
-    settings: DataSettings, cache_dir: str | None, whole_hub_splits: bool
+    settings: DataSettings, cache_dir: str | None, max_samples: int | None, draws_from_first_rows: bool
 ) -> tuple[dict[str, list[Source]], list[dict[str, Any]]]:
-    """Each split's sources, and the warnings about the files that lie beside theirs."""
+    """The sources of `--train_data` and of `--eval_data`, and the warnings about the files that lie beside theirs."""
+    sources: dict[str, list[Source]] = {"train": [], "eval": []}
     with collecting_warnings() as warnings:
         try:
-            sources = {
-                split: [resolve(name, split, cache_dir, whole_hub_split=whole_hub_splits) for name in names]
-                for split, names in settings.by_split.items()
-            }
+            for given_as, names in settings.by_split.items():
+                most_rows = max_samples if given_as == "train" else None
+                for name in names:
+                    parts = resolve_parts(name, given_as, settings, cache_dir, most_rows, draws_from_first_rows)
+                    sources[given_as] += parts
         except DataError:
             log_warnings(warnings.as_list())
             raise
     return sources, warnings.as_list()
-
-
-@dataclass
-class _Part:
-    """One source, as the check found it."""
-
-    name: str
-    split: str
-    batches: Callable[[], Iterator[Batch]]
-    digests: list[bytes]
-    """Of each batch."""
-    row_counts: list[int]
-    """Of each batch."""
-    draw: Draw
 
 
 @dataclass
@@ -142,7 +142,6 @@ class _Tally:
 
     trained_tokens: int = 0
     good_answers: int = 0
-    empty_thoughts: int = 0
     cut: list[dict[str, str]] = field(default_factory=list)
 
 
@@ -168,6 +167,7 @@ class _Preparation:
             settings.encoding.purpose,
             settings.needs_one_of,
             image_folders=image_folders,
+            keeps_doubtful_rows=settings.keeps_doubtful_rows,
         )
         self._reader = self._new_reader()
         self._schema = SCHEMA if image_folders is None else SCHEMA_WITH_IMAGES
@@ -180,24 +180,21 @@ class _Preparation:
         settings = self._settings
         if not settings.skip_bad_rows:
             self._skim_large_files(sources)
-        parts = [
-            self._check(source.name, split, partial(self._reader.batches, source), source.count)
-            for split in SPLITS
-            for source in sources[split]
-        ]
+        selections = []
+        for given_as in SPLITS:
+            for source in sources[given_as]:
+                checked = self._check(source, partial(self._reader.batches, source))
+                selections += select_by_part(checked, given_as, settings, self._splits)
         self._check_renamed_columns()
         if settings.model_name:
-            parts.append(self._self_cognition([part.draw for part in parts if part.split == "train"]))
-        usable_rows: dict[str, int] = {}
-        for part in parts:
-            usable_rows[part.split] = usable_rows.get(part.split, 0) + int(part.draw.is_usable.sum())
-        self._splits.check_so_far(usable_rows)
+            selections.append(self._self_cognition([other for other in selections if other.split == "train"]))
+        draw_selections(selections, settings, self._splits)
 
-        eval_ratio = 0 if "eval" in usable_rows else settings.eval_ratio
-        draw_rows([part.draw for part in parts], eval_ratio, settings.seed)
-        for part in parts:
-            self._encode(part)
-        return self._with_details(self._splits.close(given=list(usable_rows)), parts)
+        given = [split for split in SPLITS if sources[split] or (split == "train" and settings.model_name)]
+        self._splits.check_so_far({split: _usable_rows(selections, split) for split in given})
+        for selection in selections:
+            self._encode(selection)
+        return self._with_details(self._splits.close(given), selections)
 
     def _skim_large_files(self, sources: dict[str, list[Source]]) -> None:
         """A line that is not JSON, such as the end of a cut download, should not wait for the full check."""
@@ -209,17 +206,25 @@ class _Preparation:
                     self._splits.leave_out(split, LeftOut(**row))
         self._splits.check_so_far({})
 
-    def _check(self, name: str, split: str, batches: Callable[[], Iterator[Batch]], count: int | None) -> _Part:
+    def _check(self, source: Source, batches: Callable[[], Iterator[Batch]]) -> Checked:
         check = partial(shard_steps.check, self._new_reader, self._settings.seed)
+        blocks = map(Block.of, batches())
         digests = []
-        keys = []
-        is_usable = []
-        for block, shard in map_shards(self._workers, check, map(Block.of, batches()), "Checking rows"):
+        tables = []
+        unreported = {}
+        start = 0
+        for block, shard in map_shards(self._workers, check, blocks, "Checking rows", CHECKED_SCHEMA.names):
             digests.append(block.digest)
-            keys.append(shard.rows["key"].to_numpy())
-            is_usable.append(shard.rows["is_usable"].to_numpy())
-            for row in shard.facts["left_out"]:
-                self._splits.leave_out(split, LeftOut(**row))
+            tables.append(shard.rows)
+            parts = shard.rows["part"].to_numpy()
+            unusable = np.flatnonzero(~shard.rows["is_usable"].to_numpy()).tolist()
+            for position, facts in zip(unusable, shard.facts["left_out"], strict=True):
+                row = LeftOut(**facts)
+                if row.malformed and not parts[position]:
+                    self._splits.leave_out(source.split, row)
+                else:  # Rows of a test part may well lack their answers.
+                    unreported[start + position] = row
+            start += len(shard.rows)
             self._workers.warnings.extend(shard.facts["warnings"])
             self._reader.columns_seen.update(shard.facts["columns_seen"])
             self._reader.other_columns.update(shard.facts["other_columns"])
@@ -227,11 +232,10 @@ class _Preparation:
             self._has_images = self._has_images or shard.facts.get("has_images", False)
             for file in block.files:
                 self._watch(file)
-        row_counts = [len(batch_keys) for batch_keys in keys]
-        if sum(row_counts) == 0:
-            raise DataError(f"{name} has no rows")
-        draw = Draw(np.concatenate(keys), np.concatenate(is_usable), count)
-        return _Part(name, split, batches, digests, row_counts, draw)
+        if start == 0:
+            raise DataError(f"{source.name} has no rows")
+        keys, is_usable, parts = (column.to_numpy() for column in pa.concat_tables(tables).columns)
+        return Checked(source, batches, digests, list(map(len, tables)), keys, is_usable, parts, unreported)
 
     def _check_renamed_columns(self) -> None:
         unseen = sorted(set(self._settings.renames) - self._reader.columns_seen)
@@ -239,21 +243,23 @@ class _Preparation:
             columns = ", ".join(sorted(self._reader.columns_seen))
             raise DataError(f"--columns: the data has no column {unseen[0]}, only: {columns}")
 
-    def _self_cognition(self, others: list[Draw]) -> _Part:
+    def _self_cognition(self, others: list[Selection]) -> Selection:
         settings = self._settings
         batch: Batch = list(self_cognition.examples(settings.model_name, settings.model_author))
-        part = self._check(self_cognition.NAME, "train", lambda: iter([batch]), None)
-        other_rows = sum(draw.count or int(draw.is_usable.sum()) for draw in others)
-        part.draw.count = settings.self_cognition_rows or max(len(part.draw.keys), min(other_rows // 10, 500))
-        part.draw.may_hold_out = not others
-        return part
+        checked = self._check(Source(self_cognition.NAME, {}), lambda: iter([batch]))
+        (selection,) = select_by_part(checked, "train", settings, self._splits)
+        other_rows = sum(other.draw.count or int(other.draw.is_usable.sum()) for other in others)
+        selection.draw.count = settings.self_cognition_rows or max(selection.rows, min(other_rows // 10, 500))
+        selection.draw.may_hold_out = not others
+        return selection
 
-    def _encode(self, part: _Part) -> None:
+    def _encode(self, selection: Selection) -> None:
+        draw = selection.draw
         rows_of_blocks: deque[slice] = deque()
 
         def blocks() -> Iterator[Block]:
-            for block, rows in _blocks_again(part):
-                is_wanted = part.draw.copies[rows] > 0
+            for block, rows in selection.checked.blocks_again():
+                is_wanted = draw.copies[rows] > 0
                 if is_wanted.any():
                     rows_of_blocks.append(rows)
                     yield Block.joined([block, Block.of(is_wanted.tolist())])
@@ -263,9 +269,9 @@ class _Preparation:
             for _, shard in map_shards(self._workers, encode, blocks(), "Tokenizing"):
                 rows = rows_of_blocks.popleft()
                 self._workers.warnings.extend(shard.facts["warnings"])
-                goes_to_eval = part.draw.is_held_out[rows] | (part.split == "eval")
-                self._add(shard, "train", np.where(goes_to_eval, 0, part.draw.copies[rows]))
-                self._add(shard, "eval", np.where(goes_to_eval, part.draw.copies[rows], 0))
+                goes_to_eval = draw.is_held_out[rows] | (selection.split == "eval")
+                self._add(shard, "train", np.where(goes_to_eval, 0, draw.copies[rows]))
+                self._add(shard, "eval", np.where(goes_to_eval, draw.copies[rows], 0))
 
     def _add(self, shard: Shard, split: str, copies: np.ndarray) -> None:
         """`copies` says for each row of the shard's batch how often this split gets it."""
@@ -275,7 +281,6 @@ class _Preparation:
             self._splits.leave_out(split, row)
         self._splits.count_rows(split, int(np.count_nonzero(copies)) - len(left_out))
         tally.cut += [cut for position, cut in shard.facts["cut"] if copies[position]]
-        tally.empty_thoughts += int(np.count_nonzero(copies[shard.facts["empty_thoughts"]]))
 
         for positions in with_repeats(shard.rows["row"].to_numpy(), copies):
             examples = shard.rows.take(positions)
@@ -284,26 +289,22 @@ class _Preparation:
             tally.trained_tokens += int(examples["trained_tokens"].to_numpy().sum())
             tally.good_answers += int(np.count_nonzero(examples["is_good"].to_numpy()))
 
-    def _with_details(self, report: Report, parts: list[_Part]) -> Report:
+    def _with_details(self, report: Report, selections: list[Selection]) -> Report:
         for split in report:
             tally = self._tallies[split]
             examples = len(self._splits.lengths[split])
             report[split].update(examples=examples, trained_tokens=tally.trained_tokens, cut=tally.cut)
-            if tally.empty_thoughts:
-                report[split]["rows_with_empty_thought"] = tally.empty_thoughts
             if self._settings.encoding.purpose == "labelled":
                 report[split]["good_answers"] = tally.good_answers
-        if "eval" in report:
-            report["eval"]["rows_also_in_train"] = _count_overlap(parts)
         report["sources"] = [
             {
-                "name": part.name,
-                "split": part.split,
-                "rows": len(part.draw.keys),
-                "rows_not_drawn": int(np.sum(part.draw.is_usable & (part.draw.copies == 0))),
-                "rows_with_repeats": int(part.draw.copies.sum()),
+                "name": selection.checked.source.name,
+                "split": selection.split,
+                "rows": selection.rows,
+                "rows_not_drawn": int(np.sum(selection.draw.is_usable & (selection.draw.copies == 0))),
+                "rows_with_repeats": int(selection.draw.copies.sum()),
             }
-            for part in parts
+            for selection in selections
         ]
         unused = sorted(self._reader.other_columns)
         if self._has_images:
@@ -315,14 +316,8 @@ def _is_large_jsonl(path: Path) -> bool:
     return unpacked_suffix(path) in (".jsonl", ".ndjson") and path.stat().st_size > SKIMMED_BYTES
 
 
-def _blocks_again(part: _Part) -> Iterator[tuple[Block, slice]]:
-    """Each batch that was checked, with the positions of its rows in the part."""
-    start = 0
-    for block, digest, count in itertools.zip_longest(map(Block.of, part.batches()), part.digests, part.row_counts):
-        if block is None or block.digest != digest:
-            raise DataError(f"{part.name} changed while it was being prepared. Run again")
-        yield block, slice(start, start + count)
-        start += count
+def _usable_rows(selections: list[Selection], split: str) -> int:
+    return sum(int(selection.draw.is_usable.sum()) for selection in selections if selection.split == split)
 
 
 def _contents(examples: pa.Table) -> list[bytes]:
@@ -337,12 +332,3 @@ def _as_bytes(lists: pa.ListArray) -> pa.Array:
     numbers = lists.values.to_numpy()
     offsets = lists.offsets.to_numpy().astype(np.int64) * numbers.itemsize
     return pa.Array.from_buffers(pa.large_binary(), len(lists), [None, pa.py_buffer(offsets), pa.py_buffer(numbers)])
-
-
-def _count_overlap(parts: list[_Part]) -> int:
-    """How many rows of --eval_data are in --train_data too."""
-    evaluated = [part.draw.keys[part.draw.copies > 0] for part in parts if part.split == "eval"]
-    trained = [part.draw.keys[part.draw.copies > 0] for part in parts if part.split == "train"]
-    if not evaluated or not trained:
-        return 0
-    return int(is_among(np.concatenate(evaluated), np.concatenate(trained)).sum())

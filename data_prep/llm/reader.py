@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from data_prep.data_warnings import warn
-from data_prep.folders import names_test_data
 from data_prep.llm.answers import read_answer
 from data_prep.llm.batches import FileColumns, RawBatch, RawRow, in_groups, parse_rows
 from data_prep.llm.columns import (
@@ -16,19 +15,21 @@ from data_prep.llm.columns import (
     ANSWER_NAMES,
     IGNORED,
     KNOWN_COLUMNS,
+    SPLIT,
     Purpose,
     UnclearColumns,
     columns_flag,
     find_columns,
     media_columns,
 )
-from data_prep.llm.doubts import find_doubts
+from data_prep.llm.doubts import check_inputs_are_shown, find_doubts
 from data_prep.llm.records import TABLE_SUFFIXES, TableFormat, TextRows, read_records
 from data_prep.llm.row_images import TAG, places_of, read_image, take_images, with_marks
 from data_prep.llm.shapes import Example, Unwanted, preference_example, prompt_example, text_example
 from data_prep.llm.sources import Source
 from data_prep.llm.turns import ends_with_answer
 from data_prep.llm.values import is_empty
+from data_prep.parts import Part, part_named
 from data_prep.rows import BadRow, LeftOut
 from data_prep.tables import JSON_SUFFIXES, Record
 from data_prep.tables.json_files import is_json_document, json_lines
@@ -42,6 +43,7 @@ _ROWS_THAT_DECIDE = 50
 _ROWS_WITH_IMAGES = 32
 _UNUSED_COLUMNS_BY_NAME = 50
 _ESSENTIAL_PARTS = ("messages", "query", "response", "chosen", "rejected")
+_part_named = lru_cache(maxsize=256)(part_named)
 
 
 class Reader:
@@ -56,10 +58,13 @@ class Reader:
         needs_one_of: Sequence[str],
         table_format: TableFormat = TableFormat(),  # noqa: B008 (it is frozen)
         image_folders: Sequence[str] | None = None,
+        keeps_doubtful_rows: bool = True,
     ) -> None:
         """`image_folders` is None if the model takes no images. If it is empty, they are sought beside the file."""
         self._image_folders = image_folders
+        self._keeps_doubtful_rows = keeps_doubtful_rows
         self._renames = renames
+        self._split_column = next((name for name in (*renames, SPLIT) if renames.get(name, name) == SPLIT), None)
         self._text_rows = text_rows
         self._seed = seed
         self._purpose = purpose
@@ -82,7 +87,7 @@ class Reader:
             columns = self._decide_columns(Path(file), records)
             for group in in_groups(itertools.chain(opening, raw_rows)):
                 rows_left = rows_left and rows_left - len(group)
-                batch = RawBatch(file, columns, group, is_for_training=source.split == "train")
+                batch = RawBatch(file, columns, group)
                 yield from [batch] if self._image_folders is None else self._with_image_files(batch)
 
     def _with_image_files(self, batch: RawBatch) -> Iterator[RawBatch]:
@@ -111,16 +116,27 @@ class Reader:
 
     def rows(self, batch: RawBatch) -> Iterator[Row]:
         """One for each row of the batch."""
+        return (row for row, _ in self.rows_with_parts(batch))
+
+    def rows_with_parts(self, batch: RawBatch) -> Iterator[tuple[Row, Part | None]]:
+        """Each row with the part of the data set that its `split` column names, even if it is malformed."""
         for record in parse_rows(batch.file, batch.rows):
             if isinstance(record, LeftOut):
-                yield record
-                continue
-            try:
-                yield record.place, self._example_with_images(record, batch)
-            except BadRow as error:
-                yield LeftOut(record.place, str(error), malformed=not isinstance(error, Unwanted))
-            except RecursionError:
-                yield LeftOut(record.place, "the row is nested too deeply")
+                yield record, None
+            else:
+                yield self._row(record, batch), self._part_of(record.fields)
+
+    def _row(self, record: Record, batch: RawBatch) -> Row:
+        try:
+            return record.place, self._example_with_images(record, batch)
+        except BadRow as error:
+            return LeftOut(record.place, str(error), malformed=not isinstance(error, Unwanted))
+        except RecursionError:
+            return LeftOut(record.place, "the row is nested too deeply")
+
+    def _part_of(self, fields: dict[str, Any]) -> Part | None:
+        name = fields.get(self._split_column) if self._split_column else None
+        return _part_named(name) if isinstance(name, str) else None
 
     def _raw_rows(self, path: Path, shown: str) -> Iterator[RawRow]:
         if unpacked_suffix(path) in JSON_SUFFIXES and not is_json_document(path):
@@ -223,6 +239,8 @@ class Reader:
         others = {name: value for name, value in others.items() if self._renames.get(name) != IGNORED}
         self.other_columns.update(self._renames.get(name, name) for name in others)
         unused = [name for name, value in others.items() if not is_empty(value)]
+        if self._part_of(fields):
+            unused = [name for name in unused if name != self._split_column]
         for name in media_columns(unused, self._renames):
             raise BadRow(
                 f"the row has `{name}`, but only text is trained on, and the model would never see it. "
@@ -244,11 +262,18 @@ class Reader:
             example.messages = with_marks(example.messages, images)
         if "messages" in columns and "instruction" in unused:
             _check_instruction_is_shown(fields["instruction"], example)
-        if batch.is_for_training and "split" in unused and names_test_data(str(fields["split"])):
-            doubts.append("its `split` marks the row as test or validation data, but it is trained on")
-        for doubt in dict.fromkeys([*doubts, *example.doubts, *find_doubts(example)]):
+        if not self._keeps_doubtful_rows:
+            self._refuse_if_doubtful(example, {name: fields[name] for name in unused}, "query" in columns)
+        for doubt in dict.fromkeys([*doubts, *example.doubts]):
             warn(record.place, doubt)
         return example
+
+    def _refuse_if_doubtful(self, example: Example, unused: dict[str, Any], has_query: bool) -> None:
+        if self._purpose != "prompts":  # There, other columns are for the reward functions.
+            check_inputs_are_shown(unused, example, has_query)
+        doubt = next(find_doubts(example), None) or _doubt_of_solution(example, self._needs_one_of)
+        if doubt:
+            raise Unwanted(f"{doubt}. --keep_doubtful_rows true keeps the row as it stands")
 
     def _parts(self, fields: dict[str, Any], columns: dict[str, str], doubts: list[str]) -> dict[str, Any]:
         parts = {part: fields[name] for part, name in columns.items()}
@@ -276,14 +301,18 @@ def _check_solution(example: Example, needs_one_of: Sequence[str]) -> None:
         raise BadRow("the accuracy reward needs an answer or a solution. Name yours with --columns NAME=answer")
     if not set(present) <= set(SOLUTION_COLUMNS):
         return  # a program's own columns, for its own reward
-    solutions = solutions_of(example.extra)
-    if not solutions:
+    if not solutions_of(example.extra):
         raise BadRow(f"`{present[0]}` holds no text, number or `ground_truth` that the accuracy reward could match")
-    if not any(map(can_be_matched, solutions)):
-        example.doubts.append(
-            "the solution marks no final answer, so no completion will match it and earn the accuracy reward. "
-            "Put the answer into \\boxed{} or after ####, or name its column with --columns NAME=answer"
-        )
+
+
+def _doubt_of_solution(example: Example, needs_one_of: Sequence[str]) -> str | None:
+    is_for_accuracy = bool(needs_one_of) and set(needs_one_of) <= set(SOLUTION_COLUMNS)
+    if not is_for_accuracy or any(map(can_be_matched, solutions_of(example.extra))):
+        return None
+    return (
+        "the solution marks no final answer, so no completion will match it and earn the accuracy reward. "
+        "Put the answer into \\boxed{} or after ####, or name its column with --columns NAME=answer"
+    )
 
 
 def _check_against_the_file(fields: dict[str, Any], columns: dict[str, str], file: FileColumns) -> None:

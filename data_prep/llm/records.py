@@ -10,6 +10,7 @@ from typing import Any, Literal
 from data_prep import tables
 from data_prep.llm.header import find_header
 from data_prep.llm.values import parse_cell
+from data_prep.llm.wrapped_prose import document_unit
 from data_prep.rows import BadRow, LeftOut
 from data_prep.tables.quotes import Quotes
 from trainyard.errors import DataError
@@ -19,7 +20,7 @@ TABLE_SUFFIXES = (".csv", ".tsv")
 _TEXT_SUFFIXES = (*tables.JSON_SUFFIXES, *TABLE_SUFFIXES, ".txt")
 _BINARY_SUFFIXES = (".parquet", ".arrow")
 SUFFIXES = (*_TEXT_SUFFIXES, *_BINARY_SUFFIXES)
-TextRows = Literal["line", "paragraph", "file"]
+TextRows = Literal["auto", "line", "paragraph", "file"]
 MAX_LINES_PER_CELL = 20_000
 _ONE_TURN = r"""\{\s*["'](role|from|content|value)["']\s*:"""
 _CELLS_TO_PARSE = {
@@ -69,7 +70,7 @@ def read_records(
         return map(_without_nulls, tables.read_parquet(path))
     if suffix == ".arrow":
         return map(_without_nulls, tables.read_arrow(path, shown))
-    return _read_documents(path, text_rows)
+    return _read_documents(path, document_unit(path) if text_rows == "auto" else text_rows)
 
 
 def _read_table(path: Path, known_columns: Collection[str], table_format: TableFormat) -> tables.Records:

@@ -15,6 +15,7 @@ from data_prep.data_warnings import collecting_warnings
 from data_prep.holdout import content_key
 from data_prep.llm.encoding import Encoded, Encoder, TokenRow
 from data_prep.llm.reader import RawBatch, Reader, Row
+from data_prep.parts import Part
 from data_prep.rows import MAX_MALFORMED_ROWS, LeftOut
 from data_prep.shards import Shard
 from data_prep.splits import storable
@@ -22,7 +23,8 @@ from data_prep.splits import storable
 TOKEN_COLUMNS = ("tokens", "trained", "rival_tokens", "rival_trained")  # `trained` is start, end, start, end...
 SCHEMA = pa.schema({"id": pa.string(), **dict.fromkeys(TOKEN_COLUMNS, pa.list_(pa.int32())), "extra": pa.string()})
 SCHEMA_WITH_IMAGES = SCHEMA.append(pa.field("images", pa.list_(pa.large_binary())))
-_CHECKED_SCHEMA = pa.schema({"key": pa.uint64(), "is_usable": pa.bool_()})
+PARTS: tuple[Part | None, ...] = (None, "train", "validation", "test")
+CHECKED_SCHEMA = pa.schema({"key": pa.uint64(), "is_usable": pa.bool_(), "part": pa.uint8()})
 _COUNT_COLUMNS = {"row": pa.int32(), "length": pa.int32(), "trained_tokens": pa.int32(), "is_good": pa.bool_()}
 _ENCODED_SCHEMA = pa.unify_schemas([SCHEMA_WITH_IMAGES, pa.schema(_COUNT_COLUMNS)])
 
@@ -38,15 +40,17 @@ def skim(path: Path) -> Shard:
 
 
 def check(new_reader: Callable[[], Reader], seed: int, batch: Batch) -> Shard:
-    """The shard has a line for each row of the batch: whether it is usable, and the key that its copies share."""
+    """The shard has a line for each row of the batch: the key that its copies share, whether it is usable, its part."""
     reader = new_reader()
     keys = []
     is_usable = []
+    parts = []
     left_out = []
     has_conversations = False
     has_images = False
     with collecting_warnings() as warnings:
-        for row in _rows_of(batch, reader):
+        for row, part in _rows_with_parts(batch, reader):
+            parts.append(PARTS.index(part))
             is_usable.append(not isinstance(row, LeftOut))
             if isinstance(row, LeftOut):
                 keys.append(0)
@@ -64,7 +68,7 @@ def check(new_reader: Callable[[], Reader], seed: int, batch: Batch) -> Shard:
         "columns_seen": sorted(reader.columns_seen),
         "other_columns": sorted(reader.other_columns),
     }
-    return Shard(pa.table([keys, is_usable], schema=_CHECKED_SCHEMA), facts)
+    return Shard(pa.table([keys, is_usable, parts], schema=CHECKED_SCHEMA), facts)
 
 
 def encode(new_reader: Callable[[], Reader], encoder: Encoder, content: tuple[Batch, list[bool]]) -> Shard:
@@ -82,7 +86,7 @@ def encode(new_reader: Callable[[], Reader], encoder: Encoder, content: tuple[Ba
         results = encoder(rows)
 
     records = []
-    facts: dict[str, Any] = {"left_out": [], "cut": [], "empty_thoughts": [], "warnings": warnings.as_list()}
+    facts: dict[str, Any] = {"left_out": [], "cut": [], "warnings": warnings.as_list()}
     for position, result in zip(np.flatnonzero(is_wanted).tolist(), results, strict=True):
         if isinstance(result, Encoded) and not result.rows:
             result = LeftOut(result.place, "it has no trained token", malformed=False)
@@ -91,10 +95,18 @@ def encode(new_reader: Callable[[], Reader], encoder: Encoder, content: tuple[Ba
             continue
         if result.cut:
             facts["cut"].append((position, {"place": result.place, "reason": result.cut}))
-        if result.trains_empty_thought:
-            facts["empty_thoughts"].append(position)
         records += [_record(result.place, position, example) for example in result.rows]
     return Shard(pa.Table.from_pylist(records, _ENCODED_SCHEMA), facts)
+
+
+def row_places(batch: Batch) -> list[str]:
+    if isinstance(batch, list):
+        return [row.place if isinstance(row, LeftOut) else row[0] for row in batch]
+    return [f"{batch.file}:{row[0]}" if isinstance(row, tuple) else row.place for row in batch.rows]
+
+
+def _rows_with_parts(batch: Batch, reader: Reader) -> Iterable[tuple[Row, Part | None]]:
+    return [(row, None) for row in batch] if isinstance(batch, list) else reader.rows_with_parts(batch)
 
 
 def _rows_of(batch: Batch, reader: Reader) -> Iterable[Row]:

@@ -4,20 +4,24 @@ import glob
 import itertools
 import os
 import re
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
 from data_prep.cache import cache_root, ignore
-from data_prep.folders import files_below, warn_of_test_splits, warn_of_unused_files
+from data_prep.folders import files_below, warn_of_unused_files
 from data_prep.llm.hub_data import download_split
 from data_prep.llm.records import SUFFIXES, is_readable
+from trainyard import data_rules
 from trainyard.errors import DataError, UserError
 from trainyard.text_files import PACKED_SUFFIXES
 
 MAX_COUNT = 10**9
-_DEFAULT_SPLITS = {"train": ["train"], "eval": ["validation", "test", "dev"]}
+DEFAULT_SPLITS = {"train": ["train"], "eval": ["validation", "test", "dev"]}
 _HUB_ID = re.compile(r"(?P<id>\w[\w.-]*/[\w.-]+)(:(?P<subsets>[\w./-]+))?(@(?P<split>[\w.]+))?")
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)\.\w+|dataset_(infos?|dict)\.json|state\.json|~\$.*", re.IGNORECASE)
+_UNREAD_DATA = (".md", ".rst", ".html", ".htm", ".xml", ".pdf", ".doc", ".docx", ".epub", ".xls", ".xlsx", ".zip")
+_MOST_STRAY_FILES = 3
 _CACHE_ENTRY = re.compile(r"[\w-]+-[0-9a-f]{16}-[0-9a-f]{8}")
 
 
@@ -30,6 +34,21 @@ class Source:
     split: str = "train"
     most_rows: int | None = None
     """Only this many are read, from the start."""
+
+
+@dataclass
+class HubSet:
+    id: str
+    subsets: list[str]
+    split: str | None
+
+    def download(self, given_as: str, first_rows: int | None) -> dict[str, str]:
+        """The files of the split that is named, or else of the usual one."""
+        wanted = [self.split] if self.split else DEFAULT_SPLITS[given_as]
+        files: dict[str, str] = {}
+        for subset in self.subsets:
+            files.update(download_split(self.id, subset, wanted, first_rows))
+        return files
 
 
 def split_count(spelled: str) -> tuple[str, int | None]:
@@ -50,24 +69,33 @@ def with_absolute_path(spelled: str) -> str:
     return f"{name}#{count}" if count else name
 
 
-def resolve(spelled: str, split: str, cache_dir: str | None = None, *, whole_hub_split: bool = False) -> Source:
-    """Hub data is downloaded here: with `#N` only its first rows, unless `whole_hub_split` is set."""
+def resolve(spelled: str, split: str, cache_dir: str | None = None) -> Source:
+    """All that is named, whatever parts it has. With `#N`, only the first rows of a hub data set are fetched."""
     name, count = split_count(spelled)
+    found = find(name, split, cache_dir)
+    files = found.download(split, count) if isinstance(found, HubSet) else {str(file): str(file) for file in found}
+    return Source(name, files, count, split)
+
+
+def find(name: str, split: str, cache_dir: str | None) -> list[Path] | HubSet:
     if name.startswith("ms::"):
         raise UserError(f"{name}: ModelScope is not supported. Download the data and give its path")
     path = Path(name).expanduser()
     local_files = _local_files(path, split, cache_root(cache_dir).resolve())
     if local_files:
-        return Source(name, {str(file): str(file) for file in local_files}, count, split)
+        return local_files
     hub = _HUB_ID.fullmatch(name.removeprefix("hf::"))
     if not hub or (_looks_like_a_path(path) and not name.startswith("hf::")):
         is_glob = glob.escape(name) != name
         raise DataError(f"{name} matches no file" if is_glob else f"{name} does not exist")
-    wanted = [hub["split"]] if hub["split"] else _DEFAULT_SPLITS[split]
-    files: dict[str, str] = {}
-    for subset in (hub["subsets"] or "").split("/"):
-        files.update(download_split(hub["id"], subset, wanted, None if whole_hub_split else count))
-    return Source(name, files, count, split)
+    return HubSet(hub["id"], (hub["subsets"] or "").split("/"), hub["split"])
+
+
+def searched_folder(path: Path) -> Path:
+    """The part of a glob before its first pattern. A path that exists is no glob."""
+    if path.exists():
+        return path
+    return Path(*itertools.takewhile(lambda part: glob.escape(part) == part, path.parts))
 
 
 def _looks_like_a_path(path: Path) -> bool:
@@ -77,17 +105,14 @@ def _looks_like_a_path(path: Path) -> bool:
 
 def _local_files(path: Path, split: str, cache: Path) -> list[Path]:
     """Of a file, a folder or a glob."""
-    searched = path
     matches = [path]
     if not path.exists():
-        searched = Path(*itertools.takewhile(lambda part: glob.escape(part) == part, path.parts))
+        searched = searched_folder(path)
         matches = [match for match in _matches(str(path)) if not _is_cached(match, searched, cache)]
         matches = [match for match in matches if match.resolve() != cache]
     files = []
     for match in matches:
-        files += _data_files(match, cache) if match.is_dir() else [match]
-    if split == "train":
-        warn_of_test_splits(searched, files)
+        files += _data_files(match, split, cache) if match.is_dir() else [match]
     return files
 
 
@@ -95,7 +120,7 @@ def _matches(pattern: str) -> list[Path]:
     return sorted(map(Path, glob.glob(str(Path(pattern).expanduser()), recursive=True)))  # noqa: PTH207
 
 
-def _data_files(folder: Path, cache: Path) -> list[Path]:
+def _data_files(folder: Path, split: str, cache: Path) -> list[Path]:
     found = [file for file in files_below(folder, ignore) if not _is_cached(file, folder, cache)]
     found = [file for file in found if not _NOT_DATA.fullmatch(file.name)]
     readable = {file for file in found if is_readable(file)}
@@ -107,7 +132,21 @@ def _data_files(folder: Path, cache: Path) -> list[Path]:
     warn_of_unused_files(sorted(packed_copies), (), "the unpacked file lies beside it")
     if not files:
         raise DataError(f"{folder} holds no {', '.join(SUFFIXES)} file")
+    if split == "train" and not data_rules.is_earlier_run():
+        _check_most_is_read(folder, found, files)
     return files
+
+
+def _check_most_is_read(folder: Path, found: list[Path], read: list[Path]) -> None:
+    """A file whose export lies beside it is no loss."""
+    exported = {file.with_suffix("") for file in read}
+    unread = Counter(file.suffix.lower() for file in found if file.with_suffix("") not in exported)
+    for suffix in _UNREAD_DATA:
+        if unread[suffix] > max(len(read), _MOST_STRAY_FILES):
+            raise DataError(
+                f"{folder} has {unread[suffix]} {suffix} files, which cannot be read, and only {len(read)} that can. "
+                f"Convert them, or name the others: '{folder}/**/*{read[0].suffix}'"
+            )
 
 
 def _is_in_system_folder(relative_path: Path) -> bool:

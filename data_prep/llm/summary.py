@@ -85,15 +85,5 @@ def log_report(report: dict[str, Any]) -> None:
             logger.warning(
                 "%s: %d row(s) were cut. The first is %s: %s", split, len(cut), first["place"], first["reason"]
             )
-    empty_thoughts = report.get("train", {}).get("rows_with_empty_thought")
-    if empty_thoughts:
-        logger.warning(
-            "%d row(s) have an answer without reasoning, before which the chat template puts an empty thought. "
-            "Training on it teaches the model not to think: see docs/llm-data.md, on reasoning",
-            empty_thoughts,
-        )
-    shared = report.get("eval", {}).get("rows_also_in_train")
-    if shared:
-        logger.warning("%d row(s) of --eval_data are in --train_data too", shared)
     if report["other_columns"]:
         logger.info("Other columns: %s", ", ".join(report["other_columns"][:20]))

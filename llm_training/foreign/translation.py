@@ -143,6 +143,8 @@ class _Translation:
         rank = str(self.options.get("lora_rank", 8))
         if self.context.dialect == keys.LLAMA_FACTORY and rank.isdecimal():
             defaults["lora_alpha"] = str(2 * int(rank))
+        if "truncation_strategy" in defaults and "truncation_strategy" not in self.options:
+            defaults["max_cut_share"] = "0.1"  # Nobody has asked for these cuts, which take the ends of answers.
         if self.context.dialect == keys.SWIFT:
             defaults["learning_rate"] = "1e-5" if self.options.get("train_type") == "full" else "1e-4"
         decided = {ours[name].metadata["one_of"] for name in self.options} - {None}
@@ -168,7 +170,8 @@ class _Translation:
         for name, value in self.options.items():
             if self.origins[name] != name:
                 lines.append(f"  {self.origins[name]} -> {shlex.join(_as_flags(name, value))}")
-        defaults = [flag for name in self.their_defaults for flag in _as_flags(name, self.options.get(name))]
+        kept = [name for name in self.their_defaults if name != "max_cut_share"]  # That one is ours.
+        defaults = [flag for name in kept for flag in _as_flags(name, self.options.get(name))]
         if defaults:
             lines.append(f"The defaults of {dialect} differ from ours, and are kept: {shlex.join(defaults)}")
         lines += [f"{key} is passed over: {reason}" for key, reason in self.passed_over.items()]

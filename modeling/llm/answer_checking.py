@@ -75,12 +75,12 @@ def can_be_matched(solution: str) -> bool:
 def final_answer(text: str) -> str:
     """The marked answer, or else all that follows the reasoning."""
     marked = marked_answer(text)
-    return text.rpartition("</think>")[2].strip() if marked is None else marked
+    return _after_thought(text).strip() if marked is None else marked
 
 
 def marked_answer(text: str) -> str | None:
     """What stands in the last <answer> or \\boxed{}, or after #### on the last line."""
-    text = text.rpartition("</think>")[2]
+    text = _after_thought(text)
     _, tag, after_tag = text.rpartition("<answer>")
     text = after_tag.partition("</answer>")[0].strip()
     _, hashes, after_hashes = text.rpartition("####")
@@ -88,6 +88,11 @@ def marked_answer(text: str) -> str | None:
     if hashes and "\n" not in after_hashes:  # any other is a Markdown heading
         return _boxed(after_hashes) or after_hashes
     return _boxed(text) or (text if tag else None)
+
+
+def _after_thought(text: str) -> str:
+    """A thought that is cut off gives no answer, whatever it has tried."""
+    return text.rpartition("</think>")[2].partition("<think>")[0]
 
 
 def _boxed(text: str) -> str | None:

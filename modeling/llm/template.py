@@ -52,6 +52,7 @@ _TEXT_AS_PARTS = (
 )
 _MARK = "probeMark"
 _EMPTY_THOUGHT = re.compile(r"\s*(<think>)?\s*</think>\s*")
+_WHOLE_EMPTY_THOUGHT = re.compile(r"<think>\s*</think>\s*")
 
 
 class UnfitConversation(Exception):
@@ -63,7 +64,6 @@ class Passage:
     text: str
     trained: list[tuple[int, int]]
     """Ranges of characters."""
-    trains_empty_thought: bool = False
 
 
 class ChatTemplate:
@@ -280,12 +280,22 @@ class ChatTemplate:
 
 
 def _train_answer(passage: Passage, start: int, end: int, loss_scale: LossScale) -> None:
-    empty_thought = _EMPTY_THOUGHT.match(passage.text, start, end)
-    if empty_thought and loss_scale == "ignore_empty_think":
-        start = empty_thought.end()
-    elif empty_thought:
-        passage.trains_empty_thought = True
     passage.trained.append((0 if loss_scale == "all" else start, end))
+
+
+def without_empty_thoughts(passage: Passage) -> Passage:
+    """They stay in the text as context. Trained, they would teach a reasoning model not to think."""
+    trained = []
+    for start, end in passage.trained:
+        if start == 0:  # Every token is trained, so the answers start anywhere.
+            for thought in _WHOLE_EMPTY_THOUGHT.finditer(passage.text, 0, end):
+                if thought.start() > start:
+                    trained.append((start, thought.start()))
+                start = thought.end()
+        elif opening := _EMPTY_THOUGHT.match(passage.text, start, end):
+            start = opening.end()
+        trained.append((start, end))
+    return Passage(passage.text, trained)
 
 
 def _check_total_length(passages: list[Passage]) -> None:
