@@ -20,7 +20,9 @@ def export_checkpoints(paths: Sequence[Path], request: Request, folder: Path) ->
     run = StoredRun.around(paths[0])
     for path in paths:
         if path.resolve().parent != run.path:
-            raise UserError(f"{paths[0]} and {path} are of different runs. Export each, and then average the exports")
+            raise UserError(
+                f"{paths[0]} and {path} are of different runs. Export each as a whole model, and average those"
+            )
     checkpoints = sorted(map(open_verified, paths), key=_step_of)
     weights = MeanWeights({str(checkpoint.path): checkpoint.weights_to_export for checkpoint in checkpoints})
     course = Course(**checkpoints[-1].state["course"])

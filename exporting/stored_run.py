@@ -69,7 +69,7 @@ def best_checkpoints(run: Path, count: int, metric: str | None) -> list[Path]:
     if len(values) < count:
         raise UserError(
             f"--best {count}: only {len(values)} checkpoint(s) in {run} were evaluated with {metric}. "
-            "Train with --eval_steps equal to --save_steps, and with a larger --save_total_limit"
+            f"Train with --save_best_limit {count}"
         )
     ranked = sorted(values, key=values.__getitem__, reverse=not run_folder.is_lower_better(metric))
     return [run_folder.checkpoint_path(run, step) for step in sorted(ranked[:count])]

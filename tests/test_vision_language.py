@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import trainyard
-from tests.launching import GENERATE, GRPO, LLM, PREFERENCE, assert_layout, assert_same_run, run
+from tests.launching import GENERATE, GRPO, LLM, PREFERENCE, ROOT, assert_layout, assert_same_run, run
 from tests.promises import assert_survives_a_kill, export
 from tests.tiny_llms import chat, save_model, write_rows
 from tests.tiny_vlms import ARCHITECTURES, as_parts, noise_image, own_inputs, save_vlm
@@ -219,6 +219,17 @@ def test_a_trained_model_answers_about_images_as_it_saw_them(models, rows, tmp_p
     assert trainyard.load(final)("what is it?", images=[noise_image(0)]) == "the train"
     assert "the track" in run(GENERATE, model=final, prompt="what is it?", images=rows.with_name("1.png")).console
     assert "exact_match 1.0000" in run(GENERATE, model=final, input=path, output=tmp_path / "out.jsonl").console
+
+
+def test_a_stopped_run_goes_on_with_the_pixels_that_it_had(tmp_path):
+    """Its JPEGs were decoded at full size, and not as drafts."""
+    stored = ROOT / "tests/stored/format-2/large-photos"
+    folder = shutil.copytree(stored / "run", tmp_path / "run")
+    paths = {"model": stored / "data/model", "train_data": stored / "data/rows.jsonl", "cache_dir": tmp_path / "cache"}
+    resumed = run(LLM, folder, config=folder / "config.yaml", **paths)
+    assert "checkpoint-1" in resumed.console
+    for name, expected in json.loads((stored / "expected.json").read_text()).items():
+        assert resumed.series(name)[2] == pytest.approx(expected, rel=1e-5)
 
 
 def test_the_limit_on_pixels_lowers_the_tokens(models, rows, tmp_path):
