@@ -17,11 +17,12 @@ from torchvision.transforms.functional import to_pil_image
 
 from data_prep.ernie_sat import textgrid
 from data_prep.speech.audio import Clip
+from inference.read_files import check_none_is_replaced, files_of_checkpoint, files_of_model
 from inference.speech_editing import MAX_SECONDS as MAX_SECONDS
 from inference.speech_editing import MAX_TEXT_CHARACTERS as MAX_TEXT_CHARACTERS
 from inference.speech_editing import Edit, Editor, plan_edit
 from modeling.ernie_sat.editing import Segment, Stretch
-from modeling.ernie_sat.folder import ModelFolder
+from modeling.ernie_sat.folder import MODEL_FILES, ModelFolder
 from modeling.ernie_sat.pictures import draw_mels
 from training.command_line import option, run_command
 from trainyard.errors import UserError
@@ -52,9 +53,14 @@ class Options:
         if not self.textgrid and self.text.lower().endswith(textgrid.SUFFIX):
             self.textgrid = self.text
             self.text = ""
-        has_words = self.text.strip() or self.textgrid
-        if not (self.model and self.input and self.new_text.strip() and has_words):
-            raise UserError("--model, --input, --new_text, and --text or --textgrid are needed")
+        needed = {
+            "--model": self.model,
+            "--input": self.input,
+            "--text or --textgrid": self.text.strip() or self.textgrid,
+            "--new_text": self.new_text.strip(),
+        }
+        if missing := [flag for flag, value in needed.items() if not value]:
+            raise UserError(f"these are needed, but missing or empty: {', '.join(missing)}")
         if self.vocoder_stats and not self.vocoder:
             raise UserError("--vocoder_stats needs --vocoder")
         self._check_output("--output", self.output, (".wav", ".flac"))
@@ -64,7 +70,9 @@ class Options:
     def _check_output(self, flag: str, name: str, suffixes: tuple[str, ...]) -> None:
         if not name.lower().endswith(suffixes):
             raise UserError(f"{flag} must end in {' or '.join(suffixes)}")
-        check_free(Path(name).expanduser(), self.overwrite, flag)
+        path = Path(name).expanduser()
+        check_none_is_replaced([path], {"--input": [self.input], "--vocoder_stats": [self.vocoder_stats]})
+        check_free(path, self.overwrite, flag)
 
     @property
     def edit(self) -> Edit:
@@ -75,18 +83,28 @@ def plan(options: Options, source: ModelFolder, clip: Clip, frames: int) -> list
     return plan_edit(options.edit, source, clip, frames)
 
 
-def write_audio(path: Path, samples: np.ndarray, sample_rate: int, subtype: str) -> None:
+def check_model_stays(options: Options, source: ModelFolder) -> None:
+    """A model's statistics are .npy files, as a mel is."""
+    if options.mel_output and source.weights_file:
+        model_files = files_of_model(source.weights_file, (*MODEL_FILES, "*_stats.npy"))
+        model_files += files_of_checkpoint(options.model)
+        beside_vocoder = Path(options.vocoder).expanduser().parent.glob("*_stats.npy") if options.vocoder else []
+        mel = Path(options.mel_output).expanduser()
+        check_none_is_replaced([mel], {"--model": model_files, "--vocoder": beside_vocoder})
+
+
+def write_audio(path: Path, samples: np.ndarray, sample_rate: int, subtype: str, overwrite: bool) -> None:
     """Writes in the recording's own sample format where that loses nothing, so that the kept samples stay the same."""
     kind = path.suffix[1:].upper()
     is_lossless = subtype.startswith(("PCM", "FLOAT", "DOUBLE"))
     if not is_lossless or not soundfile.check_format(kind, subtype):
         subtype = "FLOAT" if kind == "WAV" else "PCM_24"
-    with writing(path) as draft, draft.open("wb") as file:
+    with writing(path, overwrite) as draft, draft.open("wb") as file:
         soundfile.write(file, samples, sample_rate, subtype, format=kind)
 
 
-def write_mel(path: Path, recorded: torch.Tensor, edited: torch.Tensor) -> None:
-    with writing(path) as draft, draft.open("wb") as file:
+def write_mel(path: Path, recorded: torch.Tensor, edited: torch.Tensor, overwrite: bool) -> None:
+    with writing(path, overwrite) as draft, draft.open("wb") as file:
         if path.suffix.lower() == ".npy":
             np.save(file, edited.numpy())
         else:
@@ -106,10 +124,12 @@ def print_new_parts(parts: list[Stretch], segments: list[Segment], frames_per_se
 def main(options: Options) -> None:
     edit = options.edit
     editor = Editor.open(options.model, options.vocoder, options.vocoder_stats)
+    check_model_stays(options, editor.source)
     edited = editor.apply(edit, Clip(Path(options.input)))
-    write_audio(Path(options.output).expanduser(), edited.samples, edited.sample_rate, edited.subtype)
+    output = Path(options.output).expanduser()
+    write_audio(output, edited.samples, edited.sample_rate, edited.subtype, options.overwrite)
     if options.mel_output:
-        write_mel(Path(options.mel_output).expanduser(), edited.recorded_mel, edited.edited_mel)
+        write_mel(Path(options.mel_output).expanduser(), edited.recorded_mel, edited.edited_mel, options.overwrite)
     print_new_parts(edited.parts, edited.segments, editor.source.config.features.frames_per_second)
     print(f"Wrote {len(edited.samples) / edited.sample_rate:.2f} seconds to {options.output}")
 

@@ -3,10 +3,9 @@
 python scripts/make_rejected_tokens.py --model outputs/train_cosyvoice/final --input my_corpus --output pairs.jsonl
 """
 
-import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,18 +16,19 @@ import torch
 from tqdm import tqdm
 
 from data_prep.cosyvoice.prepare import DataSettings, prepare
-from data_prep.prepared import PreparedData
+from data_prep.prepared import REPORT, PreparedData
 from data_prep.speech.column_names import REJECTED
 from exporting.on_demand import as_model
+from inference.read_files import check_none_is_replaced, files_of_checkpoint, files_of_model
 from modeling.cosyvoice.decoding import Request, generate_many
-from modeling.cosyvoice.folder import ModelFolder
+from modeling.cosyvoice.folder import MODEL_FILES, ModelFolder
 from modeling.cosyvoice.model import CosyVoiceLM
 from modeling.devices import best_device
 from training.command_line import option, run_command
-from trainyard import durable
-from trainyard.errors import UserError
+from training.remnant import check_enough_is_kept
+from trainyard.errors import DataError, UserError
 from trainyard.fingerprints import fingerprint_files
-from trainyard.outputs import check_free
+from trainyard.outputs import check_free, resuming, writing
 
 Row = dict[str, Any]
 LONGEST_SHARE = 3  # of the recording's length, which is enough to show a reading that does not end
@@ -49,6 +49,7 @@ class Options:
     audio_dir: str | None = option(None, "Where a table's recordings are, if elsewhere", is_path=True)
     on_bad_rows: Literal["error", "skip"] = option("error", "What a malformed row does")
     cache_dir: str | None = option(None, "Prepared data; default: as for training", is_path=True)
+    max_left_out_share: float = option(0.1, "As for train_cosyvoice.py", at_least=0, at_most=1)
 
     def __post_init__(self) -> None:
         if not (self.model and self.input):
@@ -82,24 +83,17 @@ def line_for(row: Row, rejected: list[int], source: ModelFolder) -> str:
     return json.dumps(pair, ensure_ascii=False) + "\n"
 
 
-def keep_whole_lines(path: Path) -> int:
-    """Cuts off the line in which a kill has ended the file, and counts the others."""
-    count = 0
-    size = 0
-    with path.open("ab+") as file:
-        file.seek(0)
-        for line in file:
-            if line.endswith(b"\n"):
-                count += 1
-                size += len(line)
-        file.truncate(size)
-    return count
-
-
-def main(options: Options) -> None:
-    output = Path(options.output).expanduser()
+def check_output(output: Path, options: Options, source: ModelFolder) -> None:
+    assert source.weights_file is not None
+    model_files = [*files_of_model(source.weights_file, MODEL_FILES), *files_of_checkpoint(options.model)]
+    check_none_is_replaced([output], {"--input": options.input, "--model": model_files})
+    for folder in (Path(name).expanduser() for name in options.input):
+        if folder.is_dir() and output.resolve().is_relative_to(folder.resolve()):
+            raise UserError(f"{output} lies in {folder}, and would be read as its data. Choose another --output")
     check_free(output, options.overwrite)
-    source = ModelFolder.open(as_model(options.model))
+
+
+def read_data(options: Options, source: ModelFolder) -> PreparedData:
     settings = DataSettings(
         options.input,
         eval_ratio=0,
@@ -109,27 +103,38 @@ def main(options: Options) -> None:
         columns=options.columns,
         audio_dir=options.audio_dir,
     )
-    data = PreparedData.open(prepare(settings, source, options.cache_dir, workers=None)).train
-    assert data is not None and source.weights_file is not None
-    model = source.build_model().to(best_device()).eval()
-
-    identity = repr([data.fingerprint, fingerprint_files([source.weights_file]), options.seed])
-    unfinished = output.with_name(f".{output.name}.{hashlib.sha256(identity.encode()).hexdigest()[:16]}.unfinished")
-    total = len(data.rows)
+    data = PreparedData.open(prepare(settings, source, options.cache_dir, workers=None))
     try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        done = keep_whole_lines(unfinished)
-        with unfinished.open("a", encoding="utf-8") as file, tqdm(total=total, initial=done, disable=None) as bar:
-            for first in range(done, total, options.batch_size):
+        check_enough_is_kept(data.report, options.max_left_out_share)
+    except DataError as error:  # Its message is worded for a run.
+        message = str(error).replace("--train_data", "--input")
+        raise UserError(message.replace("data_report.json", str(data.folder / REPORT))) from None
+    return data
+
+
+def main(options: Options) -> None:
+    output = Path(options.output).expanduser()
+    source = ModelFolder.open(as_model(options.model))
+    check_output(output, options, source)
+    data = read_data(options, source).train
+    assert data is not None and source.weights_file is not None
+    job = {
+        "--input": data.fingerprint,
+        "--model": [fingerprint_files([source.weights_file]), asdict(source.config)],
+        "--seed": options.seed,
+    }
+    total = len(data.rows)
+    with resuming(output, job, options.overwrite) as progress:
+        model = source.build_model().to(best_device()).eval()
+        with tqdm(total=total, initial=len(progress.results), disable=None) as bar:
+            for first in range(len(progress.results), total, options.batch_size):
                 rows = [data.rows[position] for position in range(first, min(first + options.batch_size, total))]
-                for row, rejected in zip(rows, read_again(model, rows, first, options), strict=True):
-                    file.write(line_for(row, rejected, source))
-                file.flush()
+                for position, rejected in enumerate(read_again(model, rows, first, options), first):
+                    progress.add({str(position): json.dumps(rejected)})  # As text, tokens take a sixth of the memory.
                 bar.update(len(rows))
-        durable.flush_to_disk(unfinished)
-        unfinished.replace(output)
-    except OSError as error:
-        raise UserError(f"{output} cannot be written: {error.strerror}") from None
+        with writing(output, options.overwrite) as draft, draft.open("w", encoding="utf-8") as file:
+            for position in range(total):
+                file.write(line_for(data.rows[position], json.loads(progress.results[str(position)]), source))
     print(f"Wrote {total} pairs to {output}")
 
 

@@ -14,16 +14,19 @@ import trainyard.quick_imports
 from tqdm import tqdm
 
 from data_prep.data_warnings import collecting_warnings, log_warnings
-from data_prep.recordings.cutting import PROGRESS, Cut, Cutter, Settings, check, recording_key
+from data_prep.recordings.adoption import heard_earlier
+from data_prep.recordings.corpus import Job, Outcome, open_corpus
+from data_prep.recordings.cutting import Cut, Cutter, Settings, check
+from data_prep.recordings.notes import NOTES
 from data_prep.recordings.sources import Recording, find_recordings
-from data_prep.recordings.table import NOTES, TABLE, ClipTable
+from data_prep.recordings.table import TABLE
 from data_prep.rows import BadRow
 from modeling.whisper import MAX_SECONDS
 from training.command_line import option, run_command
-from trainyard import durable
 from trainyard.errors import UserError
 from trainyard.terminal import printable
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 LISTED_FAULTS = 20
 
@@ -31,7 +34,7 @@ LISTED_FAULTS = 20
 @dataclass
 class Options:
     input: str = option("", "A recording, or a folder of them. A .srt, .vtt or .txt may lie beside each", is_path=True)
-    output: str = option("", "The folder for the clips and their table")
+    output: str = option("", "The folder for the clips and their table. A further batch is added to it")
     asr_model: str = option("openai/whisper-small", "The Whisper model, for recordings without subtitles", is_path=True)
     asr_language: str | None = option(None, "The language that is spoken, such as en (default: Whisper's guess)")
     min_pause: float = option(0.3, "Cut at pauses of this many seconds or more", at_least=0.05)
@@ -41,7 +44,7 @@ class Options:
         None, "A pause lies this many dB below the speech (default: found from the noise)", at_least=3
     )
     on_bad_rows: Literal["error", "skip"] = option("error", "What a damaged recording or subtitle file does")
-    overwrite: bool = option(False, "Make the table anew although it was corrected; the corrected one is kept")
+    overwrite: bool = option(False, "Make these recordings' rows anew; a copy of the table keeps your corrections")
 
     def __post_init__(self) -> None:
         if not (self.input and self.output):
@@ -51,8 +54,8 @@ class Options:
 
 
 def for_each(
-    recordings: Sequence[Recording], work: Callable[[Recording], Result], label: str, skips: bool
-) -> list[tuple[Recording, Result]]:
+    recordings: Sequence[Item], work: Callable[[Item], Result], label: str, skips: bool
+) -> list[tuple[Item, Result]]:
     """Goes through all the recordings before it stops, so that one run names every fault."""
     results = []
     faults = []
@@ -69,45 +72,58 @@ def for_each(
     return results
 
 
-def print_summary(cuts: Sequence[Cut], output: Path) -> None:
-    clips = [cut for cut in cuts if cut.audio]
-    doubtful = [cut for cut in clips if cut.doubts]
-    print(f"Wrote {len(clips)} clips to {output}")
+def check_and_identify(recording: Recording) -> str:
+    check(recording)
+    return recording.audio_digest
+
+
+def print_summary(outcome: Outcome, jobs: Sequence[Job], copies: int, output: Path) -> None:
+    table = outcome.table
+    rows = [row for row in table.rows if table.clip(row)]
+    doubtful = sum(bool(table.cell(row, "doubt")) for row in rows)
+    sources = outcome.ledger.sources
+    left_out = sum(len(source.left_out) for source in sources.values())
+    known = [job.source.stem for job in jobs if job.source]
+    current = {clip for stem in known for clip, written in sources[stem].clips.items() if not written.is_outdated}
+    deleted = len(current.difference(map(table.clip, rows)))
+
+    print(f"Wrote {outcome.new_clips} clips to {output}, which now has {len(rows)}")
+    if known:
+        print(f"{len(known)} recording(s) were in it already")
+    if copies:
+        print(f"{copies} recording(s) are exact copies of others, and are used once")
+    if deleted:
+        print(f"{deleted} of their rows were deleted from {TABLE}, and stay out. --overwrite true brings them back")
+    if outcome.kept_table:
+        print(f"The edited table is kept as {outcome.kept_table}")
     if doubtful:
-        print(f"{len(doubtful)} of them have a `doubt` in {output / TABLE}. Listen to those, and correct the table")
-    if len(clips) < len(cuts):
-        print(f"{len(cuts) - len(clips)} stretches became no clip. {output / NOTES} lists them")
+        print(
+            f"{doubtful} clips have a `doubt` in {output / TABLE}, and stay out of training until you empty that "
+            "cell. Listen to them, and correct their text first"
+        )
+    if left_out:
+        print(f"{left_out} stretches became no clip. {output / NOTES} lists them")
 
 
 def prepare(options: Options, output: Path) -> None:
     skips = options.on_bad_rows == "skip"
     settings = Settings(**{field.name: getattr(options, field.name) for field in fields(Settings)})
     with collecting_warnings() as warnings:
-        found = find_recordings(Path(options.input), output)
+        found = find_recordings(Path(options.input), output, skips)
     log_warnings(warnings.as_list())
-    recordings = [recording for recording, _ in for_each(found, check, "Checking", skips)]
-    keys = [recording_key(recording, settings) for recording in recordings]
-
-    table = ClipTable(output)
-    if table.is_edited and table.is_made_from(keys) and not options.overwrite:
-        print(f"{output} is finished already, and {TABLE} keeps its corrections")
-        return
-    if table.is_edited and not options.overwrite:
-        raise UserError(
-            f"{table.path} was edited, and these recordings or options would change it. Choose another --output, "
-            "since --train_data takes several folders, or add --overwrite true"
-        )
-    if not (output / PROGRESS).is_dir() and (output / NOTES).exists():
-        raise UserError(f"{output} has a {NOTES} of its own, which would be replaced. Choose another --output")
-
+    recordings = [recording for recording, _ in for_each(found, check_and_identify, "Checking", skips)]
     cutter = Cutter(settings, output)
-    cuts = [cut for _, of_recording in for_each(recordings, cutter.cut, "Cutting", skips) for cut in of_recording]
-    if not any(cut.audio for cut in cuts):
-        raise UserError(f"no speech was found in {options.input}")
-    if table.is_edited:  # Cutting can take hours, in which the table may have been edited too.
-        print(f"The edited table is kept as {durable.set_aside(table.path)}")
-    table.write(cuts, keys)
-    print_summary(cuts, output)
+
+    def cut(job: Job) -> list[Cut] | None:
+        return cutter.cut(job.recording, heard_earlier(job.recording, settings, output)) if job.needs_cutting else None
+
+    with open_corpus(output, settings, options.overwrite) as corpus:
+        jobs = corpus.plan(recordings)
+        done = for_each(jobs, cut, "Cutting", skips)
+        if not any(cuts is None or any(each.draft for each in cuts) for _, cuts in done):
+            raise UserError(f"no speech was found in {options.input}")
+        outcome = corpus.add(done)
+    print_summary(outcome, jobs, len(recordings) - len(jobs), output)
 
 
 def main(options: Options) -> None:

@@ -10,9 +10,10 @@ import json
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import trainyard.quick_imports
 
@@ -24,12 +25,13 @@ from data_prep.cosyvoice.voices import tokens_of_recording
 from data_prep.rows import BadRow
 from data_prep.speech.audio import AUDIO_SUFFIXES, Clip, write_wav
 from data_prep.speech.utterance import as_speech_tokens
+from inference.read_files import check_none_is_replaced, files_of_checkpoint, files_of_model
 from inference.speech import MAX_TEXT_CHARACTERS as MAX_TEXT_CHARACTERS
 from inference.speech import Synthesizer, check_prompt, check_text
 from inference.speech import warn_cut_off as warn_cut_off
 from modeling.cosyvoice.config import CODES_PER_SECOND, FROM_DATA
 from modeling.cosyvoice.flow.config import SAMPLE_RATE
-from modeling.cosyvoice.folder import ModelFolder
+from modeling.cosyvoice.folder import MODEL_FILES, ModelFolder
 from modeling.cosyvoice.parts import Parts
 from modeling.cosyvoice.renderer import Pieces, Rendered
 from modeling.cosyvoice.speakers import Voice
@@ -37,11 +39,14 @@ from modeling.devices import best_device
 from training.command_line import option, run_command
 from trainyard import durable
 from trainyard.errors import UserError
-from trainyard.outputs import check_free, writing
+from trainyard.fingerprints import fingerprint_files
+from trainyard.outputs import Progress, check_free, resuming, writing
 from trainyard.text_files import read_lines, read_text
 
 MAX_SPEECH_TOKENS = 3600 * CODES_PER_SECOND
 STANDARD_OUTPUT = "-"
+NOT_HEARD = ("output", "overwrite", "input", "batch_size", "cuda_graph")
+"""The options that may change when a job on --input goes on."""
 
 
 @dataclass
@@ -74,8 +79,10 @@ class Options:
 
     def __post_init__(self) -> None:
         sources = [self.text, self.input, self.source_audio, self.speech_tokens]
-        if not self.model or not any(sources):
-            raise UserError("--model and --text are needed")
+        if not self.model:
+            raise UserError("--model is needed")
+        if not any(sources):
+            raise UserError("there is nothing to speak: --text is missing or empty")
         if len(list(filter(None, sources))) > 1:
             raise UserError("give only one of --text, --input, --source_audio and --speech_tokens")
         if self.text:
@@ -101,7 +108,7 @@ class Options:
         check_text(text, place, self.instruct, self.prompt_text)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Job:
     path: Path
     text: str = ""
@@ -137,7 +144,6 @@ def output_path(options: Options, source: ModelFolder, parts: Parts | None = Non
         raise UserError("--output must end in .wav, or in .json for the speech tokens")
     if path.suffix.lower() == ".json" and (options.stream or options.save_mel):
         raise UserError("--stream and --save_mel need an --output that ends in .wav")
-    check_free(path, options.overwrite)
     return path
 
 
@@ -151,7 +157,7 @@ def tokens_path(job: Job, options: Options, parts: Parts) -> Path | None:
 
 
 def plan_jobs(options: Options, source: ModelFolder, parts: Parts) -> list[Job]:
-    """Each line of --input is named after its number. Nothing is made until all the names are known to be free."""
+    """Each line of --input is named after its number."""
     if options.output == STANDARD_OUTPUT:
         return [Job(Path(STANDARD_OUTPUT), options.text)]
     jobs = (
@@ -159,12 +165,34 @@ def plan_jobs(options: Options, source: ModelFolder, parts: Parts) -> list[Job]:
         if options.input
         else [Job(output_path(options, source, parts), options.text)]
     )
-    for job in jobs:
-        for path in filter(None, (job.path, tokens_path(job, options, parts))):
-            check_free(path, options.overwrite)
-    if options.save_mel:
-        check_free(Path(options.save_mel).expanduser(), options.overwrite, "--save_mel")
+    inputs: dict[str, Iterable[str | Path | None]] = {
+        "--model": [*model_files(source, parts), *files_of_checkpoint(options.model)],
+        "--input": [options.input],
+        "--prompt_audio": [options.prompt_audio],
+        "--source_audio": [options.source_audio],
+        "--speech_tokens": [options.speech_tokens],
+    }
+    check_none_is_replaced((path for job in jobs for path in files_of(job, options, parts)), inputs)
     return jobs
+
+
+def files_of(job: Job, options: Options, parts: Parts) -> list[Path]:
+    mel = Path(options.save_mel).expanduser() if options.save_mel else None
+    return [path for path in (job.path, tokens_path(job, options, parts), mel) if path]
+
+
+def model_files(source: ModelFolder, parts: Parts) -> list[Path]:
+    weights = source.weights_file or parts.path
+    return files_of_model(weights, MODEL_FILES) if weights else []
+
+
+def what_is_heard(options: Options, synthesizer: Synthesizer) -> dict[str, Any]:
+    """All that decides how a line sounds. Files count by their content."""
+    decisive = {f"--{name}": value for name, value in asdict(options).items() if name not in NOT_HEARD}
+    decisive["--model"] = fingerprint_files(model_files(synthesizer.source, synthesizer.parts))
+    if options.prompt_audio:
+        decisive["--prompt_audio"] = fingerprint_files([Path(options.prompt_audio)])
+    return decisive
 
 
 def jobs_of_file(options: Options, has_audio: bool) -> list[Job]:
@@ -230,14 +258,36 @@ class Speaker:
         )
         self._writer = synthesizer.writer if options.writes_tokens else None
         self._renderer = synthesizer.renderer if makes_sound else None
+        self._progress: Progress | None = None
 
     def _instructed(self, job: Job) -> str:
         return self._synthesizer.instructed(job.text, self._options.instruct)
 
+    def speak_file(self, jobs: Sequence[Job]) -> None:
+        """Goes on where the same command has stopped. Nothing is made until all the names are known to be free."""
+        options = self._options
+        parts = self._synthesizer.parts
+        folder = jobs[0].path.parent
+        with resuming(folder, what_is_heard(options, self._synthesizer), options.overwrite, is_folder=True) as progress:
+            self._progress = progress
+            files = {job: files_of(job, options, parts) for job in jobs}
+            for job in jobs:
+                for path in files[job]:
+                    progress.check_free(path, job.text)
+            done = {job for job in jobs if all(progress.has_written(path, job.text) for path in files[job])}
+            if done:
+                print(f"{len(done)} of the {len(jobs)} lines are spoken already")
+            by_length = sorted(jobs, key=lambda job: len(job.text))  # A batch takes as long as its longest text.
+            for first in range(0, len(jobs), options.batch_size):
+                batch = by_length[first : first + options.batch_size]
+                if not done.issuperset(batch):  # It runs whole, since its shape decides the last digits.
+                    self.speak(batch)
+
     def speak(self, jobs: Sequence[Job]) -> None:
         spoken: Sequence[Pieces] = [[self._given_tokens]]
         if self._writer:
-            spoken = self._writer.write([self._instructed(job) for job in jobs], self._voice, self._options.seed)
+            texts = [self._instructed(job) for job in jobs]
+            spoken = self._writer.write(texts, self._voice, self._options.seed)
         rendered: Sequence[Rendered | None] = [None] * len(jobs)
         if self._renderer:
             rendered = self._renderer.render(spoken, self._voice.flow, self._options.speed)
@@ -262,19 +312,22 @@ class Speaker:
         else:
             self._save(job, tokens, Rendered(torch.cat(list(chunks)), SAMPLE_RATE))
 
+    def _writing(self, path: Path, job: Job) -> AbstractContextManager[Path]:
+        return self._progress.writing(path, job.text) if self._progress else writing(path, self._options.overwrite)
+
     def _save(self, job: Job, tokens: list[int], speech: Rendered | None) -> None:
         seconds = len(tokens) / CODES_PER_SECOND
         path = tokens_path(job, self._options, self._synthesizer.parts)
         if path:
             tokenizer = self._synthesizer.source.config.speech_tokenizer
-            with writing(path) as draft:
+            with self._writing(path, job) as draft:
                 durable.write_json(draft, {"text": job.text, "speech_tokenizer": tokenizer, "speech_tokens": tokens})
         if speech:
             seconds = len(speech.samples) / speech.sample_rate
-            with writing(job.path) as draft:
+            with self._writing(job.path, job) as draft:
                 write_wav(draft, speech.samples, speech.sample_rate)
         if speech and speech.mel is not None and self._options.save_mel:
-            with writing(Path(self._options.save_mel).expanduser()) as draft, draft.open("wb") as file:
+            with self._writing(Path(self._options.save_mel).expanduser(), job) as draft, draft.open("wb") as file:
                 np.save(file, speech.mel.T.contiguous().numpy())
         print(f"Wrote {seconds:.1f} seconds of speech to {job.path}")
 
@@ -302,14 +355,17 @@ def main(options: Options) -> None:
     synthesizer = Synthesizer.open(options.model, options.writes_tokens, options.cuda_graph)
     check_against_model(options, synthesizer)
     jobs = plan_jobs(options, synthesizer.source, synthesizer.parts)
+    if not options.input and options.output != STANDARD_OUTPUT:
+        for path in files_of(jobs[0], options, synthesizer.parts):
+            check_free(path, options.overwrite, "--save_mel" if path.suffix.lower() == ".npy" else "--output")
     speaker = Speaker(options, synthesizer, makes_sound=options.stream or jobs[0].path.suffix.lower() == ".wav")
     with torch.autocast(best_device().type, torch.bfloat16, enabled=options.precision == "bf16"):
         if options.stream:
             speaker.stream(jobs[0])
-            return
-        jobs.sort(key=lambda job: len(job.text))  # A batch takes as long as its longest text.
-        for first in range(0, len(jobs), options.batch_size):
-            speaker.speak(jobs[first : first + options.batch_size])
+        elif options.input:
+            speaker.speak_file(jobs)
+        else:
+            speaker.speak(jobs)
 
 
 if __name__ == "__main__":

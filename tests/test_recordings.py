@@ -77,8 +77,7 @@ def test_a_long_recording_is_cut_at_its_pauses_and_reads_as_a_corpus(ears, prepa
         start, end = (int(part) / 1000 for part in row["audio"].removesuffix(".wav").split("-")[1:])
         assert (start, end) == pytest.approx((0.88 + 1.6 * index, 1.72 + 1.6 * index), abs=0.021)
     read = Read.of(tmp_path / "corpus")
-    assert read.texts == [row["text"] for row in rows] and not read.left_out
-    assert [(warning["count"], "`doubt`" in warning["message"]) for warning in read.warnings] == [(14, True)]
+    assert read.texts == [row["text"] for row in rows if not row["doubt"]]
     assert read.rows[0].audio.probe().sample_rate == 22050
 
 
@@ -95,9 +94,8 @@ def test_it_goes_on_after_a_kill_and_keeps_corrections(ears, prepare, tmp_path):
     table.write_bytes(table.read_bytes().replace(b"Alpha", b"Alfa"))
     assert prepare()[0]["text"] == "Alfa one."
     write_recording(tmp_path / "in/more.wav", [700])
-    with pytest.raises(UserError, match="was edited"):
-        prepare()
-    assert len(prepare(overwrite=True)) == 13 and ears.clips_heard == 25
+    assert [row["text"] for row in prepare()] == ["Alfa one.", "Bravo two,"] * 6 + ["charlie three!"]
+    assert prepare(overwrite=True)[0]["text"] == "Alpha one." and ears.clips_heard == 25
     assert b"Alfa" in table.with_name("unused-metadata.csv").read_bytes()
 
 
@@ -167,7 +165,7 @@ def test_a_long_transcript_is_dealt_out_and_a_short_one_stays_whole(ears, prepar
     assert [(row["text"], row["doubt"]) for row in prepare(max_seconds=3)] == [
         ('"Alpha, ONE!"', ""),
         ("Bravo too", "Whisper heard: Bravo two,"),
-        ("- Charlie three", ""),
+        ("'- Charlie three", ""),
         ("My own words", ""),
     ]
 

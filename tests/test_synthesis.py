@@ -1,5 +1,7 @@
 """synthesize_cosyvoice.py on whole official folders, and the scores of what it says."""
 
+import functools
+import itertools
 import json
 
 import numpy as np
@@ -12,9 +14,9 @@ from modeling.cosyvoice import renderer, synthesis
 from modeling.cosyvoice.folder import ModelFolder
 from modeling.cosyvoice.speakers import SpeakerEncoder
 from modeling.whisper import word_error_rate
-from scripts import synthesize_cosyvoice
+from scripts import edit_speech, make_rejected_tokens, synthesize_cosyvoice
 from tests.launching import AUDIO_GOLDEN
-from tests.speech_files import whole_official_folder, write_clips
+from tests.speech_files import whole_official_folder, write_clips, write_jsonl
 from trainyard.errors import UserError
 
 END = "<|endofprompt|>"
@@ -148,6 +150,65 @@ def test_a_file_of_texts_and_a_stream_say_what_each_text_says_alone(studio, capf
     np.testing.assert_allclose(raw, soundfile.read(streamed, dtype="int16")[0], atol=2)
 
 
+def test_a_killed_file_of_texts_goes_on_to_the_same_files(studio, monkeypatch):
+    texts = studio.folder / "texts.txt"
+    texts.write_text("Hi\nGo\nNo\nUp\n")
+    monkeypatch.setattr(synthesis, "Request", functools.partial(synthesis.Request, max_tokens=6))
+    unbroken = studio.say("unbroken", input=texts, batch_size=2)
+    write_wav = synthesize_cosyvoice.write_wav
+    written = itertools.count(1)
+
+    def dies_at_the_fourth(*args):
+        if next(written) == 4:
+            raise KeyboardInterrupt
+        write_wav(*args)
+
+    monkeypatch.setattr(synthesize_cosyvoice, "write_wav", dies_at_the_fourth)
+    with pytest.raises(KeyboardInterrupt):
+        studio.say("spoken", input=texts, batch_size=2)
+    studio.requests.clear()
+    with pytest.raises(UserError, match="differs in --seed"):
+        studio.say("spoken", input=texts, seed=1)
+    mine = studio.folder / "spoken/00004.wav"
+    mine.write_text("mine")
+    with pytest.raises(UserError, match=r"00004\.wav exists"):
+        studio.say("spoken", input=texts)
+    mine.unlink()
+    (studio.folder / "other.txt").write_text("Ho\n")
+    with pytest.raises(UserError, match=r"00001\.wav exists"):
+        studio.say("spoken", input=studio.folder / "other.txt")
+
+    resumed = studio.say("spoken", input=texts, batch_size=2)
+    assert len(studio.requests) == 2
+    contents = [{file.name: file.read_bytes() for file in folder.iterdir()} for folder in (resumed, unbroken)]
+    assert contents[0] == contents[1]
+
+
+def test_no_output_replaces_an_input_or_a_file_of_the_model(studio):
+    with pytest.raises(UserError, match="--prompt_audio reads it"):
+        studio.say(studio.clip, text="Hi", prompt_audio=studio.clip, overwrite=True)
+    with pytest.raises(UserError, match="--model reads it"):  # The tokens would go to config.json.
+        studio.say(studio.model / "CosyVoice-BlankEN/config.wav", text="Hi", overwrite=True)
+    with pytest.raises(UserError, match="cannot be written"):
+        studio.say(studio.clip / "spoken", input=write_jsonl(studio.folder / "texts.txt", ["Hi"]))
+    assert not studio.requests
+    with pytest.raises(UserError, match="--input reads it"):
+        edit_speech.Options("model", str(studio.clip), "a", new_text="b", output=str(studio.clip), overwrite=True)
+
+    rows = write_jsonl(studio.folder / "rows.jsonl", [{"text": "Hi", "speech_tokens": [1, 2]}])
+    for given, message in ((rows, "--input reads it"), (studio.folder, "would be read as its data")):
+        with pytest.raises(UserError, match=message):
+            make_rejected_tokens.main(make_rejected_tokens.Options(str(studio.model), [str(given)], str(rows), True))
+
+
+def test_pairs_are_not_made_of_a_remnant(studio):
+    rows = [{"text": f"Hi {length}", "speech_tokens": [1] * length} for length in (9, 2000, 2001)]
+    given = [str(write_jsonl(studio.folder / "rows.jsonl", rows))]
+    options = make_rejected_tokens.Options(str(studio.model), given, str(studio.folder / "pairs.jsonl"))
+    with pytest.raises(UserError, match=r"2 of the 3 rows of --input .* --max_left_out_share"):
+        make_rejected_tokens.main(options)
+
+
 def test_half_precision_speaks(studio):
     samples, _ = soundfile.read(studio.say(text="Hi", precision="bf16"))
     assert samples.std() > 0.01
@@ -157,6 +218,7 @@ def test_half_precision_speaks(studio):
     ("options", "message"),
     [
         ({"text": "Hi", "speaker": "nobody"}, "no voice named 'nobody'. It has: plain, cloned"),
+        ({"text": ""}, "--text is missing or empty"),
         ({"text": "Hi", "stream": True, "speed": 2.0}, "cannot go with --speed"),
         ({"text": f"Be glad.{END}", "speed": 2.0}, "no words"),
         ({"text": "Hi", "source_audio": "a.wav"}, "only one of"),

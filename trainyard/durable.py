@@ -1,5 +1,6 @@
 """Writes that leave the old state or the new one, whenever the process is killed."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -8,6 +9,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+_LONGEST_NAME_BYTES = 200  # File systems allow 255, and the rest is for what we add.
+
+
+def shortened(name: str) -> str:
+    """A file name with room for a prefix and a suffix. Names that differ stay different."""
+    encoded = os.fsencode(name)
+    if len(encoded) <= _LONGEST_NAME_BYTES:
+        return name
+    digest = hashlib.sha256(encoded).hexdigest()[:8]
+    return f"{encoded[: _LONGEST_NAME_BYTES - len(digest) - 1].decode(errors='ignore')}_{digest}"
 
 
 def flush_to_disk(path: Path) -> None:
@@ -19,9 +31,9 @@ def flush_to_disk(path: Path) -> None:
 
 
 @contextmanager
-def new_file(path: Path) -> Iterator[Path]:
-    """Yields a draft that replaces `path` if the block succeeds."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+def new_file(path: Path, draft_folder: Path | None = None) -> Iterator[Path]:
+    """Yields a draft that replaces `path` if the block succeeds. A kill leaves it in `draft_folder`, or beside it."""
+    draft = (draft_folder or path.parent) / f".{uuid.uuid4().hex}.partial"
     try:
         yield draft
         flush_to_disk(draft)
@@ -49,12 +61,12 @@ def read_object(path: Path) -> dict[str, Any]:
 
 
 def draft_of(folder: Path) -> Path:
-    return folder.with_name(f".{folder.name}.partial")
+    return folder.with_name(f".{shortened(folder.name)}.partial")
 
 
 def remove_folder(folder: Path) -> None:
     """Takes the name away first, so that a half-deleted folder never passes for a whole one."""
-    doomed = folder.with_name(f".{folder.name}.removed.partial")
+    doomed = folder.with_name(f".{shortened(folder.name)}.removed.partial")
     shutil.rmtree(doomed, ignore_errors=True)
     folder.rename(doomed)
     shutil.rmtree(doomed, ignore_errors=True)
@@ -64,7 +76,7 @@ def set_aside(path: Path) -> Path:
     """Frees a name without deleting anything."""
     target = path
     while target.exists():
-        target = target.with_name(f"unused-{target.name}")
+        target = target.with_name(f"unused-{shortened(target.name)}")
     return path.rename(target)
 
 

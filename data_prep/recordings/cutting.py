@@ -1,20 +1,22 @@
-"""Turns one recording into clips with their words. What is slow is kept on disk, so a killed run goes on."""
+"""Turns one recording into drafts of clips with their words. What is slow is kept on disk, so a killed run goes on."""
 
 import hashlib
 import re
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import soxr
 import torch
 
+from data_prep.recordings.clip_names import Times
+from data_prep.recordings.ledger import PROGRESS
 from data_prep.recordings.long_text import deal_out
 from data_prep.recordings.pauses import Loudness, Span, frame_levels
-from data_prep.recordings.sources import Recording
+from data_prep.recordings.sources import Recording, digest_of
 from data_prep.recordings.subtitles import read_subtitles
+from data_prep.recordings.tape import Tape, playing
 from data_prep.rows import BadRow
 from data_prep.speech.audio import Clip, within_full_scale, write_wav
 from modeling import whisper
@@ -23,8 +25,8 @@ from trainyard import durable
 from trainyard.errors import UserError
 from trainyard.text_files import read_text
 
-PROGRESS = ".progress"
-CLIPS = "wavs"
+DRAFTS = f"{PROGRESS}/drafts"
+UNSURE = "Whisper is unsure"
 MAX_TRANSCRIPT_BYTES = 2**22
 _CLIPS_PER_SAVE = 8
 _LEAST_LOG_PROB = -0.7
@@ -32,6 +34,8 @@ _LETTERS_PER_SECOND = (1, 30)
 _MOST_CLIPPED_SHARE = 0.002
 _SHORTEST_SECONDS = 0.1
 _SILENT_PEAK = 1e-3
+Heard = dict[str, tuple[str, bool]]
+"""By a clip's times: Whisper's words, and whether it is unsure of them."""
 
 
 @dataclass(frozen=True)
@@ -48,16 +52,20 @@ class Settings:
 
 @dataclass
 class Cut:
-    cut_from: str
+    times: Times
     text: str
     doubts: list[str]
-    audio: str | None
-    """The clip's path in the output. It is None if there is nothing to learn, and `doubts` then says why."""
+    draft: str | None = None
+    """The clip's file, from the corpus. It is None if there is nothing to learn, and `doubts` then says why."""
+    digest: str | None = None
 
 
-def recording_key(recording: Recording, settings: Settings) -> str:
-    files = [(file.stat().st_size, file.stat().st_mtime_ns) for file in (recording.path, recording.words_file) if file]
-    return hashlib.sha256(repr((recording.name, files, settings)).encode()).hexdigest()[:24]
+def cutting_key(recording: Recording, settings: Settings) -> str:
+    return _key(recording.audio_digest, recording.words_digest, settings)
+
+
+def _key(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
 
 
 def check(recording: Recording) -> None:
@@ -88,20 +96,26 @@ class Cutter:
         settings = self._settings
         return whisper.Whisper(whisper.find_whisper(settings.asr_model), best_device(), settings.asr_language)
 
-    def cut(self, recording: Recording) -> list[Cut]:
-        progress = self._output / PROGRESS / recording_key(recording, self._settings)
-        progress.mkdir(parents=True, exist_ok=True)
-        done = durable.read_object(progress / "cuts.json")
-        if done and all((self._output / cut["audio"]).is_file() for cut in done["cuts"] if cut["audio"]):
-            return [Cut(**cut) for cut in done["cuts"]]
-        cuts = [self._write_clip(recording, span) for span in self._spans(recording, progress)]
-        durable.write_json(progress / "cuts.json", {"cuts": list(map(asdict, cuts))})
+    def cut(self, recording: Recording, heard: Heard) -> list[Cut]:
+        """Whisper is not asked for what is `heard` already."""
+        drafts = f"{DRAFTS}/{cutting_key(recording, self._settings)}"
+        done = durable.read_object(self._output / drafts / "cuts.json")
+        if done and all((self._output / cut["draft"]).is_file() for cut in done["cuts"] if cut["draft"]):
+            return [Cut(**{**cut, "times": Times(*cut["times"])}) for cut in done["cuts"]]
+        spans = self._spans(recording, heard)
+        # After a kill, the list of an earlier try must not vouch for a draft that is half written.
+        (self._output / drafts / "cuts.json").unlink(missing_ok=True)
+        (self._output / drafts).mkdir(parents=True, exist_ok=True)
+        with playing(recording.path) as tape:
+            cuts = [self._write_clip(tape, span, f"{drafts}/{index}") for index, span in enumerate(spans)]
+        durable.write_json(self._output / drafts / "cuts.json", {"cuts": list(map(asdict, cuts))})
         return cuts
 
-    def _spans(self, recording: Recording, progress: Path) -> list[Span]:
+    def _spans(self, recording: Recording, heard: Heard) -> list[Span]:
         settings = self._settings
-        seconds = Clip(recording.path).probe().seconds
-        loudness = Loudness(frame_levels(recording.path), settings.silence_db)
+        with playing(recording.path) as tape:
+            loudness = Loudness(frame_levels(tape), settings.silence_db)
+        seconds = tape.seconds
         if recording.words_file and recording.has_subtitles:
             spans = read_subtitles(recording.words_file, seconds)
         else:
@@ -111,7 +125,7 @@ class Cutter:
             spans = loudness.spans(settings.min_pause, settings.min_seconds, settings.max_seconds)
             if not spans:
                 return [Span(0.0, seconds)]
-            self._transcribe(recording, spans, progress, marks_doubts=not transcript)
+            self._transcribe(recording, spans, heard, marks_doubts=not transcript)
             if transcript:
                 spans = deal_out(transcript, spans)
         for span in spans:
@@ -119,30 +133,42 @@ class Cutter:
                 span.doubts.append("cut in the middle of speech")
         return spans
 
-    def _transcribe(self, recording: Recording, spans: list[Span], progress: Path, marks_doubts: bool) -> None:
-        for first in range(0, len(spans), _CLIPS_PER_SAVE):
-            batch = spans[first : first + _CLIPS_PER_SAVE]
-            file = progress / f"heard-{first}.json"
-            saved: dict[str, Any] = durable.read_object(file)
-            if not saved:
-                clips = [_read(recording, span) for span in batch]
-                resampled = [torch.from_numpy(soxr.resample(each, rate, whisper.SAMPLE_RATE)) for each, rate in clips]
-                saved = {"heard": list(map(asdict, self._whisper.transcribe(resampled)))}
-                durable.write_json(file, saved)
-            for span, heard in zip(batch, saved["heard"], strict=True):
-                span.text = heard["text"]
-                if marks_doubts and heard["log_prob"] < _LEAST_LOG_PROB:
-                    span.doubts.append("Whisper is unsure")
+    def _transcribe(self, recording: Recording, spans: list[Span], heard: Heard, marks_doubts: bool) -> None:
+        settings = self._settings
+        key = _key(recording.audio_digest, settings.asr_model, settings.asr_language)
+        folder = self._output / PROGRESS / "heard" / key
+        folder.mkdir(parents=True, exist_ok=True)
+        heard = dict(heard)
+        for file in sorted(folder.glob("*.json")):
+            heard.update(durable.read_object(file))
+        unheard = [span for span in spans if _name(span) not in heard]
+        with playing(recording.path) as tape:
+            for first in range(0, len(unheard), _CLIPS_PER_SAVE):
+                batch = unheard[first : first + _CLIPS_PER_SAVE]
+                results = self._listen(tape, batch)
+                durable.write_json(folder / f"{_name(batch[0])}.json", results)
+                heard.update(results)
+        for span in spans:
+            span.text, is_unsure = heard[_name(span)]
+            if marks_doubts and is_unsure:
+                span.doubts.append(UNSURE)
 
-    def _write_clip(self, recording: Recording, span: Span) -> Cut:
-        cut_from = f"{recording.name} {_clock(span.start)}-{_clock(span.end)}"
+    def _listen(self, tape: Tape, spans: list[Span]) -> Heard:
+        clips = [soxr.resample(tape.read(span.start, span.end), tape.rate, whisper.SAMPLE_RATE) for span in spans]
+        results = self._whisper.transcribe(list(map(torch.from_numpy, clips)))
+        pairs = zip(spans, results, strict=True)
+        return {_name(span): (result.text, result.log_prob < _LEAST_LOG_PROB) for span, result in pairs}
+
+    def _write_clip(self, tape: Tape, span: Span, draft: str) -> Cut:
+        times = Times.of(span.start, span.end)
+        text = " ".join(span.text.split())
         seconds = span.end - span.start
-        letters = len(re.findall(r"[^\W_]", span.text))
+        letters = len(re.findall(r"[^\W_]", text))
         if seconds < _SHORTEST_SECONDS or not letters:
-            return Cut(cut_from, span.text, ["too short" if letters else "no words"], None)
-        samples, rate = _read(recording, span)
+            return Cut(times, text, ["too short" if letters else "no words"])
+        samples = tape.read(span.start, span.end)
         if np.ptp(samples) / 2 < _SILENT_PEAK:
-            return Cut(cut_from, span.text, ["silent"], None)
+            return Cut(times, text, ["silent"])
 
         doubts = list(span.doubts)
         slowest, fastest = _LETTERS_PER_SECOND
@@ -153,19 +179,10 @@ class Cutter:
         if seconds > self._settings.max_seconds:
             doubts.append("longer than --max_seconds")
 
-        audio = f"{CLIPS}/{recording.name}-{round(1000 * span.start):08d}-{round(1000 * span.end):08d}.wav"
-        (self._output / audio).parent.mkdir(parents=True, exist_ok=True)
-        with durable.new_file(self._output / audio) as draft:
-            write_wav(draft, within_full_scale(torch.from_numpy(samples)), rate)
-        return Cut(cut_from, span.text, doubts, audio)
+        write_wav(self._output / draft, within_full_scale(torch.from_numpy(samples)), tape.rate)
+        durable.flush_to_disk(self._output / draft)
+        return Cut(times, text, doubts, draft, digest_of(self._output / draft))
 
 
-def _read(recording: Recording, span: Span) -> tuple[np.ndarray, int]:
-    """Mono, at the recording's own rate."""
-    channels, rate, _ = Clip(recording.path, span.start, span.end).read_as_stored()
-    return channels.mean(axis=1).astype(np.float32), rate
-
-
-def _clock(seconds: float) -> str:
-    minutes, tenths = divmod(round(10 * seconds), 600)
-    return f"{minutes}:{tenths / 10:04.1f}"
+def _name(span: Span) -> str:
+    return str(Times.of(span.start, span.end))

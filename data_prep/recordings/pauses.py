@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 
-from data_prep.speech.audio import Clip
+from data_prep.recordings.tape import Tape
 
 FRAMES_PER_SECOND = 100
 _BLOCK_SECONDS = 60
@@ -30,14 +29,14 @@ class Span:
     doubts: list[str] = field(default_factory=list)
 
 
-def frame_levels(path: Path) -> np.ndarray:
+def frame_levels(tape: Tape) -> np.ndarray:
     """The level of every 10 ms in dB. The recording is read a minute at a time, so it may last for hours."""
-    seconds = Clip(path).probe().seconds
+    seconds = tape.seconds
+    rate = tape.rate
     levels = []
     for start in range(0, max(1, int(seconds)), _BLOCK_SECONDS):
         is_last = start + _BLOCK_SECONDS >= int(seconds)
-        channels, rate, _ = Clip(path, start, None if is_last else start + _BLOCK_SECONDS).read_as_stored()
-        samples = channels.mean(axis=1)
+        samples = tape.read(start, seconds if is_last else start + _BLOCK_SECONDS).astype(np.float64)
         frames = max(1, len(samples) * FRAMES_PER_SECOND // rate)
         edges = np.arange(frames) * rate // FRAMES_PER_SECOND
         sizes = np.diff(edges, append=len(samples))

@@ -1,62 +1,87 @@
-"""Writes the table of clips, and never writes over a person's corrections."""
+"""The table of clips, as a person or a spreadsheet has left it. What we do not know of it stays as it is."""
 
 import csv
-import hashlib
 import io
-from collections.abc import Sequence
+import re
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
-from data_prep.recordings.cutting import PROGRESS, Cut
-from trainyard import durable
+from data_prep import tables
+from data_prep.tables.formulas import MARK_OF_GUARDED_TABLE, guarded, unguarded
+from data_prep.tables.quotes import split_as_csv
+from trainyard.errors import UserError
+from trainyard.text_files import read_lines
 
 TABLE = "metadata.csv"
-NOTES = "README.txt"
+COLUMNS = ("audio", "text", "doubt", MARK_OF_GUARDED_TABLE)
 _BYTE_ORDER_MARK = "\ufeff"  # Without it, Excel misreads UTF-8.
+_MOST_LINES_OF_A_ROW = 100
+_SIGN_OF_A_ROW = re.compile(r"[0-9]{8}\.wav")
+Row = list[str]
 
 
+@dataclass
 class ClipTable:
-    def __init__(self, output: Path) -> None:
-        self.path = output / TABLE
-        self._output = output
-        self._record_file = output / PROGRESS / "table.json"
-        self._record = durable.read_object(self._record_file)
+    header: Row = field(default_factory=lambda: list(COLUMNS))
+    rows: list[Row] = field(default_factory=list)
+    separator: str = ","
+    titles: list[str] = field(default_factory=list)
+    """The lines above the header."""
 
-    @property
-    def is_edited(self) -> bool:
-        return self.path.exists() and _digest(self.path.read_bytes()) not in self._record.get("digests", [])
+    def __post_init__(self) -> None:
+        names = [tables.plain_name(cell.lstrip("#")) for cell in self.header]
+        if missing := [column for column in COLUMNS if column not in names]:
+            unnamed = [""] * (max(map(len, self.rows), default=0) - len(names))
+            self.header += unnamed + missing
+            names += unnamed + missing
+        self._index = {column: names.index(column) for column in COLUMNS}
+        for row in self.rows:
+            row += [""] * (len(names) - len(row))
 
-    def is_made_from(self, keys: Sequence[str]) -> bool:
-        return self.path.exists() and self._record.get("keys") == list(keys)
+    @classmethod
+    def read(cls, path: Path) -> "ClipTable":
+        lines = list(read_lines(path))
+        found = tables.find_header(path, lambda names: {"audio", "text"} <= set(names))
+        if found is None:
+            raise UserError(f"{path}:1: expected a header with the columns `audio` and `text`")
+        number, separator, _ = found
+        rows = []
+        for row in split_as_csv(iter(lines[number:]), separator, _MOST_LINES_OF_A_ROW, True, _SIGN_OF_A_ROW):
+            if row.cells is None:
+                raise UserError(f'{path}:{row.number}: a quote is not closed. In a quoted cell, write a quote as ""')
+            rows.append(row.cells)
+        header = tables.split_cells(lines[number - 1][1], separator)
+        return cls(header, rows, separator, [line for _, line in lines[: number - 1]])
 
-    def write(self, cuts: Sequence[Cut], keys: Sequence[str]) -> None:
+    def cell(self, row: Row, column: str) -> str:
+        return unguarded(row[self._index[column]].strip())
+
+    def clip(self, row: Row) -> str:
+        return self.cell(row, "audio").replace("\\", "/").removeprefix("./")
+
+    def has_own_cells(self, row: Row) -> bool:
+        """Whether the user has filled a column that we do not write."""
+        return any(cell.strip() for index, cell in enumerate(row) if index not in self._index.values())
+
+    def set(self, row: Row, **texts: str) -> None:
+        for column, text in texts.items():
+            row[self._index[column]] = guarded(text)
+
+    def new_row(self, **texts: str) -> Row:
+        row = [""] * len(self.header)
+        self.set(row, **texts)
+        return row
+
+    def as_bytes(self) -> bytes:
         text = io.StringIO()
-        writer = csv.writer(text, lineterminator="\n")
-        writer.writerow(["audio", "text", "doubt", "cut_from"])
-        writer.writerows([cut.audio, cut.text, "; ".join(cut.doubts), cut.cut_from] for cut in cuts if cut.audio)
-        content = _BYTE_ORDER_MARK + text.getvalue()
-        clips = [cut.audio for cut in cuts if cut.audio]
-
-        # The clips of a table that was set aside stay, since that table still names them.
-        outdated = set(self._record.get("clips", [])).difference(clips) if self.path.exists() else set()
-        # Both digests are noted first, so that either table counts as ours after a kill.
-        digests = [*self._record.get("digests", [])[-1:], _digest(content.encode())]
-        durable.write_json(self._record_file, {**self._record, "digests": digests})
-        durable.write_text(self.path, content)
-        self._write_notes([cut for cut in cuts if not cut.audio])
-        for name in outdated:
-            (self._output / name).unlink(missing_ok=True)
-        durable.write_json(self._record_file, {"digests": digests[-1:], "keys": list(keys), "clips": clips})
-
-    def _write_notes(self, left_out: Sequence[Cut]) -> None:
-        lines = [
-            f"{TABLE} lists the clips. Listen to those with a doubt, and correct their text or delete their rows.",
-            "Then empty the doubt, and give this folder to --train_data.",
-        ]
-        if left_out:
-            lines += ["", "These parts of the recordings became no clip:"]
-            lines += [f"{cut.cut_from}: {'; '.join(cut.doubts)}" for cut in left_out]
-        durable.write_text(self._output / NOTES, "\n".join(lines) + "\n")
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
+        text.writelines(line + "\n" for line in self.titles)
+        # With a tab, only a quoted header tells a reader that the quotes are a CSV's.
+        quoting: Literal[0, 1] = csv.QUOTE_ALL if self.separator in "\t|" else csv.QUOTE_MINIMAL
+        writer = csv.writer(text, delimiter=self.separator, lineterminator="\n", quoting=quoting)
+        writer.writerow(self.header)
+        for row in self.rows:
+            # A spreadsheet drops the guard of a cell that was edited.
+            self.set(row, **{column: self.cell(row, column) for column in COLUMNS})
+            writer.writerow(row)
+        return (_BYTE_ORDER_MARK + text.getvalue()).encode()

@@ -17,6 +17,7 @@ from data_prep.data_warnings import warn
 from data_prep.rows import BadRow
 from data_prep.speech.decoders import Decoder, Undecodable, open_decoder
 from data_prep.splits import storable
+from trainyard.data_rules import is_earlier_run
 
 AUDIO_SUFFIXES = (
     ".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".aif", ".m4a", ".aac", ".wma", ".webm", ".mp4", ".amr",
@@ -28,6 +29,8 @@ _SAMPLE_RATES = range(2_000, 768_001)
 _SHORTEST_SECONDS = 0.02
 _SILENT_PEAK = 1e-4  # This is 80 dB below full scale, or three steps of a 16-bit sample.
 _LARGEST_SAMPLE = 32  # Full scale is 1. A mix may overshoot it, but only unscaled integers or damage go this far.
+_MOST_MISSING_SECONDS = 1.0  # A duration may be rounded up to whole seconds.
+_LEAST_OTHER_UNITS = 100  # A duration this many times too long counts milliseconds or samples.
 _CANCELLED_SHARE = 0.03  # Of the channels' own level, their mean keeps less than this only if one is inverted.
 
 
@@ -60,8 +63,8 @@ class Clip:
         channels, own_rate, _ = self._decode("float32")
         samples = channels.mean(axis=1)
         self._check_for_sound(channels, samples, own_rate)
-        if self.stated_seconds and abs(self.stated_seconds - len(samples) / own_rate) > SEGMENT_SLACK_SECONDS:
-            warn(self._name, "the audio does not last the seconds that its row's `duration` gives. All of it is used")
+        if self.stated_seconds:
+            self._check_length(len(samples) / own_rate, self.stated_seconds)
         if own_rate != sample_rate:
             samples = soxr.resample(samples, own_rate, sample_rate)
         return torch.from_numpy(samples)
@@ -92,7 +95,7 @@ class Clip:
         try:
             # The file is opened here, since libsndfile has one vague message for every reason why it will not open.
             raw = self.source.open("rb") if isinstance(self.source, Path) else io.BytesIO(self.source)
-            with raw, open_decoder(raw) as decoder:
+            with raw, open_decoder(raw, self.start) as decoder:
                 if decoder.length == 0:
                     raise BadRow(f"{self._name} has no samples")
                 if decoder.sample_rate not in _SAMPLE_RATES:
@@ -116,12 +119,19 @@ class Clip:
         with self._open() as (decoder, _):
             first, count = self._span(decoder)
             channels = decoder.read(first, count, dtype)  # [samples, channels]
-        if not np.isfinite(channels).all():
-            raise BadRow(f"{self._name} holds NaN or Inf")
-        peak = np.abs(channels).max(initial=0)
-        if peak > _LARGEST_SAMPLE:
-            raise BadRow(f"{self._name} holds a sample of {peak:.3g}, where full scale is 1. Scale it, or replace it")
+        check_samples(channels, self._name)
         return channels, decoder.sample_rate, decoder.subtype
+
+    def _check_length(self, seconds: float, stated: float) -> None:
+        """A file that has lost its end still has the whole text."""
+        is_in_seconds = stated < _LEAST_OTHER_UNITS * seconds
+        if is_in_seconds and stated - seconds > _MOST_MISSING_SECONDS and not is_earlier_run():
+            raise BadRow(
+                f"{self._name} lasts {seconds:.1f} s, but its row's `duration` is {stated:g}. "
+                "If the audio is whole, give --columns duration=_"
+            )
+        if abs(stated - seconds) > SEGMENT_SLACK_SECONDS:
+            warn(self._name, "the audio does not last the seconds that its row's `duration` gives. All of it is used")
 
     def _check_for_sound(self, channels: np.ndarray, mono: np.ndarray, rate: int) -> None:
         name = self._name
@@ -134,6 +144,14 @@ class Clip:
             raise BadRow(f"{name} is silent")
         if mono.std() < _CANCELLED_SHARE * channels.std(axis=0).mean():
             raise BadRow(f"the channels of {name} cancel each other out. Keep one of them")
+
+
+def check_samples(channels: np.ndarray, name: str) -> None:
+    if not np.isfinite(channels).all():
+        raise BadRow(f"{name} holds NaN or Inf")
+    peak = np.abs(channels).max(initial=0)
+    if peak > _LARGEST_SAMPLE:
+        raise BadRow(f"{name} holds a sample of {peak:.3g}, where full scale is 1. Scale it, or replace it")
 
 
 def within_full_scale(samples: torch.Tensor) -> torch.Tensor:

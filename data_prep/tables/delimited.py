@@ -6,12 +6,15 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from data_prep.data_warnings import warn
 from data_prep.rows import LeftOut
+from data_prep.tables import formulas
 from data_prep.tables.quotes import Quotes, Sign, SplitRow, find_signs, split_as_csv, split_as_text
 from data_prep.tables.record import Record, Records, make_record, plain_name
+from trainyard.data_rules import is_earlier_run
 from trainyard.errors import DataError
 from trainyard.text_files import numbered_lines
 
@@ -160,7 +163,13 @@ class _Table:
                 fields[name] = cell if self.free_text_lines else cell.strip()
             elif cell.strip():
                 warn(place, f"column {number} has no name, and is not used")
+        if self._is_guarded:
+            fields = {name: formulas.unguarded(cell) for name, cell in fields.items()}
         return make_record(place, fields)
+
+    @cached_property
+    def _is_guarded(self) -> bool:
+        return formulas.MARK_OF_GUARDED_TABLE in self.names and not is_earlier_run()
 
     def _repeats_header(self, line: str, cells: list[str]) -> bool:
         if self.width == 1:  # under the header `text`, the word `Text` is a row like any other
