@@ -1,4 +1,4 @@
-"""Walks through users' data folders, and reports what lies in them unused or should not be trained on."""
+"""Walks through users' data folders, and reports what lies in them unused."""
 
 import os
 import re
@@ -12,9 +12,6 @@ from trainyard.errors import DataError
 
 _PAPERWORK = re.compile(
     r"(readme|licen[cs]e|copying|citation)(\.\w+)?|thumbs\.db|desktop\.ini|~\$.*", re.IGNORECASE | re.DOTALL
-)
-_FOR_TESTING = re.compile(
-    r"(?<![a-z])(test|testing|valid|validation|val|dev|eval|evaluation)(set|data)?(?![a-z])", re.IGNORECASE
 )
 
 
@@ -57,27 +54,3 @@ def warn_of_unused_files(found: Iterable[Path], used: Iterable[Path], why: str =
             continue
         kind = f"{file.suffix.lower()} file" if file.suffix else "file"
         warn(file, f"this {kind} is not used" + (f": {why}" if why else ""))
-
-
-def names_test_data(name: str) -> bool:
-    """Whether a word such as `test`, `valid` or `dev` is part of the name."""
-    return bool(_FOR_TESTING.search(name))
-
-
-def warn_of_test_splits(root: Path, trained_on: Iterable[Path]) -> None:
-    """Reports each folder or file below `root`, a folder of `--train_data`, whose name marks it as test data."""
-    suspects: dict[Path, None] = {}
-    for file in trained_on:
-        if not file.is_relative_to(root):
-            continue
-        parts = file.relative_to(root).parts
-        for depth, part in enumerate(parts, 1):
-            if names_test_data(part):
-                suspects[root.joinpath(*parts[:depth])] = None
-                break
-    for suspect in suspects:
-        warn(
-            suspect,
-            "its name marks it as test or validation data, but it lies below --train_data and is trained on. "
-            "Give --train_data the training part alone, and give this to --eval_data",
-        )

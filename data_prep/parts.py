@@ -13,7 +13,7 @@ from trainyard.errors import DataError
 Part = Literal["train", "validation", "test"]
 _WORDS: dict[str, Part] = {
     **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "val", "dev", "eval", "evaluation"), "validation"),
+    **dict.fromkeys(("validation", "valid", "val", "dev", "eval", "evaluation", "holdout", "heldout"), "validation"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
 _RANKS = {None: 0, "train": 1, "validation": 2, "test": 3}

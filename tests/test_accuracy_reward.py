@@ -81,8 +81,8 @@ def test_solutions_that_nothing_can_match_are_reported(prepared):
     rows = [{"problem": "How many?", "solution": solution} for solution in solutions]
     rows.append({"problem": "How many?", "reward_model": {"ground_truth": "4"}})
     settings = {"purpose": "prompts", "needs_one_of": rewards.SOLUTION_COLUMNS}
-    (warning,) = prepared(*rows, **settings).report["warnings"]
-    assert "no completion will match" in warning["message"]
-    assert [place[-2:] for place in warning["places"]] == [":1"]
+    (row,) = prepared(*rows, **settings).report["train"]["left_out"]
+    assert "no completion will match" in row["reason"]
+    assert (row["place"][-2:], row["kind"]) == (":1", "filtered")
     with pytest.raises(UserError, match="jsonl:1: `answer` holds no text"):
         prepared({"problem": "How many?", "answer": {"tests": ["f() == 4"]}}, **settings)

@@ -19,7 +19,7 @@ from training.shards import Shard
 from training.world import World
 from trainyard.errors import UserError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "checkpoint.json"
 MODEL = "model"
 OPTIMIZER = "optimizer"

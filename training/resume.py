@@ -140,7 +140,7 @@ def continue_course(
     known_by_content = course.frozen_models.keys() & stored.frozen_models.keys()
     for name in sorted(known_by_content):
         if course.frozen_models[name] != stored.frozen_models[name]:
-            changes.append(f"--{name} {getattr(options, name, '')} holds other weights than it did when the run began")
+            changes.append(f"--{name} {getattr(options, name, '')} holds other weights or code than when the run began")
 
     for name, value in course.options.items():
         # An option that is newer than the run had its default then.

@@ -13,7 +13,7 @@ from data_prep.data_warnings import collecting_warnings, warn
 from data_prep.llm.columns import Purpose
 from data_prep.llm.reader import Reader, Row
 from data_prep.llm.records import TextRows
-from data_prep.llm.sources import Source
+from data_prep.llm.sources import Source, holds_answers
 from data_prep.rows import LeftOut
 from modeling.llm.rewards import solutions_of
 from modeling.llm.template import Message
@@ -51,15 +51,6 @@ def without_answers(source: Source) -> Source:
     for file in answers:
         warn(file, "it holds answers that generate_text wrote, so it is not read")
     return replace(source, files={file: shown for file, shown in source.files.items() if file not in answers})
-
-
-def holds_answers(file: Path) -> bool:
-    if file.suffix.lower() != ".jsonl":
-        return False
-    with suppress(OSError, ValueError, TypeError, RecursionError), file.open("rb") as opened:
-        keys = set(json.loads(opened.readline()))
-        return {"place", "completion"} <= keys and not keys.isdisjoint(("cut_off", "error"))
-    return False
 
 
 def _questions_in(

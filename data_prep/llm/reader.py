@@ -224,13 +224,11 @@ class Reader:
             return self._example(record, batch)
         row = take_images(record.fields, self._renames)
         self.columns_seen.update(record.fields)
-        example = self._example(Record(record.place, row.fields), batch, len(row.references))
-        if row.has_column and any(TAG in turn["content"] for turn in example.messages if turn["role"] == "user"):
-            raise BadRow(f"the row has an {TAG}, but no image")
+        example = self._example(Record(record.place, row.fields), batch, len(row.references), row.has_column)
         example.images = [read_image(each, self._folders_for(batch.file)) for each in row.references]
         return example
 
-    def _example(self, record: Record, batch: RawBatch, images: int = 0) -> Example:
+    def _example(self, record: Record, batch: RawBatch, images: int = 0, has_image_column: bool = False) -> Example:
         fields = record.fields
         columns = self._columns_of(record, batch.columns.empty)
         _check_against_the_file(fields, columns, batch.columns)
@@ -260,6 +258,8 @@ class Reader:
             if any(TAG in turn["content"] for turns in example.answers for turn in turns):
                 raise BadRow(f"an answer has an {TAG}, but only the prompt may have images")
             example.messages = with_marks(example.messages, images)
+        if has_image_column and any(TAG in turn["content"] for turn in example.messages if turn["role"] == "user"):
+            raise BadRow(f"the row has an {TAG}, but no image")
         if "messages" in columns and "instruction" in unused:
             _check_instruction_is_shown(fields["instruction"], example)
         if not self._keeps_doubtful_rows:

@@ -2,9 +2,11 @@
 
 import glob
 import itertools
+import json
 import os
 import re
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -126,15 +128,27 @@ def _data_files(folder: Path, split: str, cache: Path) -> list[Path]:
     readable = {file for file in found if is_readable(file)}
     in_system_folders = {file for file in readable if _is_in_system_folder(file.relative_to(folder))}
     packed_copies = {file for file in readable if _is_packed_copy(file, readable)}
-    files = sorted(readable - in_system_folders - packed_copies)
+    answers = set() if data_rules.is_earlier_run() else set(filter(holds_answers, readable))
+    files = sorted(readable - in_system_folders - packed_copies - answers)
     warn_of_unused_files(found, readable, "files of its type are not read")
     warn_of_unused_files(sorted(in_system_folders), (), "its folder's name starts with __")
     warn_of_unused_files(sorted(packed_copies), (), "the unpacked file lies beside it")
+    warn_of_unused_files(sorted(answers), (), "it holds a model's answers. To read it, name it itself")
     if not files:
         raise DataError(f"{folder} holds no {', '.join(SUFFIXES)} file")
     if split == "train" and not data_rules.is_earlier_run():
         _check_most_is_read(folder, found, files)
     return files
+
+
+def holds_answers(file: Path) -> bool:
+    """Whether generate_text.py wrote it."""
+    if file.suffix.lower() != ".jsonl":
+        return False
+    with suppress(OSError, ValueError, TypeError, RecursionError), file.open("rb") as opened:
+        keys = set(json.loads(opened.readline()))
+        return {"place", "completion"} <= keys and not keys.isdisjoint(("cut_off", "error"))
+    return False
 
 
 def _check_most_is_read(folder: Path, found: list[Path], read: list[Path]) -> None:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import logging
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -48,7 +49,7 @@ def show_example(row: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
             shown[name] = extra[name]
             marked += f"\n\n{name}: {json.dumps(extra[name], ensure_ascii=False)[:_LONGEST_RUN]}"
     for number, content in enumerate(row.get("images") or [], 1):
-        shown[f"image_{number}"] = image = images.open_image(Path("an image"), content=content)
+        shown[f"image_{number}"] = image = images.open_shrunk(Path("an image"), math.prod(_THUMBNAIL_SIZE), content)
         image.thumbnail(_THUMBNAIL_SIZE)
     return {**shown, "marked": marked}
 
