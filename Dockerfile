@@ -27,8 +27,7 @@ ENV PATH=/opt/venv/bin:$PATH \
     HF_HOME=/cache/huggingface \
     TRAINYARD_CACHE=/cache/trainyard \
     TORCH_EXTENSIONS_DIR=/cache/torch_extensions \
-    TRITON_CACHE_DIR=/cache/triton \
-    HF_HUB_DISABLE_TELEMETRY=1
+    TRITON_CACHE_DIR=/cache/triton
 VOLUME ["/cache", "/workspace"]
 USER 10001
 WORKDIR /workspace

@@ -16,11 +16,12 @@ test-fast: $(VENV)/.installed-dev
 	"$(VENV)/bin/pytest" --numprocesses 2 --dist loadfile --no-loadscope-reorder --fast $(ARGS)
 
 test-cuda: $(VENV)/.installed-dev
-	TRAINYARD_TEST_CUDA=1 "$(VENV)/bin/pytest" tests/test_cuda*.py $(ARGS)
+	TRAINYARD_TEST_CUDA=1 "$(VENV)/bin/pytest" tests/cuda $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	"$(VENV)/bin/ruff" check .
 	"$(VENV)/bin/ruff" format --check .
+	"$(VENV)/bin/lint-imports" --no-cache
 	"$(VENV)/bin/mypy"
 
 # Needs hadolint and shellcheck on the PATH.
@@ -36,7 +37,9 @@ $(VENV)/.installed: requirements.txt pyproject.toml
 	"$(VENV)/bin/pip" install -r requirements.txt
 	touch "$@"
 
-$(VENV)/.installed-dev: $(VENV)/.installed requirements-dev.txt requirements-transformers4.txt
+$(VENV)/.installed-dev: $(VENV)/.installed requirements-dev.txt requirements-transformers4.txt requirements-floors.txt
 	"$(VENV)/bin/pip" install -r requirements-dev.txt
 	"$(VENV)/bin/pip" install --no-deps --upgrade --target "$(VENV)/transformers4" -r requirements-transformers4.txt
+	rm -rf "$(VENV)/floors"
+	"$(VENV)/bin/pip" install --no-deps --no-compile --target "$(VENV)/floors" -r requirements-floors.txt
 	touch "$@"

@@ -23,8 +23,8 @@ from benchmarks.works import language, other_models, targets
 from benchmarks.works.settings import Settings
 from modeling.devices import best_device
 from training.command_line import option, run_command
-from training.cpu_tuning import use_onednn_on_amd
-from training.mfu import peak_flops
+from training.engines.cpu_tuning import use_onednn_on_amd
+from training.reports.mfu import peak_flops
 from trainyard.cores import usable_cores
 from trainyard.errors import UserError
 

@@ -16,8 +16,8 @@ import torch
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 from data_prep.speech.audio import Clip
-from modeling.cosyvoice.folder import ModelFolder
-from modeling.cosyvoice.synthesis import speak
+from inference.cosyvoice.synthesis import speak
+from modeling.cosyvoice.folder import CosyVoiceFolder
 from training.command_line import option, run_command
 from trainyard.errors import UserError
 from trainyard.shipped import ROOT
@@ -82,7 +82,7 @@ def main(options: Options) -> None:
     if not recordings or folder.exists():
         raise UserError("give --recordings, a folder of DIGIT_SPEAKER_N.wav, and an --output_dir that is new")
     train(recordings, folder)
-    source = ModelFolder.open(folder / "final")
+    source = CosyVoiceFolder.open(folder / "final")
     model, codec, listener = source.build_model().eval(), source.codec, Listener()
     assert codec is not None and codec.sample_rate == LISTENER_RATE
 

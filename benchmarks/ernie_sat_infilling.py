@@ -15,7 +15,7 @@ from benchmarks.asterisk import PromptOptions, read_prompts
 from benchmarks.measuring import train_for_benchmark
 from data_prep.ernie_sat.masking import Collator, Masking, log_mel_of
 from data_prep.prepared import open_splits
-from modeling.ernie_sat.folder import ModelFolder
+from modeling.ernie_sat.folder import ErnieSatFolder
 from modeling.ernie_sat.model import pack
 from training.command_line import option, run_command
 from trainyard.errors import UserError
@@ -40,7 +40,7 @@ def interpolated(speech: torch.Tensor, masked: torch.Tensor) -> torch.Tensor:
 
 @torch.no_grad()
 def compare(run: Path) -> None:
-    source = ModelFolder.open(run / "final")
+    source = ErnieSatFolder.open(run / "final")
     train, held_out = open_splits(next((run / "cache").glob("ernie_sat-*")))
     assert train and held_out
     frames_of = defaultdict(list)

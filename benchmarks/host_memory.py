@@ -26,8 +26,8 @@ from pathlib import Path
 
 import torch
 
+from llm_training.model_files import write_model
 from modeling.llm.deferred import defer
-from modeling.llm.model_files import write_model
 from modeling.llm.source import ModelSource
 from trainyard.shipped import ROOT
 
@@ -42,7 +42,7 @@ PHASE_AFTER = {"steps of up to": "training", "checkpoint-2": "export"}
 # Unlike a GPU run, a CPU run keeps the memory that it has freed, which would hide one phase behind another.
 # Older checkouts have no option for that.
 RUN_WITHOUT_KEEPING_MEMORY = (
-    "import runpy, training.cpu_tuning as tuning; tuning.keep_freed_memory = lambda: None; "
+    "import runpy, training.engines.cpu_tuning as tuning; tuning.keep_freed_memory = lambda: None; "
     "runpy.run_path('scripts/train_llm.py', run_name='__main__')"
 )
 Peaks = dict[tuple[str, int, str], float]  # GB, by phase, rank and kind of memory

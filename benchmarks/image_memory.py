@@ -71,7 +71,16 @@ def main(folder: Path) -> None:
         answering = ("--input", rows, "--output", folder / f"answers-{count}.jsonl", "--max_new_tokens", "2")
         measure(f"generate_text, {count} photos in a row", "generate_text.py", "--model", model, *answering)
 
-    training = ("--model", model, "--max_steps", "1", "--global_batch_size", "1", "--eval_ratio", "0")
+    training: tuple[str | Path, ...] = (
+        "--model",
+        model,
+        "--max_steps",
+        "1",
+        "--global_batch_size",
+        "1",
+        "--eval_ratio",
+        "0",
+    )
     training += ("--report_to", "none", "--cache_dir", folder / "cache", "--dataloader_num_workers", "0")
     for name, size, mode in (("photo.jpg", PHOTO, "RGB"), ("huge.jpg", HUGE, "RGB"), ("huge.png", HUGE, "RGBA")):
         write_picture(folder / name, size, mode)

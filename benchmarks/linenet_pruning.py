@@ -13,7 +13,7 @@ import torch
 from data_prep.linenet.collator import opened
 from data_prep.linenet.prepare import DataSettings, prepare
 from data_prep.prepared import PreparedData
-from modeling.linenet.folder import ModelFolder
+from modeling.linenet.folder import LineNetFolder
 from modeling.linenet.metrics import average_precisions, match_segments
 from training.command_line import option, run_command
 
@@ -27,7 +27,7 @@ class Options:
 
 @torch.no_grad()
 def main(options: Options) -> None:
-    model = ModelFolder.open(options.model).build_model().eval()
+    model = LineNetFolder.open(options.model).build_model().eval()
     config = model.config
     data = PreparedData.open(prepare(DataSettings([], [options.data], image_size=config.image_size), None, None))
     assert data.eval

@@ -17,14 +17,14 @@ from pathlib import Path
 import numpy as np
 
 from modeling.cosyvoice.config import OFFICIAL_BACKBONE, OFFICIAL_CODES
-from modeling.cosyvoice.folder import ModelFolder
+from modeling.cosyvoice.folder import CosyVoiceFolder
 
 ROOT = Path(__file__).parents[1]
 SAVED = re.compile(r"Saved \S+: (?P<size>.+) in (?P<written>[\d.]+) s, and training paused for (?P<paused>[\d.]+) s")
 
 
 def write_inputs(folder: Path) -> None:
-    source = ModelFolder.new(hidden_size=896, layers=24, heads=14, codes=OFFICIAL_CODES)
+    source = CosyVoiceFolder.new(hidden_size=896, layers=24, heads=14, codes=OFFICIAL_CODES)
     source.config.backbone.update(OFFICIAL_BACKBONE)
     (folder / "model").mkdir()
     source.export(source.build_model().state_dict(), folder / "model")

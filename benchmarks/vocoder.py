@@ -13,8 +13,8 @@ import torch
 from benchmarks.asterisk import PromptOptions, write_splits
 from benchmarks.measuring import train_for_benchmark
 from data_prep.speech.audio import Clip
+from inference.vocoding import vocode
 from modeling.cosyvoice.parts import Parts
-from modeling.hift.vocoding import vocode
 from training.command_line import option, run_command
 from trainyard.errors import UserError
 from trainyard.run_folder import METRICS

@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from trainyard import durable
-from trainyard.cache_root import cache_root as cache_root
+from trainyard import atomic_files
+from trainyard.cache_root import cache_root
 from trainyard.errors import UserError
 
 _INPUTS = "inputs.jsonl"
@@ -66,9 +66,9 @@ def make_entry(
             build(draft, lambda path: _note(inputs, path))
         (draft / _CONTENTS).write_text(json.dumps(sorted(path.name for path in draft.iterdir())))
         for path in draft.iterdir():
-            durable.flush_to_disk(path)
+            atomic_files.flush_to_disk(path)
         entry = root / f"{key}-{uuid.uuid4().hex[:8]}"
-        durable.publish_folder(draft, entry)
+        atomic_files.publish_folder(draft, entry)
         return entry
     finally:
         shutil.rmtree(draft, ignore_errors=True)

@@ -12,7 +12,7 @@ from data_prep.parallel import Workers, start_workers
 from data_prep.parts import Entry
 from data_prep.prepared import REPORT, SPLITS, has_report, read_report, train_fingerprint
 from data_prep.rows import log_summary
-from trainyard import data_rules, durable
+from trainyard import atomic_files, data_rules
 from trainyard.errors import DataError, UserError
 from trainyard.fingerprints import resumed_data
 
@@ -88,7 +88,7 @@ def prepare_once(
         logger.info("Preparing the data")
         with start_workers(workers, shard_folder(cache_dir, name, row_settings)) as pool:
             report = _with_warnings(lambda: write(folder, watch, pool), pool)
-        durable.write_json(folder / REPORT, report)
+        atomic_files.write_json(folder / REPORT, report)
 
     folder = find_entry(cache_dir, name, versioned, has_report)
     if resumed_data.get() and not _is_resumed(folder):

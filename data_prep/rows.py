@@ -2,7 +2,6 @@
 
 import logging
 import re
-import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -117,19 +116,6 @@ def check_reports(reports: dict[str, SplitReport], given_splits: Iterable[str], 
         raise_on_malformed(reports)
     for split in given_splits:
         raise_on_empty(split, reports)
-
-
-class ProgressLog:
-    """Logs a count now and then."""
-
-    def __init__(self, message: str) -> None:
-        self._message, self._count, self._logged_at = message, 0, time.monotonic()
-
-    def advance(self) -> None:
-        self._count += 1
-        if time.monotonic() - self._logged_at > 15:
-            self._logged_at = time.monotonic()
-            logger.info(self._message, self._count)
 
 
 def log_summary(split: str, report: dict[str, Any]) -> None:

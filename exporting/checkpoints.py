@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from exporting import own_models
+from exporting import from_export_kit
 from exporting.mean import MeanWeights
 from exporting.request import Request
 from exporting.stored_run import StoredRun, open_verified
 from training.checkpoint_format import Checkpoint
-from training.model_card import write_model_card
-from training.resume import Course
+from training.checkpoints.model_card import write_model_card
+from training.checkpoints.resume import RunSpec
 from trainyard.errors import UserError
 
 _LANGUAGE_SCRIPTS = ("train_llm", "train_preference", "train_grpo", "train_ppo")
@@ -25,16 +25,16 @@ def export_checkpoints(paths: Sequence[Path], request: Request, folder: Path) ->
             )
     checkpoints = sorted(map(open_verified, paths), key=_step_of)
     weights = MeanWeights({str(checkpoint.path): checkpoint.weights_to_export for checkpoint in checkpoints})
-    course = Course(**checkpoints[-1].state["course"])
+    spec = RunSpec(**checkpoints[-1].state["course"])
 
     description = run.description
     if run.script in _LANGUAGE_SCRIPTS:
         from exporting.language_checkpoints import export_language_model  # Only these need peft, which loads slowly.
 
-        description = export_language_model(run, course, weights, request, folder)
-    elif run.script in own_models.WRITERS:
+        description = export_language_model(run, spec, weights, request, folder)
+    elif run.script in from_export_kit.WRITERS:
         request.refuse_merging(paths[0])
-        own_models.export_from_kit(run, weights, request, folder)
+        from_export_kit.export_from_kit(run, weights, request, folder)
     else:
         raise UserError(f"{run.path} is a run of {run.script}, and only that script knows how to export its model")
 
@@ -44,7 +44,7 @@ def export_checkpoints(paths: Sequence[Path], request: Request, folder: Path) ->
         steps = ", ".join(str(_step_of(checkpoint)) for checkpoint in checkpoints)
         description += f"\n\nIts weights are the mean of those at the steps {steps}."
         evaluation = {}
-    write_model_card(folder, run.script, description, course, progress["step"], evaluation)
+    write_model_card(folder, run.script, description, spec, progress["step"], evaluation)
 
 
 def _step_of(checkpoint: Checkpoint) -> int:

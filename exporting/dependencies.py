@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from modeling.model_source import find_model
-from trainyard import durable, run_folder
+from trainyard import atomic_files, run_folder
 from trainyard.errors import UserError
 from trainyard.fingerprints import fingerprint_files
 from trainyard.text_files import read_text
@@ -42,7 +42,7 @@ def needed_by(models: Iterable[str | Path], *, with_their_runs: bool) -> list[Pa
             continue
         path = Path(name).resolve()
         found.append(path)
-        base = durable.read_object(path / "adapter_config.json").get("base_model_name_or_path")
+        base = atomic_files.read_object(path / "adapter_config.json").get("base_model_name_or_path")
         if base and isinstance(base, str):
             waiting.append(base)
         if run_folder.is_checkpoint(path) or (with_their_runs and path.name == run_folder.FINAL):

@@ -8,17 +8,17 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
+from exporting.from_export_kit import copy_model_files
 from exporting.mean import MeanWeights, Weights
-from exporting.own_models import copy_model_files
 from exporting.request import Request, converted
+from llm_training.model_files import write_tensors
+from llm_training.model_writing import GENERATION_CONFIG, copy_tokenizer, save_merged
 from modeling import exported
 from modeling.llm import base_files
-from modeling.llm.export import GENERATION_CONFIG, copy_tokenizer, save_merged
-from modeling.llm.model_files import write_tensors
 from modeling.llm.source import ADAPTER_CONFIG, ModelSource
 from modeling.torch_files import read_state_dict, write_state_dict
 from training.options import DTYPES
-from trainyard import durable
+from trainyard import atomic_files
 from trainyard.errors import UserError
 
 _ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -92,7 +92,7 @@ def _check_same_model(one: Path, other: Path) -> None:
 def _meaning(file: Path) -> object:
     if file.suffix != ".json":
         return file.is_file() and file.read_bytes()
-    settings = {key: value for key, value in durable.read_object(file).items() if key not in _MAY_DIFFER}
+    settings = {key: value for key, value in atomic_files.read_object(file).items() if key not in _MAY_DIFFER}
     if isinstance(settings.get("target_modules"), list):  # peft writes a set, in any order
         settings["target_modules"].sort()
     return settings
@@ -117,7 +117,7 @@ def _write_mean(sources: Sequence[Path], request: Request, folder: Path) -> None
             write = exported.write_weights if name == _ADAPTER_WEIGHTS else write_state_dict
             write({key: converted(key, mean[key], request.dtype) for key in mean}, folder / name)
 
-    config = durable.read_object(folder / base_files.CONFIG)
+    config = atomic_files.read_object(folder / base_files.CONFIG)
     if request.dtype and "quantization_config" in config:
         raise UserError(f"--dtype: {last} is stored quantized")
     if request.dtype and "architectures" in config:

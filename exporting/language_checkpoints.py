@@ -6,32 +6,32 @@ from typing import Any
 
 import torch
 
+from data_prep.llm.chat.template import ChatTemplate, read_system
 from exporting.mean import Weights
 from exporting.request import Request
 from exporting.stored_run import StoredRun
 from llm_training.export import PISSA_START, Exporter, describe
 from llm_training.loading import quiet_peft, stretched, with_adapter_merged
 from llm_training.model import continues_adapter
+from llm_training.model_writing import copy_tokenizer, save_tokenizer
 from llm_training.options import ADAPTERS, LanguageModelOptions
 from llm_training.run_models import REVISIONS
-from llm_training.tuners import apply_tuner, has_frozen_parts
+from llm_training.tuning import apply_tuner, has_frozen_parts
 from modeling.exported import read_weights
 from modeling.llm.adalora import ADAPTER
 from modeling.llm.adapters import untie_head
 from modeling.llm.deferred import CPU, reader_of
-from modeling.llm.export import copy_tokenizer, save_tokenizer
 from modeling.llm.source import ModelSource
-from modeling.llm.template import ChatTemplate, read_system
 from modeling.own_random import OwnRandomNumbers
+from training.checkpoints.resume import RunSpec
 from training.command_line import fields_of
 from training.options import DTYPES
-from training.resume import Course
-from trainyard import durable
+from trainyard import atomic_files
 from trainyard.errors import UserError
 from trainyard.run_folder import DATA_REPORT
 
 
-def export_language_model(run: StoredRun, course: Course, weights: Weights, request: Request, folder: Path) -> str:
+def export_language_model(run: StoredRun, spec: RunSpec, weights: Weights, request: Request, folder: Path) -> str:
     """Returns the description for the model card."""
     known = fields_of(LanguageModelOptions)
     options = LanguageModelOptions(**{name: value for name, value in run.config.items() if name in known})
@@ -48,13 +48,13 @@ def export_language_model(run: StoredRun, course: Course, weights: Weights, requ
     if request.dtype and is_adapter and not merges:
         raise UserError("an adapter is kept in fp32, so --dtype needs --merge_lora true")
 
-    trained_on = course.frozen_models.get("model")
+    trained_on = spec.frozen_models.get("model")
     reads_base = merges or (not is_adapter and has_frozen_parts(source, options))
     if reads_base and trained_on and source.fingerprint != trained_on:
         raise UserError(f"{options.model} has changed since the run, and the export needs its frozen weights")
 
     with quiet_peft():
-        model = _adapter_skeleton(source, options, course) if is_adapter else _whole_model(source, options, weights)
+        model = _adapter_skeleton(source, options, spec) if is_adapter else _whole_model(source, options, weights)
     exporter = Exporter(
         model=model,
         source=source,
@@ -72,7 +72,7 @@ def export_language_model(run: StoredRun, course: Course, weights: Weights, requ
     if run.kit:
         copy_tokenizer(run.kit, folder)
     else:
-        has_conversations = durable.read_object(run.path / DATA_REPORT).get("has_conversations", True)
+        has_conversations = atomic_files.read_object(run.path / DATA_REPORT).get("has_conversations", True)
         template = ChatTemplate(source.tokenizer, options.template, read_system(options.system), version=1)
         save_tokenizer(model, source.tokenizer, template if has_conversations else None, folder, source.base_files)
     return describe(source, is_adapter and not merges)
@@ -93,16 +93,16 @@ def _open_source(run: StoredRun, options: LanguageModelOptions, trust_remote_cod
         assert options.hidden_size and options.num_hidden_layers and options.num_attention_heads
         source = ModelSource.new(options.hidden_size, options.num_hidden_layers, options.num_attention_heads)
     source = stretched(source, options)
-    source.sees_images = durable.read_object(run.path / DATA_REPORT).get("has_images", False)
+    source.sees_images = atomic_files.read_object(run.path / DATA_REPORT).get("has_images", False)
     return source.as_reward_model() if run.config.get("method") == "rm" else source
 
 
-def _adapter_skeleton(source: ModelSource, options: LanguageModelOptions, course: Course) -> Any:
+def _adapter_skeleton(source: ModelSource, options: LanguageModelOptions, spec: RunSpec) -> Any:
     """Writing an adapter takes no weights of its base."""
     skeleton = source.skeleton(torch.float32)
     if continues_adapter(options, source):
         return source.with_adapter(skeleton, trainable=True)
-    model = apply_tuner(skeleton, source, options, course.total_steps)
+    model = apply_tuner(skeleton, source, options, spec.total_steps)
     if options.train_type == "lora":  # On a skeleton, the tuner has chosen the plainest start.
         start = {"true": True, "false": False}.get(options.init_weights, options.init_weights)
         model.peft_config[ADAPTER].init_lora_weights = start

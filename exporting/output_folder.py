@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from exporting.dependencies import model_files, needed_by
-from trainyard import durable, run_folder
+from trainyard import atomic_files, run_folder
 from trainyard.errors import UserError
 from trainyard.fingerprints import fingerprint_files
 from trainyard.outputs import explained, locked
@@ -39,7 +39,7 @@ def check_apart(output: Path, sources: Sequence[Path]) -> None:
 @contextmanager
 def new_export(output: Path, overwrite: bool) -> Iterator[Path]:
     """Yields an empty draft. If the block succeeds, that takes the place of the export at `output`."""
-    draft = durable.draft_of(output)
+    draft = atomic_files.draft_of(output)
     replaced = output.with_name(f".{output.name}.replaced")
     with locked(output.with_name(f".{output.name}.lock"), output), explained(output):
         if replaced.exists() and not output.exists():  # An export was killed between two renames.
@@ -57,7 +57,7 @@ def new_export(output: Path, overwrite: bool) -> Iterator[Path]:
                 _swap(draft, output, replaced)
             else:
                 draft.rename(output)
-            durable.flush_to_disk(output.parent)
+            atomic_files.flush_to_disk(output.parent)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
         _clear_away(replaced, output)
@@ -90,13 +90,13 @@ def _mark_of(file: Path) -> str:
 
 def _list_files(draft: Path) -> None:
     files = {name: _mark_of(draft / name) for name in _files_in(draft)}
-    durable.write_json(draft / FILE_LIST, {"format_version": _FORMAT_VERSION, "files": files})
+    atomic_files.write_json(draft / FILE_LIST, {"format_version": _FORMAT_VERSION, "files": files})
     for path in (*draft.rglob("*"), draft):
-        durable.flush_to_disk(path)
+        atomic_files.flush_to_disk(path)
 
 
 def _listed(folder: Path) -> dict[str, Any]:
-    stored = durable.read_object(folder / FILE_LIST)
+    stored = atomic_files.read_object(folder / FILE_LIST)
     is_known = stored.get("format_version") == _FORMAT_VERSION and isinstance(stored.get("files"), dict)
     return stored["files"] if is_known else {}
 
@@ -128,7 +128,7 @@ def _link_or_copy(source: str, target: str) -> None:
         os.link(source, target)
     except OSError:
         shutil.copy2(source, target)
-        durable.flush_to_disk(Path(target))
+        atomic_files.flush_to_disk(Path(target))
 
 
 def _swap(draft: Path, output: Path, replaced: Path) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 
 import yaml
 
-from training import export_kit
 from training.checkpoint_format import Checkpoint, read_checkpoint, verify_files
-from trainyard import durable, run_folder
+from training.checkpoints import export_kit
+from trainyard import atomic_files, run_folder
 from trainyard.errors import UserError
 from trainyard.text_files import read_lines, read_text
 
@@ -26,7 +26,7 @@ class StoredRun:
     @classmethod
     def around(cls, checkpoint: Path) -> "StoredRun":
         path = checkpoint.resolve().parent
-        record = durable.read_object(path / run_folder.RECORD)
+        record = atomic_files.read_object(path / run_folder.RECORD)
         if "script" not in record or not (path / run_folder.CONFIG).is_file():
             raise UserError(
                 f"{checkpoint} holds only weights, and must lie in its run's folder. Copy {run_folder.RECORD}, "
@@ -34,7 +34,7 @@ class StoredRun:
             )
         kits = [path / name for name in (run_folder.EXPORT_KIT, run_folder.FINAL) if (path / name).is_dir()]
         kit = kits[0] if kits else None
-        manifest = durable.read_object(kit / export_kit.MANIFEST) if kit else {}
+        manifest = atomic_files.read_object(kit / export_kit.MANIFEST) if kit else {}
         if manifest.get("format_version", 1) > export_kit.FORMAT_VERSION:
             raise UserError(f"{kit} was made by a newer Trainyard: upgrade")
         try:

@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
+from data_prep.llm.chat.template import IMAGE_MARK
 from data_prep.llm.questions import Question
 from data_prep.llm.row_images import TAG
 from data_prep.rows import LeftOut
 from inference.text_scoring import Answer
-from modeling.llm.template import IMAGE_MARK
 from trainyard.outputs import writing
 
 

@@ -9,29 +9,29 @@ import numpy as np
 import torch
 from PIL import Image
 
-from data_prep import images
 from data_prep.cache import ignore
 from data_prep.graphdoc import tesseract
+from data_prep.graphdoc.drawing import draw_links, draw_regions
 from data_prep.graphdoc.json_formats import from_json
 from data_prep.graphdoc.pages import Page, read_page
 from data_prep.graphdoc.pairing import find_pages
 from data_prep.graphdoc.regions import check_region_count, mended_boxes, word_tags
+from data_prep.pictures import images
 from data_prep.rows import LeftOut
 from exporting.on_demand import as_model
 from inference.inputs import as_image
 from inference.threads import Calls
 from modeling.devices import best_device, on_device
-from modeling.graphdoc.folder import ModelFolder
+from modeling.graphdoc.folder import GraphDocFolder
 from modeling.graphdoc.graph import PageInputs, link_candidates, pack
 from modeling.graphdoc.links import CANDIDATES, found_links
-from modeling.graphdoc.pictures import draw_links, draw_regions
 from modeling.graphdoc.sentences import SentenceEncoder
 from trainyard import api
 from trainyard.errors import UserError
 
 
 class Labeller(api.DocumentLabeller):
-    def __init__(self, source: ModelFolder) -> None:
+    def __init__(self, source: GraphDocFolder) -> None:
         self.classes = source.config.classes
         self._config = source.config
         self._device = best_device()
@@ -96,8 +96,8 @@ class Labeller(api.DocumentLabeller):
                 entry.setdefault("words", []).append({"text": word.text, "box": word_box, "tag": tag})
 
 
-def open_fine_tuned(name: str) -> ModelFolder:
-    source = ModelFolder.open(as_model(name))
+def open_fine_tuned(name: str) -> GraphDocFolder:
+    source = GraphDocFolder.open(as_model(name))
     if source.config.task == "pretrain":
         raise UserError("--model is only pre-trained. Fine-tune it with --task label, link or classify first")
     return source

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image
 
-from data_prep import images
+from data_prep.pictures import images
 from data_prep.rows import BadRow
 from trainyard import api
 from trainyard.errors import UserError

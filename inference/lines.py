@@ -5,18 +5,18 @@ import torch
 from PIL import Image
 
 from data_prep.linenet.collator import input_pixels
+from data_prep.linenet.drawing import draw_segments, without_overlaps
 from exporting.on_demand import as_model
 from inference.inputs import as_image, check_range
 from inference.threads import Calls
 from modeling.devices import best_device
-from modeling.linenet.folder import ModelFolder
+from modeling.linenet.folder import LineNetFolder
 from modeling.linenet.model import LineNet
-from modeling.linenet.pictures import draw_segments, without_overlaps
 from trainyard import api
 
 
 class Detector(api.LineDetector):
-    def __init__(self, source: ModelFolder) -> None:
+    def __init__(self, source: LineNetFolder) -> None:
         self.model = source.build_model().to(best_device()).eval()
         self._calls = Calls()
 
@@ -30,8 +30,8 @@ class Detector(api.LineDetector):
             return find_lines(self.model, threshold, as_image(image))
 
 
-def open_for_detection(name: str) -> ModelFolder:
-    source = ModelFolder.open(as_model(name))
+def open_for_detection(name: str) -> LineNetFolder:
+    source = LineNetFolder.open(as_model(name))
     source.config.box_branch = False  # It only serves training.
     return source
 

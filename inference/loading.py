@@ -7,7 +7,7 @@ from exporting.on_demand import as_model
 from modeling import exported
 from modeling.model_source import find_model
 from modeling.own_random import OwnRandomNumbers
-from trainyard import api, durable
+from trainyard import api, atomic_files
 from trainyard.errors import UserError
 
 _KIND_OF_MODEL_TYPE: dict[str, type[api.Model]] = {
@@ -61,7 +61,7 @@ def _loaded(name: str, kind: type[api.Model], trust_remote_code: bool) -> api.Mo
 
 def kind_of(path: Path) -> type[api.Model]:
     folder = path if path.is_dir() else path.parent
-    model_type = durable.read_object(folder / exported.CONFIG).get("model_type", "")
+    model_type = atomic_files.read_object(folder / exported.CONFIG).get("model_type", "")
     if model_type in _KIND_OF_MODEL_TYPE:
         return _KIND_OF_MODEL_TYPE[model_type]
     for pattern, kind in _KIND_OF_FILE.items():

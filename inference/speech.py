@@ -5,17 +5,17 @@ import sys
 from collections.abc import Iterator
 from functools import cached_property
 
-from data_prep.cosyvoice.voices import recorded_voice, stored_voice
 from data_prep.speech.audio import Clip
 from exporting.on_demand import as_model
+from inference.cosyvoice.renderer import Renderer
+from inference.cosyvoice.synthesis import TokenWriter, with_instruction
+from inference.cosyvoice.voices import recorded_voice, stored_voice
 from inference.inputs import as_clip, check_range
 from inference.threads import Calls
 from modeling.cosyvoice.flow.config import SAMPLE_RATE
-from modeling.cosyvoice.folder import MODEL_FILES, ModelFolder
+from modeling.cosyvoice.folder import MODEL_FILES, CosyVoiceFolder
 from modeling.cosyvoice.parts import Parts
-from modeling.cosyvoice.renderer import Renderer
 from modeling.cosyvoice.speakers import Voice
-from modeling.cosyvoice.synthesis import TokenWriter, with_instruction
 from modeling.cosyvoice.text_tokenizer import END_OF_PROMPT, split_instruction
 from modeling.devices import best_device
 from modeling.model_source import find_model
@@ -29,7 +29,7 @@ MAX_TEXT_CHARACTERS = 20_000
 class Synthesizer(api.SpeechSynthesizer):
     """Each network is loaded when it is first needed."""
 
-    def __init__(self, source: ModelFolder, parts: Parts, cuda_graph: bool = True) -> None:
+    def __init__(self, source: CosyVoiceFolder, parts: Parts, cuda_graph: bool = True) -> None:
         self.source = source
         self.parts = parts
         self._cuda_graph = cuda_graph
@@ -39,7 +39,7 @@ class Synthesizer(api.SpeechSynthesizer):
     def open(cls, name: str, needs_language_model: bool = True, cuda_graph: bool = True) -> "Synthesizer":
         """Speech tokens and recordings can be turned into audio by a folder that has no language model."""
         path = find_model(as_model(name), MODEL_FILES)
-        source = ModelFolder.open(path) if needs_language_model or path.is_file() else Parts.open(path).tokenizers()
+        source = CosyVoiceFolder.open(path) if needs_language_model or path.is_file() else Parts.open(path).tokenizers()
         if source is None:
             raise UserError(f"--model: {path} has only a vocoder. Train a flow for it with train_cosyvoice_flow.py")
         return cls(source, Parts.in_folder(source.path or path), cuda_graph)

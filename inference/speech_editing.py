@@ -14,20 +14,20 @@ import torch
 from data_prep.ernie_sat import textgrid
 from data_prep.ernie_sat.aligner import Aligner
 from data_prep.ernie_sat.alignment import DOUBTFUL
-from data_prep.ernie_sat.edit_plan import Planner, Spoken
 from data_prep.ernie_sat.english import EnglishLexicon
 from data_prep.ernie_sat.lexicon import Lexicon
 from data_prep.rows import BadRow, blaming
 from data_prep.speech.audio import Clip
 from exporting.on_demand import as_model
+from inference.ernie_sat.edit_plan import Planner, Spoken
+from inference.ernie_sat.editing import Segment, Splicer, Stretch, Vocoder, fill, stretches
+from inference.ernie_sat.vocoder import UserVocoder
 from inference.inputs import as_clip, check_range
 from inference.threads import Calls
+from inference.vocoding import vocode
 from modeling.devices import best_device
-from modeling.ernie_sat.editing import Segment, Splicer, Stretch, Vocoder, fill, stretches
-from modeling.ernie_sat.folder import ModelFolder
+from modeling.ernie_sat.folder import ErnieSatFolder
 from modeling.ernie_sat.model import ErnieSat
-from modeling.ernie_sat.vocoder import UserVocoder
-from modeling.hift.vocoding import vocode
 from trainyard import api
 from trainyard.errors import UserError
 from trainyard.text_files import is_unicode
@@ -74,7 +74,7 @@ class Edited:
 
 
 class Editor(api.SpeechEditor):
-    def __init__(self, source: ModelFolder, vocoder: str | None = None, vocoder_stats: str | None = None) -> None:
+    def __init__(self, source: ErnieSatFolder, vocoder: str | None = None, vocoder_stats: str | None = None) -> None:
         if source.statistics.mel is None:
             raise UserError("--model needs the speech_stats.npy of its training data beside it")
         self.source = source
@@ -83,7 +83,7 @@ class Editor(api.SpeechEditor):
 
     @classmethod
     def open(cls, name: str, vocoder: str | None = None, vocoder_stats: str | None = None) -> "Editor":
-        return cls(ModelFolder.open(as_model(name)), vocoder, vocoder_stats)
+        return cls(ErnieSatFolder.open(as_model(name)), vocoder, vocoder_stats)
 
     def loaded(self) -> "Editor":
         _ = self._model
@@ -128,7 +128,7 @@ class Editor(api.SpeechEditor):
         return Edited(result, sample_rate, subtype, recorded_mel, edited_mel[parts[0].frames.start :], segments, parts)
 
 
-def plan_edit(edit: Edit, source: ModelFolder, clip: Clip, frames: int) -> list[Segment]:
+def plan_edit(edit: Edit, source: ErnieSatFolder, clip: Clip, frames: int) -> list[Segment]:
     """The phones of the result. Each is either kept from the recording, or new with a predicted duration."""
     if edit.textgrid:
         lexicon: Lexicon = EnglishLexicon.with_english(edit.lexicon)
@@ -158,7 +158,7 @@ def plan_edit(edit: Edit, source: ModelFolder, clip: Clip, frames: int) -> list[
         return planner.edit(edit.new_text)
 
 
-def _choose_vocoder(source: ModelFolder, name: str | None, statistics: str | None) -> Vocoder:
+def _choose_vocoder(source: ErnieSatFolder, name: str | None, statistics: str | None) -> Vocoder:
     features = source.config.features
     if name == GRIFFIN_LIM:
         return features.griffin_lim

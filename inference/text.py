@@ -11,20 +11,20 @@ import numpy as np
 import torch
 from PIL import Image
 
+from data_prep.llm.chat.template import ChatTemplate, Message, UnfitConversation, read_system
+from data_prep.llm.chat.traits import opens_thought
 from data_prep.llm.image_processor import ImageProcessor
 from data_prep.llm.row_images import with_marks
 from exporting.on_demand import as_model
 from inference.inputs import as_image, check_range
+from inference.single_prompt import continue_tokens
+from inference.text_scores import THOUGHT_TAGS
 from inference.threads import Calls
+from llm_training.generation.dynamic_cache import Sampling, sample_completions
+from llm_training.generation.static_cache import obstacle_to_static_cache, sample_with_static_cache
+from llm_training.model_writing import end_token_ids
 from modeling.devices import best_device, without_cudnn_attention
-from modeling.llm.export import end_token_ids
-from modeling.llm.generation import continue_tokens
-from modeling.llm.rollout import Sampling, sample_completions
 from modeling.llm.source import ModelSource
-from modeling.llm.static_rollout import obstacle_to_static_cache, sample_with_static_cache
-from modeling.llm.template import ChatTemplate, Message, UnfitConversation, read_system
-from modeling.llm.template_habits import opens_thought
-from modeling.llm.text_scores import THOUGHT_TAGS
 from trainyard import api
 from trainyard.errors import UserError
 from trainyard.text_files import is_unicode

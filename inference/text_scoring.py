@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from data_prep.llm.questions import Question
-from llm_training.reward_functions import RewardFunction, reward_arguments
-from modeling.llm.text_scores import THOUGHT_TAGS, after_thought, exact_match, rouge_l
+from inference.text_scores import THOUGHT_TAGS, after_thought, exact_match, rouge_l
+from llm_training.generation.reward_functions import RewardFunction, reward_arguments
 
 
 @dataclass

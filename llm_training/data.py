@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from data_prep.llm.chat.template import VERSION, ChatTemplate, LossScale, read_system
 from data_prep.llm.columns import IGNORED, Purpose, parse_renames
 from data_prep.llm.encoding import Encoding
 from data_prep.llm.image_processor import ImageProcessor
@@ -17,10 +18,9 @@ from llm_training.options import LanguageModelOptions
 from llm_training.row_limits import check_few_rows_are_cut, document_window, max_length
 from llm_training.run_models import models_of
 from modeling.llm.source import ModelSource
-from modeling.llm.template import VERSION, ChatTemplate, LossScale, read_system
 from training.run import Run
 from training.task import Split
-from trainyard import data_rules, durable, run_folder
+from trainyard import atomic_files, data_rules, run_folder
 from trainyard.errors import DataError, UserError
 from trainyard.fingerprints import resumed_data
 
@@ -35,8 +35,8 @@ class TextData:
     report: dict[str, Any]
     template: ChatTemplate | None
     """None if there was no conversation to render."""
-    tokenizer: Any = field(default=None, kw_only=True)
-    images: ImageProcessor | None = field(default=None, kw_only=True)
+    tokenizer: Any = None
+    images: ImageProcessor | None = None
     """None unless some row has an image."""
 
     def show_example(self, row: dict[str, Any]) -> dict[str, Any]:
@@ -168,7 +168,7 @@ def _draws_from_first_rows(run: Run[Any]) -> bool:
     record = run.folder.record
     if run.options.resume_from_checkpoint and not run_folder.holds_training(run.path):
         other_run = Path(run.options.resume_from_checkpoint).parent
-        record = durable.read_object(other_run / run_folder.RECORD)
+        record = atomic_files.read_object(other_run / run_folder.RECORD)
     draws_from_first_rows = bool(record.get(_STREAMS_KEY))
     run.folder.update_record(**{_STREAMS_KEY: draws_from_first_rows})
     return draws_from_first_rows

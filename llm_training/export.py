@@ -8,14 +8,14 @@ from typing import Any, TypedDict
 
 import torch
 
+from data_prep.llm.chat.template import ChatTemplate
 from llm_training.loading import quiet_peft
 from llm_training.model import TunedModel
+from llm_training.model_writing import save_adapter, save_merged, save_model, save_tokenizer
 from modeling.exported import write_weights
 from modeling.llm.base_files import update_image_processor
 from modeling.llm.deferred import Reader
-from modeling.llm.export import save_adapter, save_merged, save_model, save_tokenizer
 from modeling.llm.source import ModelSource
-from modeling.llm.template import ChatTemplate
 from training.options import DTYPES
 from training.task import Weights
 from trainyard.errors import UserError

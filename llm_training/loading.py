@@ -12,15 +12,15 @@ import torch
 import yaml
 
 from exporting.on_demand import as_starting_model
+from llm_training.cut_down import cut_down
+from llm_training.probe import choose_forward
 from llm_training.run_models import models_of, open_pinned
-from llm_training.tuners import quantization, shrink_as_if_quantized
+from llm_training.tuners.rope import with_longer_context
+from llm_training.tuning import quantization, shrink_as_if_quantized
 from modeling.chunked_head import LogitShape
 from modeling.llm.adapters import is_tied, merged, untie_head
-from modeling.llm.cut_down import cut_down
 from modeling.llm.deferred import CPU
 from modeling.llm.forward import Forward
-from modeling.llm.probe import choose_forward
-from modeling.llm.rope import with_longer_context
 from modeling.llm.source import ModelSource
 from modeling.llm.vision import set_attention
 from modeling.packed_attention import PACKED
@@ -96,7 +96,12 @@ def _reference_of_training(model: Path) -> str | None:
 
 
 def load(
-    run: Run[Any], source: ModelSource, dtype: torch.dtype, sharded: bool, quantized: bool, dealt_out: bool = False
+    run: Run[Any],
+    source: ModelSource,
+    dtype: torch.dtype,
+    sharded: bool,
+    quantized: bool,
+    broadcast_from_main: bool = False,
 ) -> tuple[Any, Forward, str, str]:
     """Returns the base model, how to run it, its attention in training, and its attention for cached decoding.
 
@@ -104,7 +109,7 @@ def load(
     """
     if models_of(run).loading == "skeleton":
         return source.skeleton(dtype), Forward(logit_shape=LogitShape()), "eager", "eager"
-    on_main_only = sharded or dealt_out
+    on_main_only = sharded or broadcast_from_main
     if source.base_name:
         if on_main_only:
             run.prepare(source.fetch_weights)

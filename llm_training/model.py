@@ -11,12 +11,12 @@ from torch import nn
 
 from data_prep.llm.collator import collate, sides
 from data_prep.llm.image_processor import ImageProcessor
-from llm_training import tuners
-from llm_training.adalora import AdaLoraStep
+from llm_training import tuning
 from llm_training.data import TextData
 from llm_training.loading import load, quiet_peft, take_buffers_from_main, with_adapter_merged
 from llm_training.options import ADAPTERS, LanguageModelOptions
 from llm_training.run_models import fetch_all_weights, frozen_fingerprints, models_of
+from llm_training.tuners.adalora import AdaLoraStep
 from modeling.decoder_flops import DecoderFlops
 from modeling.llm.adalora import orthogonality_loss
 from modeling.llm.blocks import find_blocks, switch_off_dropout
@@ -64,7 +64,7 @@ class TunedModel:
         self._without_dropout = without_dropout
         self._models = models_of(run)
         self._adalora = AdaLoraStep() if options.train_type == "adalora" else None
-        self.update_rule = tuners.update_rule(options)
+        self.update_rule = tuning.update_rule(options)
         if self._adalora:
             self.update_rule.apply_gradients = self._adalora.apply_gradients
 
@@ -83,7 +83,7 @@ class TunedModel:
         self.pissa_start: Weights = {}
         self._flops: DecoderFlops | None = None
 
-        tuners.check_device_and_stage(options, run.world.device, self.zero_stage)
+        tuning.check_device_and_stage(options, run.world.device, self.zero_stage)
         if not options.eval_only:
             self._check_stored_model()
             self._try_tuner_on_skeleton()
@@ -101,7 +101,7 @@ class TunedModel:
 
     @property
     def has_frozen_parts(self) -> bool:
-        return tuners.has_frozen_parts(self.source, self.options)
+        return tuning.has_frozen_parts(self.source, self.options)
 
     @property
     def has_side_losses(self) -> bool:
@@ -182,7 +182,7 @@ class TunedModel:
                 if self.zero_stage and name.endswith(".experts") and isinstance(module, nn.ModuleList):
                     raise UserError("this model calls its experts one by one, which hangs ZeRO. Drop --deepspeed")
             if not self.continues_adapter:
-                tuners.apply_tuner(skeleton, self.source, self.options, total_steps=_ANY_LENGTH)
+                tuning.apply_tuner(skeleton, self.source, self.options, total_steps=_ANY_LENGTH)
 
     def build(self) -> nn.Module:
         run = self._run
@@ -191,22 +191,22 @@ class TunedModel:
         dtype = torch.float32 if options.train_type == "full" else DTYPES[options.precision or "fp32"]
         # bitsandbytes and its like quantize as they load onto a device, so each rank does that for itself.
         is_quantized = bool(options.quant_bits) or _is_stored_quantized(self.source)
-        dealt_out = self._models.loading == "deferred" and bool(self.zero_stage) and not is_quantized
+        broadcast_from_main = self._models.loading == "deferred" and bool(self.zero_stage) and not is_quantized
         model, self.forward, attention, self.cached_attention = load(
-            run, self.source, dtype, self.is_sharded, quantized=True, dealt_out=dealt_out
+            run, self.source, dtype, self.is_sharded, quantized=True, broadcast_from_main=broadcast_from_main
         )
         self.forward.with_router_loss = "router_loss" in self.side_loss_weights
         if self._models.loading == "skeleton":
             with quiet_peft():
                 model = self._tune(model, _ANY_LENGTH)
-            tuners.shrink_as_if_quantized(model, options)
+            tuning.shrink_as_if_quantized(model, options)
             return model
 
         with run.watchdog.paused(), quiet_peft():
             torch.manual_seed(options.seed)  # The adapter starts the same, whatever loading and probing drew.
             self.model = self._tune(model, run.total_steps)
             run.world.wait_for_main()
-        if dealt_out and not self.is_sharded:
+        if broadcast_from_main and not self.is_sharded:
             take_buffers_from_main(run, self.model)
         self._set_up_for_training(attention)
         return self.model
@@ -222,7 +222,7 @@ class TunedModel:
                 min(model.parameters(), key=torch.numel).requires_grad_(True)
         else:
             model = with_adapter_merged(model, self.source, device)
-            model = tuners.apply_tuner(model, self.source, options, total_steps, device)
+            model = tuning.apply_tuner(model, self.source, options, total_steps, device)
 
         trainable = {name: value for name, value in model.named_parameters() if value.requires_grad}
         for parameter in trainable.values():
@@ -248,7 +248,7 @@ class TunedModel:
             base.gradient_checkpointing_enable({"use_reentrant": False})
         # With deferred weights, Liger has to wait until the script has built its other models too.
         if self._uses_liger and self._models.loading == "whole":
-            tuners.apply_liger(base)
+            tuning.apply_liger(base)
         if self._run.compiles:
             self.forward.compiled = True
             self.forward.shares_prefixes = self._shares_prefixes
@@ -259,7 +259,7 @@ class TunedModel:
         with self._models.loaded_as("deferred"):
             model = build_model()
         if self._uses_liger:
-            tuners.apply_liger(without_peft(self.model))
+            tuning.apply_liger(without_peft(self.model))
         deferred = set(deferred_parameters(model))
         for name, parameter in model.named_parameters():
             is_frozen_in_policy = not parameter.requires_grad and not name.startswith("companions.")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
@@ -12,12 +12,12 @@ from data_prep.llm.encoding import Truncation
 from data_prep.llm.image_processor import MAX_PIXELS_KEY
 from data_prep.llm.records import TextRows
 from data_prep.llm.sources import with_absolute_path
-from llm_training.foreign.translation import translate
-from modeling.llm.galore import Projection
-from modeling.llm.rope import RopeScaling
+from llm_training.other_trainers.translation import translate
+from llm_training.tuners.galore import Projection
+from llm_training.tuners.rope import RopeScaling
 from modeling.model_source import check_new_shape
 from training.command_line import default_of, fields_of, option
-from training.options import LAYOUT_GROUP, NEW_MODEL_GROUP, CompilingOptions, Precision
+from training.options import LAYOUT_GROUP, NEW_MODEL_GROUP, Precision, TrainingOptions
 from trainyard.errors import UserError
 
 TrainType = Literal["full", "lora", "adalora", "vera", "boft", "fourierft", "ia3", "miss", "llamapro"]
@@ -58,7 +58,7 @@ _galore = partial(option, group="GaLore")
 
 
 @dataclass
-class LanguageModelOptions(CompilingOptions):
+class LanguageModelOptions(TrainingOptions):
     train_type: TrainType = option("lora", "What trains; a new model trains in full")
     max_length: int | None = option(None, "Most tokens in a row (default: the model's context)", at_least=4)
 
@@ -150,7 +150,6 @@ class LanguageModelOptions(CompilingOptions):
         "adamw", "adamw_8bit keeps its state in 8 bits; adamw_torch and its fused form mean adamw", group="optimisation"
     )
 
-    _: KW_ONLY
     max_samples: int | None = _text(None, "Read only this many rows from the start of each --train_data", at_least=1)
     max_cut_share: float = _text(
         1.0,

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from modeling.llm.source import ModelSource
 from training.run import Run
-from trainyard import durable, run_folder
+from trainyard import atomic_files, run_folder
 from trainyard.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ def _pinned_revisions(run: Run[Any]) -> dict[str, dict[str, str]]:
         if not options.resume_from_checkpoint:
             return {}
         folder = Path(options.resume_from_checkpoint).parent
-    return durable.read_object(folder / run_folder.RECORD).get(REVISIONS, {})
+    return atomic_files.read_object(folder / run_folder.RECORD).get(REVISIONS, {})
 
 
 def _refuse_own_final(run: Run[Any], option: str, source: ModelSource) -> None:

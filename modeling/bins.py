@@ -51,7 +51,7 @@ class Bins:
         flat = values.new_zeros(self.starts.numel(), *values.shape[1:])
         return flat.index_copy_(0, self.slots, values).unflatten(0, self.starts.shape)
 
-    def empty(self, binned: torch.Tensor) -> torch.Tensor:
+    def unpack(self, binned: torch.Tensor) -> torch.Tensor:
         """From [bins, length, ...] back to [positions, ...]."""
         return binned.flatten(0, 1).index_select(0, self.slots)
 

@@ -17,7 +17,6 @@ from torchvision.ops import FrozenBatchNorm2d, StochasticDepth
 
 from modeling import exported
 from modeling.backbone_weights import check_all_used, check_architecture, torchvision_name
-from modeling.backbone_weights import locate_weights as locate_weights
 from modeling.batch_norm import recomputed
 from modeling.host_values import to_device
 from modeling.window_attention import SwinBlock, WindowAttention

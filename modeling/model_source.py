@@ -1,12 +1,12 @@
 """Turns `--model` into a local folder, and checks the options that shape a model without it."""
 
-import re
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from trainyard.errors import UserError
+from trainyard.hub_names import may_be_hub_model
 
 
 def find_model(
@@ -16,7 +16,7 @@ def find_model(
     path = Path(name).expanduser()
     if path.exists():
         return path
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(name)) or path.parent.exists():
+    if not may_be_hub_model(str(name)):
         raise UserError(f"{flag}: {name} does not exist")
     try:
         return _download(str(name), tuple(wanted_files), revision)

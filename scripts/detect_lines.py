@@ -12,9 +12,9 @@ import trainyard.quick_imports
 
 from PIL import Image
 
-from data_prep import images
 from data_prep.data_warnings import logging_warnings, warn
-from data_prep.picture_results import Result, result_files, resuming_at, still_to_do, write_results
+from data_prep.pictures import images
+from data_prep.pictures.results import Result, result_files, resuming_at, still_to_do, write_results
 from data_prep.rows import BadRow
 from exporting.dependencies import check_spares_models, fingerprint_model
 from inference.lines import Detector, draw_lines, find_lines, open_for_detection

@@ -21,21 +21,20 @@ import trainyard.quick_imports
 
 import torch
 
-from inference import doctor_works as works
-from inference.doctor_weights import check_weights
+from inference.doctor import machine, speeds
+from inference.doctor import workloads as works
+from inference.doctor.layouts import Layouts
+from inference.doctor.report import Finding, Report
+from inference.doctor.weights import check_weights
 from modeling.cosyvoice.config import OFFICIAL_BACKBONE
-from training import logs
 from training.command_line import option, run_command
 from training.compiling import keep_compiled_code_in
-from training.doctor import machine, speeds
-from training.doctor.layouts import Layouts
-from training.doctor.report import Finding, Report
-from training.launcher import check_launch, without_local_rank
+from training.engines.verdicts import Verdicts
+from training.launch.launcher import check_launch, without_local_rank
+from training.launch.startup import settle_device
+from training.launch.world import World
 from training.options import DTYPES, Precision, TrainingOptions
-from training.startup import settle_device
-from training.verdicts import Verdicts
-from training.world import World
-from trainyard import fast_paths, run_folder
+from trainyard import fast_paths, logs, run_folder
 from trainyard.cache_root import cache_root
 from trainyard.errors import ExplainedError
 from trainyard.outputs import check_free

@@ -16,14 +16,12 @@ import torch
 from torchvision.transforms.functional import to_pil_image
 
 from data_prep.ernie_sat import textgrid
+from data_prep.ernie_sat.drawing import draw_mels
 from data_prep.speech.audio import Clip
+from inference.ernie_sat.editing import Segment, Stretch
 from inference.read_files import check_none_is_replaced, files_of_checkpoint, files_of_model
-from inference.speech_editing import MAX_SECONDS as MAX_SECONDS
-from inference.speech_editing import MAX_TEXT_CHARACTERS as MAX_TEXT_CHARACTERS
 from inference.speech_editing import Edit, Editor, plan_edit
-from modeling.ernie_sat.editing import Segment, Stretch
-from modeling.ernie_sat.folder import MODEL_FILES, ModelFolder
-from modeling.ernie_sat.pictures import draw_mels
+from modeling.ernie_sat.folder import MODEL_FILES, ErnieSatFolder
 from training.command_line import option, run_command
 from trainyard.errors import UserError
 from trainyard.outputs import check_free, writing
@@ -79,11 +77,11 @@ class Options:
         return Edit(self.text, self.new_text, self.textgrid, self.task, self.lexicon, self.duration_scale)
 
 
-def plan(options: Options, source: ModelFolder, clip: Clip, frames: int) -> list[Segment]:
+def plan(options: Options, source: ErnieSatFolder, clip: Clip, frames: int) -> list[Segment]:
     return plan_edit(options.edit, source, clip, frames)
 
 
-def check_model_stays(options: Options, source: ModelFolder) -> None:
+def check_model_stays(options: Options, source: ErnieSatFolder) -> None:
     """A model's statistics are .npy files, as a mel is."""
     if options.mel_output and source.weights_file:
         model_files = files_of_model(source.weights_file, (*MODEL_FILES, "*_stats.npy"))

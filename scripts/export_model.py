@@ -95,7 +95,7 @@ def main(options: Options) -> None:
     with new_export(output, options.overwrite) as draft:
         write_safetensors(sources, Request(options.merge_lora, options.dtype, options.trust_remote_code), draft)
         if options.format == "onnx":
-            from exporting.onnx_files import convert_to_onnx
+            from exporting.onnx.files import convert_to_onnx
 
             convert_to_onnx(draft)
     print(f"Wrote {output}")

@@ -20,6 +20,7 @@ from tqdm import tqdm
 from transformers import TextStreamer
 
 from data_prep.data_warnings import logging_warnings
+from data_prep.llm.chat.template import Message
 from data_prep.llm.columns import parse_renames
 from data_prep.llm.questions import Question, read_questions, without_answers
 from data_prep.llm.records import TextRows
@@ -30,11 +31,10 @@ from exporting.dependencies import check_spares_models, fingerprint_model
 from inference.answer_files import write_answers
 from inference.text import Encoded, Generator
 from inference.text_scoring import Answer, add_scores, columns_of, mean_scores
-from llm_training.reward_functions import RewardFunction
-from modeling.llm.template import Message
+from llm_training.generation.reward_functions import RewardFunction
 from training.command_line import option, run_command
-from training.logs import escape_unprintable
 from trainyard.errors import UserError
+from trainyard.logs import escape_unprintable
 from trainyard.outputs import Progress, check_free, resuming, writing
 
 BASE = "base"

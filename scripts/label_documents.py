@@ -17,8 +17,8 @@ from data_prep.data_warnings import logging_warnings, warn
 from data_prep.graphdoc import tesseract
 from data_prep.graphdoc.pages import PageFiles, read_page
 from data_prep.graphdoc.pairing import find_pages, is_document
-from data_prep.label_units import Units
-from data_prep.picture_results import Result, result_files, resuming_at, still_to_do, write_results
+from data_prep.pictures.label_units import Units
+from data_prep.pictures.results import Result, result_files, resuming_at, still_to_do, write_results
 from data_prep.rows import LeftOut
 from exporting.dependencies import check_spares_models, fingerprint_model
 from inference.documents import Labeller, draw, open_fine_tuned

@@ -15,17 +15,18 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from data_prep.cosyvoice.prepare import DataSettings, prepare
+from data_prep.cosyvoice.passes import DataSettings
+from data_prep.cosyvoice.prepare import prepare
 from data_prep.prepared import REPORT, PreparedData
 from data_prep.speech.column_names import REJECTED
 from exporting.on_demand import as_model
+from inference.cosyvoice.decoding import Request, generate_many
 from inference.read_files import check_none_is_replaced, files_of_checkpoint, files_of_model
-from modeling.cosyvoice.decoding import Request, generate_many
-from modeling.cosyvoice.folder import MODEL_FILES, ModelFolder
+from modeling.cosyvoice.folder import MODEL_FILES, CosyVoiceFolder
 from modeling.cosyvoice.model import CosyVoiceLM
 from modeling.devices import best_device
 from training.command_line import option, run_command
-from training.remnant import check_enough_is_kept
+from training.reports.remnant import check_enough_is_kept
 from trainyard.errors import DataError, UserError
 from trainyard.fingerprints import fingerprint_files
 from trainyard.outputs import check_free, resuming, writing
@@ -70,7 +71,7 @@ def read_again(model: CosyVoiceLM, rows: Sequence[Row], first_position: int, opt
     return generate_many(model, requests, options.cuda_graph)
 
 
-def line_for(row: Row, rejected: list[int], source: ModelFolder) -> str:
+def line_for(row: Row, rejected: list[int], source: CosyVoiceFolder) -> str:
     text_tokens = (row["instruction_tokens"] or []) + row["text_tokens"]
     pair = {
         "id": row["id"],
@@ -83,7 +84,7 @@ def line_for(row: Row, rejected: list[int], source: ModelFolder) -> str:
     return json.dumps(pair, ensure_ascii=False) + "\n"
 
 
-def check_output(output: Path, options: Options, source: ModelFolder) -> None:
+def check_output(output: Path, options: Options, source: CosyVoiceFolder) -> None:
     assert source.weights_file is not None
     model_files = [*files_of_model(source.weights_file, MODEL_FILES), *files_of_checkpoint(options.model)]
     check_none_is_replaced([output], {"--input": options.input, "--model": model_files})
@@ -93,7 +94,7 @@ def check_output(output: Path, options: Options, source: ModelFolder) -> None:
     check_free(output, options.overwrite)
 
 
-def read_data(options: Options, source: ModelFolder) -> PreparedData:
+def read_data(options: Options, source: CosyVoiceFolder) -> PreparedData:
     settings = DataSettings(
         options.input,
         eval_ratio=0,
@@ -114,7 +115,7 @@ def read_data(options: Options, source: ModelFolder) -> PreparedData:
 
 def main(options: Options) -> None:
     output = Path(options.output).expanduser()
-    source = ModelFolder.open(as_model(options.model))
+    source = CosyVoiceFolder.open(as_model(options.model))
     check_output(output, options, source)
     data = read_data(options, source).train
     assert data is not None and source.weights_file is not None

@@ -1,11 +1,10 @@
 """Serves a page on which to configure, start, watch and stop any training.
 
-python scripts/serve_webui.py        # then open http://127.0.0.1:7860/
+python scripts/serve_webui.py        # then open the address that it prints
 """
 
 import importlib
 import importlib.util
-import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +24,7 @@ class Options:
     port: int = option(7860, "0 takes a free one", at_least=0, at_most=65535)
     host: str = option("127.0.0.1", "Any but loopback needs a password in TRAINYARD_WEBUI_PASSWORD")
     runs_dir: str = option("outputs", "Where runs are listed from, and new ones go", is_path=True)
-    user: str = option("trainyard", "The name to log in with")
+    user: str = option("trainyard", "The name that goes with that password")
     allowed_hosts: list[str] = option([], "Other names that the page is reached by, such as a proxy's")
 
 
@@ -104,7 +103,6 @@ def tools() -> Tools:
 def main(options: Options) -> None:
     if importlib.util.find_spec("gradio") is None:
         raise UserError("the page needs Gradio (the extra `webui`): pip install gradio")
-    os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
     from webui.server import serve
 
     with suppress(KeyboardInterrupt):

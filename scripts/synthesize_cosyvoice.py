@@ -20,24 +20,21 @@ import trainyard.quick_imports
 import numpy as np
 import torch
 
-from data_prep.cosyvoice.voices import MAX_PROMPT_SECONDS as MAX_PROMPT_SECONDS
-from data_prep.cosyvoice.voices import tokens_of_recording
 from data_prep.rows import BadRow
 from data_prep.speech.audio import AUDIO_SUFFIXES, Clip, write_wav
 from data_prep.speech.utterance import as_speech_tokens
+from inference.cosyvoice.renderer import Pieces, Rendered
+from inference.cosyvoice.voices import tokens_of_recording
 from inference.read_files import check_none_is_replaced, files_of_checkpoint, files_of_model
-from inference.speech import MAX_TEXT_CHARACTERS as MAX_TEXT_CHARACTERS
 from inference.speech import Synthesizer, check_prompt, check_text
-from inference.speech import warn_cut_off as warn_cut_off
 from modeling.cosyvoice.config import CODES_PER_SECOND, FROM_DATA
 from modeling.cosyvoice.flow.config import SAMPLE_RATE
-from modeling.cosyvoice.folder import MODEL_FILES, ModelFolder
+from modeling.cosyvoice.folder import MODEL_FILES, CosyVoiceFolder
 from modeling.cosyvoice.parts import Parts
-from modeling.cosyvoice.renderer import Pieces, Rendered
 from modeling.cosyvoice.speakers import Voice
 from modeling.devices import best_device
 from training.command_line import option, run_command
-from trainyard import durable
+from trainyard import atomic_files
 from trainyard.errors import UserError
 from trainyard.fingerprints import fingerprint_files
 from trainyard.outputs import Progress, check_free, resuming, writing
@@ -130,11 +127,11 @@ def check_against_model(options: Options, synthesizer: Synthesizer) -> None:
         print("This model has no vocoder, so Griffin-Lim stands in. train_vocoder.py trains one", file=sys.stderr)
 
 
-def makes_audio(source: ModelFolder, parts: Parts | None = None) -> bool:
+def makes_audio(source: CosyVoiceFolder, parts: Parts | None = None) -> bool:
     return source.codec is not None or (parts or Parts.in_folder(source.path)).has_flow
 
 
-def output_path(options: Options, source: ModelFolder, parts: Parts | None = None) -> Path:
+def output_path(options: Options, source: CosyVoiceFolder, parts: Parts | None = None) -> Path:
     has_audio = makes_audio(source, parts)
     path = Path(options.output or ("speech.wav" if has_audio else "speech.json")).expanduser()
     if path.suffix.lower() in AUDIO_SUFFIXES and not has_audio:
@@ -156,7 +153,7 @@ def tokens_path(job: Job, options: Options, parts: Parts) -> Path | None:
     return beside if parts.has_flow and not is_the_input else None
 
 
-def plan_jobs(options: Options, source: ModelFolder, parts: Parts) -> list[Job]:
+def plan_jobs(options: Options, source: CosyVoiceFolder, parts: Parts) -> list[Job]:
     """Each line of --input is named after its number."""
     if options.output == STANDARD_OUTPUT:
         return [Job(Path(STANDARD_OUTPUT), options.text)]
@@ -181,7 +178,7 @@ def files_of(job: Job, options: Options, parts: Parts) -> list[Path]:
     return [path for path in (job.path, tokens_path(job, options, parts), mel) if path]
 
 
-def model_files(source: ModelFolder, parts: Parts) -> list[Path]:
+def model_files(source: CosyVoiceFolder, parts: Parts) -> list[Path]:
     weights = source.weights_file or parts.path
     return files_of_model(weights, MODEL_FILES) if weights else []
 
@@ -212,11 +209,7 @@ def jobs_of_file(options: Options, has_audio: bool) -> list[Job]:
     return jobs
 
 
-def prompt_tokens(audio: str, source: ModelFolder) -> list[int]:
-    return tokens_of_recording(Clip(Path(audio)), source, "--prompt_audio")
-
-
-def read_speech_tokens(path: Path, source: ModelFolder) -> list[int]:
+def read_speech_tokens(path: Path, source: CosyVoiceFolder) -> list[int]:
     try:
         stored = json.loads(read_text(path))
         if not isinstance(stored, dict) or "speech_tokens" not in stored:
@@ -321,7 +314,9 @@ class Speaker:
         if path:
             tokenizer = self._synthesizer.source.config.speech_tokenizer
             with self._writing(path, job) as draft:
-                durable.write_json(draft, {"text": job.text, "speech_tokenizer": tokenizer, "speech_tokens": tokens})
+                atomic_files.write_json(
+                    draft, {"text": job.text, "speech_tokenizer": tokenizer, "speech_tokens": tokens}
+                )
         if speech:
             seconds = len(speech.samples) / speech.sample_rate
             with self._writing(job.path, job) as draft:

@@ -17,12 +17,15 @@ import trainyard.quick_imports
 import torch
 
 from data_prep.cosyvoice.collator import Collator, PairCollator
-from data_prep.cosyvoice.prepare import SAMPLE, DataSettings, prepare
+from data_prep.cosyvoice.passes import DataSettings
+from data_prep.cosyvoice.prepare import SAMPLE, prepare
 from data_prep.cosyvoice.preview import show_example
 from data_prep.cosyvoice.screening import Filters
 from data_prep.prepared import PreparedData
 from data_prep.speech.audio import write_wav
 from exporting.on_demand import as_starting_model
+from inference.cosyvoice.listening import SampleSynthesizer
+from inference.cosyvoice.scoring import SpeechScorer
 from modeling.cosyvoice.codec import FILE_NAME as CODEC_FILE
 from modeling.cosyvoice.codec import MelCodec
 from modeling.cosyvoice.config import (
@@ -32,11 +35,9 @@ from modeling.cosyvoice.config import (
     OFFICIAL_CODES,
     OFFICIAL_TOKENIZER,
 )
-from modeling.cosyvoice.folder import ModelFolder
-from modeling.cosyvoice.listening import Listener
+from modeling.cosyvoice.folder import CosyVoiceFolder
 from modeling.cosyvoice.model import CosyVoiceLM
 from modeling.cosyvoice.parts import Parts
-from modeling.cosyvoice.scoring import Judges
 from modeling.cosyvoice.speakers import read_speaker_vectors, store_speakers
 from modeling.cosyvoice.text_tokenizer import COSYVOICE3_PREAMBLE, END_OF_PROMPT
 from modeling.decoder_flops import DecoderFlops
@@ -45,7 +46,7 @@ from modeling.model_source import check_new_shape
 from modeling.token_scores import TokenScores, label_smoothing_loss
 from modeling.whisper import find_whisper
 from training.command_line import option
-from training.options import NEW_MODEL_GROUP, CompilingOptions
+from training.options import NEW_MODEL_GROUP, TrainingOptions
 from training.run import Run, run_script
 from training.setup import Setup
 from training.task import Audio, Batch, Split, Sums, Task, Weights
@@ -88,7 +89,7 @@ DESCRIPTIONS = {
 
 
 @dataclass
-class Options(CompilingOptions):
+class Options(TrainingOptions):
     bistream_prob: float = option(0.5, "Chance of the streaming layout, where a row allows it", at_least=0, at_most=1)
     lsm_weight: float = option(0.0, "Label smoothing, as upstream defines it", at_least=0, at_most=0.99)
     attention_dropout: float | None = option(None, "Default: the model's own", at_least=0, at_most=0.99)
@@ -163,15 +164,15 @@ def data_settings(options: Options) -> DataSettings:
     )
 
 
-def new_model(options: Options, data: PreparedData) -> ModelFolder:
+def new_model(options: Options, data: PreparedData) -> CosyVoiceFolder:
     assert options.hidden_size and options.num_hidden_layers and options.num_attention_heads
     assert options.speech_token_size
     shape = (options.hidden_size, options.num_hidden_layers, options.num_attention_heads)
     codec = MelCodec.load(data.folder) if (data.folder / CODEC_FILE).exists() else None
-    return ModelFolder.new(*shape, codes=codec or options.speech_token_size)
+    return CosyVoiceFolder.new(*shape, codes=codec or options.speech_token_size)
 
 
-def build_model(source: ModelFolder, options: Options, compiles: bool = False) -> CosyVoiceLM:
+def build_model(source: CosyVoiceFolder, options: Options, compiles: bool = False) -> CosyVoiceLM:
     if options.attention_dropout is not None:
         source.config.backbone["attention_dropout"] = options.attention_dropout
     model = source.build_model()
@@ -225,7 +226,7 @@ def compute_dpo_loss(model: CosyVoiceLM, batch: Batch, smoothing: float, beta: f
     }
 
 
-def as_dpo(task: Task, source: ModelFolder, run: Run[Options]) -> Task:
+def as_dpo(task: Task, source: CosyVoiceFolder, run: Run[Options]) -> Task:
     options = run.options
     weights_file = source.weights_file
     assert weights_file is not None
@@ -244,30 +245,23 @@ def as_dpo(task: Task, source: ModelFolder, run: Run[Options]) -> Task:
     )
 
 
-def say(weights: Weights, source: ModelFolder, row: dict[str, Any]) -> Audio:
-    """The row's text in the model's voice, made on the CPU."""
-    listener = Listener(source, read_speaker_vectors(source.path), torch.device("cpu"))
-    (sentence,) = listener.speak(weights, [row])
-    return Audio(sentence.speech.samples, sentence.speech.sample_rate)
-
-
-def judges_for(options: Options, parts: Parts, listener: Listener) -> Judges:
-    judges = Judges(
+def judges_for(options: Options, parts: Parts, listener: SampleSynthesizer) -> SpeechScorer:
+    scorer = SpeechScorer(
         find_whisper(options.asr_model) if options.asr_model else None,
         options.asr_language,
         parts.speaker_encoder_file if parts.has_flow else None,
     )
     if options.eval_sentences and not listener.can_speak:
         raise UserError("the scores need audio, and this model has neither a flow nor the built-in codec")
-    if options.eval_sentences and not judges.has_any:
+    if options.eval_sentences and not scorer.has_any:
         raise UserError("--eval_sentences needs --asr_model, or a --model with a speaker encoder")
-    return judges
+    return scorer
 
 
 def main(run: Run[Options]) -> None:
     options = run.options
     start = run.fetch(
-        lambda: ModelFolder.open(as_starting_model(options.model, options.eval_only)) if options.model else None
+        lambda: CosyVoiceFolder.open(as_starting_model(options.model, options.eval_only)) if options.model else None
     )
     settings = data_settings(options)
     workers = options.preprocessing_num_workers
@@ -277,8 +271,8 @@ def main(run: Run[Options]) -> None:
     with torch.device("meta"):
         skeleton = CosyVoiceLM(source.config)
     speakers = read_speaker_vectors(data.folder)
-    listener = Listener(source, speakers or read_speaker_vectors(source.path), run.world.device)
-    judges = run.fetch(lambda: judges_for(options, Parts.in_folder(source.path), listener))
+    listener = SampleSynthesizer(source, speakers or read_speaker_vectors(source.path), run.world.device)
+    scorer = run.fetch(lambda: judges_for(options, Parts.in_folder(source.path), listener))
     splits = [split.rows for split in (data.train, data.eval) if split]
     sample_row = splits[0][0]
     heard_rows = splits[-1]  # They are held out, if any rows are.
@@ -292,7 +286,7 @@ def main(run: Run[Options]) -> None:
 
     def measure(weights: Weights) -> dict[str, float]:
         rows = list(itertools.islice(heard_rows, options.eval_sentences))
-        return judges.score(listener.speak(weights, rows), run.world.device)
+        return scorer.score(listener.speak(weights, rows), run.world.device)
 
     def export(weights: Weights, folder: Path) -> None:
         source.export(weights, folder)

@@ -20,10 +20,13 @@ import torch
 
 from data_prep.cosyvoice.flow_collator import FlowCollator, crop
 from data_prep.cosyvoice.flow_rows import mel_of, prepare, show_example, speaker_of
-from data_prep.cosyvoice.prepare import SAMPLE, DataSettings
+from data_prep.cosyvoice.passes import DataSettings
+from data_prep.cosyvoice.prepare import SAMPLE
 from data_prep.cosyvoice.screening import Filters
 from data_prep.prepared import PreparedData
 from exporting.on_demand import as_starting_model
+from inference.cosyvoice.renderer import Renderer
+from inference.cosyvoice.scoring import Sentence, SpeechScorer
 from modeling import exported
 from modeling.cosyvoice.codec import FILE_NAME as CODEC_FILE
 from modeling.cosyvoice.codec import MelCodec
@@ -32,8 +35,6 @@ from modeling.cosyvoice.flow.config import FRAMES_PER_TOKEN, MEL_BINS, FlowConfi
 from modeling.cosyvoice.flow.model import Flow
 from modeling.cosyvoice.flow.sampling import FlowPrompt, make_mels
 from modeling.cosyvoice.parts import FLOW_WEIGHTS, Parts
-from modeling.cosyvoice.renderer import Renderer
-from modeling.cosyvoice.scoring import Judges, Sentence
 from modeling.cosyvoice.speakers import read_speaker_vectors, store_speakers
 from modeling.model_source import may_hold
 from modeling.recomputing import blocks_of, set_recomputing
@@ -217,7 +218,7 @@ class Listener:
     config: FlowConfig
     parts: Parts
     rows: list[dict[str, Any]]
-    judges: Judges
+    scorer: SpeechScorer
     device: torch.device
 
     def _renderer(self, weights: Weights) -> Renderer:
@@ -237,9 +238,9 @@ class Listener:
         for row in self.rows:
             (mel,) = make_mels(renderer.flow, [row["speech_tokens"]], FlowPrompt(speaker_of(row)))
             errors.append((mel.cpu() - mel_of(row)).abs())
-            if self.judges.has_any:
+            if self.scorer.has_any:
                 sentences.append(Sentence(renderer.from_mels([mel]), row["text"], speaker_of(row)))
-        return {"mel_error": torch.cat(errors).mean().item(), **self.judges.score(sentences, self.device)}
+        return {"mel_error": torch.cat(errors).mean().item(), **self.scorer.score(sentences, self.device)}
 
 
 def data_settings(options: Options) -> DataSettings:
@@ -297,8 +298,8 @@ def main(run: Run[Options]) -> None:
     heard_split = data.eval or data.train
     assert heard_split is not None
     heard_rows = list(itertools.islice(heard_split.rows, max(options.eval_sentences, 1)))
-    judges = Judges(whisper_folder, options.asr_language, parts.speaker_encoder_file)
-    listener = Listener(config, parts, heard_rows, judges, run.world.device)
+    scorer = SpeechScorer(whisper_folder, options.asr_language, parts.speaker_encoder_file)
+    listener = Listener(config, parts, heard_rows, scorer, run.world.device)
 
     train_split = Split.of(data.train)
     most_tokens = round(options.crop_seconds * CODES_PER_SECOND) if options.crop_seconds else None

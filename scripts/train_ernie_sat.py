@@ -15,17 +15,17 @@ import trainyard.quick_imports
 import numpy as np
 import torch
 
+from data_prep.ernie_sat.drawing import draw_alignment, draw_mels
 from data_prep.ernie_sat.masking import Collator, Masking, log_mel_of
 from data_prep.ernie_sat.prepare import SAMPLE, DataSettings, prepare
 from data_prep.prepared import PreparedData
 from exporting.on_demand import as_starting_model
 from modeling.ernie_sat.config import ErnieSatConfig, Features, Stack
 from modeling.ernie_sat.flops import training_flops
-from modeling.ernie_sat.folder import ModelFolder
+from modeling.ernie_sat.folder import ErnieSatFolder
 from modeling.ernie_sat.losses import masked_l1_loss, phone_loss
 from modeling.ernie_sat.model import ErnieSat, pack
 from modeling.ernie_sat.phones import new_phone_list
-from modeling.ernie_sat.pictures import draw_alignment, draw_mels
 from modeling.ernie_sat.statistics import Statistics
 from modeling.model_source import check_new_shape
 from training.command_line import option
@@ -114,12 +114,12 @@ def new_config(options: Any) -> ErnieSatConfig:
     return config
 
 
-def open_source(options: Options) -> ModelFolder:
+def open_source(options: Options) -> ErnieSatFolder:
     """The model to start from, without its weights yet. A new model gets its phones once the data is read."""
     source = (
-        ModelFolder.open(as_starting_model(options.model, options.eval_only))
+        ErnieSatFolder.open(as_starting_model(options.model, options.eval_only))
         if options.model
-        else ModelFolder(new_config(options), phones=[])
+        else ErnieSatFolder(new_config(options), phones=[])
     )
     if options.text_masking is not None:
         source.config.text_masking = options.text_masking
@@ -132,7 +132,7 @@ def open_source(options: Options) -> ModelFolder:
     return source
 
 
-def data_settings(options: Options, source: ModelFolder) -> DataSettings:
+def data_settings(options: Options, source: ErnieSatFolder) -> DataSettings:
     return DataSettings.from_options(
         options,
         lambda: SAMPLE,
@@ -147,7 +147,7 @@ def data_settings(options: Options, source: ModelFolder) -> DataSettings:
     )
 
 
-def fit_to_data(source: ModelFolder, data: PreparedData, trains: bool) -> None:
+def fit_to_data(source: ErnieSatFolder, data: PreparedData, trains: bool) -> None:
     """Gives the model what it lacks of the data's phones, their mean durations, and the statistics of the mel."""
     measured = Statistics.load(data.folder, source.config.features.n_mels)
     if source.statistics.mel is None:
@@ -163,7 +163,7 @@ def fit_to_data(source: ModelFolder, data: PreparedData, trains: bool) -> None:
     source.statistics.durations.update(measured.durations)
 
 
-def build_model(source: ModelFolder, options: Options) -> ErnieSat:
+def build_model(source: ErnieSatFolder, options: Options) -> ErnieSat:
     model = source.build_model()
     if options.gradient_checkpointing:
         model.recompute_blocks()
@@ -210,7 +210,7 @@ def row_to_preview(data: PreparedData) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def preview(source: ModelFolder, collator: Collator, row: dict[str, Any], weights: Weights) -> Weights:
+def preview(source: ErnieSatFolder, collator: Collator, row: dict[str, Any], weights: Weights) -> Weights:
     """Draws the row's mel, what the model gets of it, and what the model makes of that."""
     utterance = collator.mask(row, np.random.default_rng(0))
     model = source.build_model(weights).eval()

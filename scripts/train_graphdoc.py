@@ -20,26 +20,26 @@ from data_prep.graphdoc.collator import Augmentation, Collator
 from data_prep.graphdoc.prepare import DataSettings, prepare
 from data_prep.graphdoc.preview import show_page
 from data_prep.graphdoc.sample import sample_folder
-from data_prep.label_units import Units
+from data_prep.pictures.label_units import Units
 from data_prep.prepared import PreparedData
 from exporting.on_demand import as_starting_model
 from modeling.backbone_weights import locate_weights
 from modeling.graphdoc.assessment import AssessedPage, assess_pages, metrics_of, report_of
 from modeling.graphdoc.config import REGION_TASKS, TERMS, GraphDocConfig
 from modeling.graphdoc.flops import TrainingFlops
-from modeling.graphdoc.folder import ModelFolder
+from modeling.graphdoc.folder import GraphDocFolder
 from modeling.graphdoc.heads import GraphDoc
 from modeling.graphdoc.losses import REGRESSED_TERMS, classification_loss, link_loss, regression_loss
 from modeling.graphdoc.sentences import NGRAMS, locate_encoder
 from modeling.image_backbone import BackboneConfig
 from modeling.model_source import check_new_shape
+from training.checkpoints.frozen_weights import check_unless_resuming, fingerprint_frozen
 from training.command_line import option
-from training.frozen_weights import check_unless_resuming, fingerprint_frozen
 from training.options import NEW_MODEL_GROUP, TrainingOptions
 from training.run import Run, run_script
 from training.task import Batch, Split, Sums, Task
 from training.train import train
-from trainyard import durable
+from trainyard import atomic_files
 from trainyard.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -133,10 +133,10 @@ class Options(TrainingOptions):
         return {term: weight for term, weight in weights.items() if weight}
 
 
-def open_source(options: Any) -> ModelFolder:
+def open_source(options: Any) -> GraphDocFolder:
     """Opens --model, or describes a new model. No weights are loaded yet."""
     if options.model:
-        return ModelFolder.open(as_starting_model(options.model, options.eval_only))
+        return GraphDocFolder.open(as_starting_model(options.model, options.eval_only))
     backbone = None
     imagenet_file = None
     if options.backbone_weights:
@@ -155,7 +155,7 @@ def open_source(options: Any) -> ModelFolder:
         backbone=backbone,
         image_size=options.image_size,
     )
-    return ModelFolder(config, imagenet_file=imagenet_file)
+    return GraphDocFolder(config, imagenet_file=imagenet_file)
 
 
 def choose_task(options: Options, config: GraphDocConfig) -> str:
@@ -196,7 +196,7 @@ def data_settings(options: Options, config: GraphDocConfig, task: str) -> DataSe
     )
 
 
-def complete_config(source: ModelFolder, options: Options, task: str, data: PreparedData) -> None:
+def complete_config(source: GraphDocFolder, options: Options, task: str, data: PreparedData) -> None:
     """Fills in what the task and the data decide: the heads, the classes and the size of a sentence vector."""
     config = source.config
     source.set_task(task, [] if options.eval_only else data.report["classes"])
@@ -214,7 +214,7 @@ def complete_config(source: ModelFolder, options: Options, task: str, data: Prep
             logger.warning("These classes are only in the evaluation data, and count as missed: %s", ", ".join(unknown))
 
 
-def build_model(source: ModelFolder, options: Options) -> GraphDoc:
+def build_model(source: GraphDocFolder, options: Options) -> GraphDoc:
     model = source.build_model()
     if options.gradient_checkpointing:
         model.recompute_layers()
@@ -271,9 +271,9 @@ def score_and_report(run: Run[Options], task: str, pages: Sequence[AssessedPage]
     """Each evaluation replaces the report, which has the confusion matrix and every error."""
     if run.world.is_main:
         path = run.path / EVALUATION_REPORT
-        if path.exists() and "confusion_matrix" not in durable.read_object(path):  # It is the user's own.
-            durable.set_aside(path)
-        durable.write_json(path, report_of(pages, task))
+        if path.exists() and "confusion_matrix" not in atomic_files.read_object(path):  # It is the user's own.
+            atomic_files.set_aside(path)
+        atomic_files.write_json(path, report_of(pages, task))
     return metrics_of(pages, task)
 
 

@@ -12,16 +12,15 @@ from typing import Any, ClassVar
 import trainyard.quick_imports
 
 from llm_training.export import export_fields
+from llm_training.generation.options import OnlineOptions
+from llm_training.generation.rollouts import Rollouts, collate_prompts, load_prompts, metric_counts, metric_sums
+from llm_training.generation.scoring import RewardScorer
 from llm_training.loading import open_source
 from llm_training.model import TunedModel
-from llm_training.online_options import OnlineOptions
-from llm_training.rollouts import Rollouts, collate_prompts, load_prompts, metric_counts, metric_sums
-from llm_training.scoring import RewardScorer
 from modeling.llm.policy_losses import clipped_policy_loss, group_advantages, kl_estimate
 from training.command_line import option
-from training.loader import MicroBatch
 from training.run import Run, run_script
-from training.task import Batch, Sums, Task
+from training.task import Batch, MicroBatch, Sums, Task
 from training.train import train
 from training.trainer import Trainer
 

@@ -16,12 +16,13 @@ import numpy as np
 import torch
 from PIL import Image
 
-from data_prep.label_units import Units
 from data_prep.linenet import wireframe_config
 from data_prep.linenet.collator import Augmentation, PaddingCollator, opened
+from data_prep.linenet.drawing import draw_segments, without_overlaps
 from data_prep.linenet.prepare import DataSettings, prepare
 from data_prep.linenet.preview import show_image
 from data_prep.linenet.sample import sample_folder
+from data_prep.pictures.label_units import Units
 from data_prep.prepared import PreparedData
 from exporting.on_demand import as_starting_model
 from modeling.backbone_weights import locate_weights
@@ -29,13 +30,12 @@ from modeling.image_backbone import STRIDE, BackboneConfig
 from modeling.linenet.boxes import BOX_TERMS, check_box_branch_can_run
 from modeling.linenet.config import LineNetConfig
 from modeling.linenet.flops import TrainingFlops
-from modeling.linenet.folder import ModelFolder
+from modeling.linenet.folder import LineNetFolder
 from modeling.linenet.losses import candidate_losses, heatmap_loss, offset_loss
 from modeling.linenet.metrics import match_junctions, match_segments, wireframe_scores
 from modeling.linenet.model import LineNet, Prediction
-from modeling.linenet.pictures import draw_segments, without_overlaps
+from training.checkpoints.frozen_weights import check_unless_resuming, fingerprint_frozen
 from training.command_line import option
-from training.frozen_weights import check_unless_resuming, fingerprint_frozen
 from training.options import NEW_MODEL_GROUP, TrainingOptions
 from training.run import Run, run_script
 from training.task import Batch, Split, Sums, Task, Weights
@@ -136,17 +136,17 @@ class Options(TrainingOptions):
         return {f"{term}_loss": getattr(self, f"{term}_weight") for term in ("jmap", "lmap", "joff", "lpos", "lneg")}
 
 
-def open_source(options: Any) -> ModelFolder:
+def open_source(options: Any) -> LineNetFolder:
     """Opens --model, or describes a new model. No weights are loaded yet."""
     if options.model:
-        source = ModelFolder.open(as_starting_model(options.model, options.eval_only))
+        source = LineNetFolder.open(as_starting_model(options.model, options.eval_only))
         _check_fits_model(options, source.config)
     else:
         imagenet_file = locate_weights(options.backbone_weights) if options.backbone_weights else None
         backbone = BackboneConfig(
             options.backbone, options.fpn_channels, options.backbone_stages, pretrained=imagenet_file is not None
         )
-        source = ModelFolder(LineNetConfig(backbone), imagenet_file=imagenet_file)
+        source = LineNetFolder(LineNetConfig(backbone), imagenet_file=imagenet_file)
 
     # An option that has a value replaces the model's setting of the same name.
     for settings in (source.config, source.config.sampling, source.config.detection):
@@ -176,7 +176,7 @@ def data_settings(options: Options, config: LineNetConfig) -> DataSettings:
     return DataSettings.from_options(options, sample, image_size=config.image_size, segment_units=options.segment_units)
 
 
-def build_model(source: ModelFolder, options: Options) -> LineNet:
+def build_model(source: LineNetFolder, options: Options) -> LineNet:
     model = source.build_model()
     model.backbone.recompute = options.gradient_checkpointing
     return model

@@ -15,13 +15,13 @@ import trainyard.quick_imports
 
 import numpy as np
 
+from data_prep.llm.chat.template import LossScale
 from llm_training.data import TextData, load_data
 from llm_training.export import export_fields
 from llm_training.loading import open_source
 from llm_training.model import TunedModel
 from llm_training.options import LanguageModelOptions
 from modeling.llm.source import ModelSource
-from modeling.llm.template import LossScale
 from training.command_line import option
 from training.run import Run, run_script
 from training.task import Batch, Sums, Task

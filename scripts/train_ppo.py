@@ -15,19 +15,18 @@ import trainyard.quick_imports
 import torch
 from torch import nn
 
+from data_prep.llm.chat.template import ChatTemplate
 from llm_training.export import export_fields
+from llm_training.generation.options import OnlineOptions
+from llm_training.generation.rollouts import Rollouts, collate_prompts, load_prompts, metric_counts, metric_sums
+from llm_training.generation.scoring import RewardScorer
 from llm_training.loading import open_source
 from llm_training.model import TunedModel
-from llm_training.online_options import OnlineOptions
-from llm_training.rollouts import Rollouts, collate_prompts, load_prompts, metric_counts, metric_sums
-from llm_training.scoring import RewardScorer
 from modeling.llm.forward import by_row, plain_head, scalar_outputs
 from modeling.llm.policy_losses import clipped_policy_loss, clipped_value_loss, generalized_advantages, kl_estimate
-from modeling.llm.template import ChatTemplate
 from training.command_line import option
-from training.loader import MicroBatch
 from training.run import Run, run_script
-from training.task import Batch, Sums, Task
+from training.task import Batch, MicroBatch, Sums, Task
 from training.train import train
 from training.trainer import Trainer, split_into
 from trainyard import data_rules

@@ -26,10 +26,9 @@ from modeling.llm.forward import Forward, by_row, pack_for_rewards
 from modeling.llm.preference_losses import LossType, dpo_loss, kto_loss, orpo_loss, reward_model_loss
 from modeling.llm.source import ModelSource
 from training.command_line import option
-from training.loader import MicroBatch
 from training.run import Run, run_script
 from training.setup import Setup
-from training.task import Batch, Sums, Task
+from training.task import Batch, MicroBatch, Sums, Task
 from training.train import train
 from training.trainer import Trainer
 from trainyard.errors import UserError

@@ -22,6 +22,7 @@ from data_prep.prepared import PreparedData, PreparedSplit
 from data_prep.vocoder.collator import CropCollator
 from data_prep.vocoder.prepare import DataSettings, prepare, samples_of, show_example
 from exporting.on_demand import as_starting_model
+from inference.vocoding import vocode
 from modeling import exported
 from modeling.cosyvoice import folder as cosyvoice
 from modeling.cosyvoice.parts import Parts
@@ -31,14 +32,12 @@ from modeling.hift.config import HiftConfig
 from modeling.hift.discriminators import FULL_CHANNELS, Discriminators
 from modeling.hift.generator import Hift
 from modeling.hift.source import source_noise
-from modeling.hift.vocoding import vocode
 from modeling.model_source import find_model, may_hold
 from modeling.recomputing import blocks_of, set_recomputing
 from training.command_line import option
-from training.loader import MicroBatch
 from training.options import TrainingOptions
 from training.run import Run, run_script
-from training.task import Audio, Batch, Split, Sums, Task, Weights
+from training.task import Audio, Batch, MicroBatch, Split, Sums, Task, Weights
 from training.train import train
 from training.trainer import Trainer
 from trainyard.errors import UserError
@@ -109,7 +108,7 @@ def open_owner(model: str | None) -> Owner:
     small = HiftConfig(base_channels=SMALL_CHANNELS, f0_channels=SMALL_CHANNELS)
     path = find_model(model, [*cosyvoice.MODEL_FILES, *ernie_sat.MODEL_FILES]) if model else None
     if path and ernie_sat.is_ernie_sat(path):
-        editor = ernie_sat.ModelFolder.open(path)
+        editor = ernie_sat.ErnieSatFolder.open(path)
         features = editor.config.features
         stored = files.read_settings(editor.vocoder_folder) if editor.vocoder_folder else None
         config = stored or small.for_frames(features.sample_rate, features.hop_length, features.n_mels)

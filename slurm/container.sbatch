@@ -17,6 +17,11 @@ set -euo pipefail
 mounts=$PWD${MOUNTS:+,$MOUNTS}
 # The image's own cache folders are read-only or private to a node here.
 cache=${TRAINYARD_CACHE:-$PWD/.cache/trainyard}
+# It holds the data. Only a folder that is named, and exists, may be shared.
+if [[ -z ${TRAINYARD_CACHE:-} || ! -d $cache ]]; then
+    mkdir -p "$cache"
+    chmod 700 "$cache"
+fi
 # Moving HF_HOME must not lose the token of `hf auth login`, which lies in the usual one.
 token=${HF_TOKEN_PATH:-${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface}/token}
 if [[ -f $token ]]; then
@@ -31,7 +36,6 @@ caches=(env "TRAINYARD_CACHE=$cache" "HF_HOME=${HF_HOME:-$cache/huggingface}" "H
 if [[ $IMAGE == *.sif ]]; then
     # Some sites signal every process of a step, and SIGUSR1 would kill the one that serves the image's files.
     # So the early warning reaches `trainyard` as a file.
-    mkdir -p "$cache"
     export TRAINYARD_WARNING_FILE=$cache/.warned-$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}
     trap 'rm -f "$TRAINYARD_WARNING_FILE"' EXIT
     container=(apptainer exec --nv --bind "$mounts" "$IMAGE" "${caches[@]}")

@@ -23,8 +23,12 @@ terminated=false
 trap 'warned=true' USR1
 trap 'terminated=true' TERM # the ranks get it too; leaving now would end the job under their save
 
+# One task of an array has the array's own id, which names all its tasks.
+job=${SLURM_ARRAY_TASK_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
+job=${job:-$SLURM_JOB_ID}
+
 describe_job() {
-    scontrol show job "$SLURM_JOB_ID" || true
+    scontrol show job "$job" || true
 }
 
 # Sites that do not manage GPUs through SLURM leave SLURM_GPUS_ON_NODE unset.
@@ -44,7 +48,7 @@ signal_lead() {
     local source submit_line
     submit_line=$(describe_job | sed -n 's/^ *SubmitLine=//p')
     if [[ -z $submit_line ]]; then
-        submit_line=$(timeout 10 sacct --jobs "$SLURM_JOB_ID" -XnP --format SubmitLine 2>/dev/null || true)
+        submit_line=$(timeout 10 sacct --jobs "$job" -XnP --format SubmitLine 2>/dev/null || true)
     fi
     for source in "$submit_line" "${SBATCH_SIGNAL:+--signal=$SBATCH_SIGNAL}" "$(grep '^#SBATCH' "$0")"; do
         if [[ $source =~ --signal[=\ ][A-Za-z0-9:]+(@([0-9]+))? ]]; then
@@ -59,8 +63,8 @@ requeue() {
         echo "$1, but the job was queued MAX_REQUEUES times already. Is --time too short?" >&2
         return 1
     fi
-    echo "$1; queueing job $SLURM_JOB_ID again."
-    scontrol requeue "$SLURM_JOB_ID"
+    echo "$1; queueing job $job again."
+    scontrol requeue "$job"
 }
 
 # For a save that outlasts the signal's lead, or a signal that never came.
@@ -104,7 +108,7 @@ while kill -0 "$step" 2>/dev/null; do
     elif $warned && [[ -n ${TRAINYARD_WARNING_FILE:-} ]]; then
         touch "$TRAINYARD_WARNING_FILE" || true
     elif $warned && ! $requeued; then
-        scancel --signal=USR1 "$SLURM_JOB_ID" || true
+        scancel --signal=USR1 "$job" || true
         sleep 4 || true
     fi
     sleep 1 || true

@@ -2,12 +2,14 @@
 
 import subprocess
 import sys
+from contextlib import contextmanager
 
 from playwright.sync_api import expect
 
 from tests.launching import ROOT, free_port
 
-expect.set_options(timeout=90_000)
+TIMEOUT_MS = 90_000
+expect.set_options(timeout=TIMEOUT_MS)
 
 
 class Server:
@@ -19,7 +21,9 @@ class Server:
     def start(self):
         command = [sys.executable, ROOT / "scripts/serve_webui.py", "--port", str(self.port)]
         self.process = subprocess.Popen(command, cwd=self.folder, stdout=subprocess.PIPE, text=True)
-        assert self.address in self.process.stdout.readline()
+        self.printed_address = self.process.stdout.readline().split()[3]
+        address, self.token = self.printed_address.split("/?token=")
+        assert address == self.address
 
     def kill(self):
         self.process.kill()
@@ -30,9 +34,13 @@ class Page:
     def __init__(self, page):
         self.page = page
 
-    def throttle(self):
-        """As on a machine whose cores are busy with training."""
-        self.page.context.new_cdp_session(self.page).send("Emulation.setCPUThrottlingRate", {"rate": 2})
+    @contextmanager
+    def throttled(self):
+        """As on a machine whose cores are busy with training. Chromium spins a core for it, so keep it short."""
+        session = self.page.context.new_cdp_session(self.page)
+        session.send("Emulation.setCPUThrottlingRate", {"rate": 2})
+        yield
+        session.send("Emulation.setCPUThrottlingRate", {"rate": 1})
 
     def upload(self, label, path):
         with self.page.expect_file_chooser() as chooser:

@@ -5,10 +5,10 @@ import signal
 
 import torch
 
-from modeling.llm import static_rollout
+from llm_training.generation import static_cache
 from modeling.packed_attention import Packing
 from tests.simulated_card import compiler, graphs, stand_ins
-from training import world
+from training.launch import world
 
 
 def on_rank(number, fault, rank):
@@ -106,13 +106,13 @@ def replay_skips_a_kernel(_rank):
 
 def counter_leaves_the_graph(_rank):
     """A step that makes a new tensor, where it must write into the one that the graph reads."""
-    honest = static_rollout.StaticDecoder._append
+    honest = static_cache.StaticDecoder._append
 
     def append(decoder, logits):
         decoder._count = decoder._count.clone()
         honest(decoder, logits)
 
-    static_rollout.StaticDecoder._append = append
+    static_cache.StaticDecoder._append = append
 
 
 def graph_keeps_old_weights(_rank):

@@ -8,9 +8,11 @@ import time
 import psutil
 import torch
 
-from training import checkpoint, step, world
+from training import step
+from training.checkpoints import checkpoint
+from training.launch import world
 from training.run import Run
-from trainyard import durable
+from trainyard import atomic_files
 
 
 def _wrap(owner, name, interference):
@@ -71,11 +73,11 @@ def die_at_disk_flush(count, on_rank, rank):
                 die()
 
     if rank == on_rank:
-        _wrap(durable, "flush_to_disk", count_down)
+        _wrap(atomic_files, "flush_to_disk", count_down)
 
 
 def die_while_exporting(rank):
-    _wrap(durable, "publish_folder", lambda _draft, folder: die() if folder.name == "final" else None)
+    _wrap(atomic_files, "publish_folder", lambda _draft, folder: die() if folder.name == "final" else None)
 
 
 def fill_disk_at(checkpoint_name, on_rank, rank):
@@ -131,7 +133,7 @@ def allow_fp16(rank):
     """A CPU without fp16 kernels still computes it, slowly."""
     from deepspeed.accelerator import get_accelerator
 
-    from training import startup
+    from training.launch import startup
 
     startup.supports = world.supports = lambda precision: True
     type(get_accelerator()).is_fp16_supported = lambda self: True

@@ -1,12 +1,12 @@
 """Prepares language-model data as the scripts do, and shows the result."""
 
+from data_prep.llm.chat.template import ChatTemplate
 from data_prep.llm.collator import sides
 from data_prep.llm.columns import parse_renames
 from data_prep.llm.encoding import Encoding
 from data_prep.llm.prepare import DataSettings, prepare
 from data_prep.llm.summary import marked_text
 from data_prep.prepared import open_split, read_report
-from modeling.llm.template import ChatTemplate
 from tests.tiny_llms import make_tokenizer
 
 TOKENIZER = make_tokenizer()

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from PIL import Image
 
-from data_prep import images
 from data_prep.ernie_sat import masking
 from data_prep.graphdoc.collator import Collator
 from data_prep.linenet.collator import PaddingCollator
+from data_prep.pictures import images
 from modeling.ernie_sat import flops as ernie_sat_flops
 from modeling.ernie_sat.config import ErnieSatConfig, Stack
-from modeling.ernie_sat.folder import ModelFolder
+from modeling.ernie_sat.folder import ErnieSatFolder
 from modeling.ernie_sat.statistics import Statistics
 from modeling.graphdoc import flops as graphdoc_flops
 from modeling.graphdoc.config import FRAME, TERMS, GraphDocConfig
@@ -42,7 +42,7 @@ def ernie_sat(width=16, inner=24, blocks=2):
     stacks = Stack(blocks, 2, inner), Stack(blocks, 2, inner, convolution_kernel=31, attention_dropout=0.0)
     config = ErnieSatConfig(hidden_size=width, encoder=stacks[0], decoder=stacks[1], text_masking=True)
     config.set_dropout(0.0)
-    source = ModelFolder(config, ["<pad>", "<unk>", "a", "b", "<eos>"], Statistics(torch.ones(2, 80)))
+    source = ErnieSatFolder(config, ["<pad>", "<unk>", "a", "b", "<eos>"], Statistics(torch.ones(2, 80)))
 
     def make_row(phones, generator):
         durations = generator.integers(3, 8, phones).tolist()

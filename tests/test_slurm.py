@@ -47,6 +47,7 @@ KillWait=60
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 SlurmdParameters=config_overrides
 SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
 NodeName={host} NodeAddr=127.0.0.1 CPUs=2 State=UNKNOWN
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
@@ -213,6 +214,27 @@ def test_the_job_finds_its_gpus_and_its_signals_lead(programs, environment, expe
     job = submit_with_stand_ins(cluster, tmp_path, "slurm/train.sbatch", programs, **environment)
     assert cluster.wait_for(job, "COMPLETED")["ExitCode"] == "0:0", (tmp_path / "job.out").read_text()
     assert (tmp_path / "found").read_text().strip() == expected
+
+
+def test_a_task_of_an_array_is_warned_and_requeued_alone(cluster, tmp_path):
+    """The last task has the array's own id."""
+    task = """
+        [[ -e started-$SLURM_ARRAY_TASK_ID ]] && exit 0
+        trap 'touch warned-$SLURM_ARRAY_TASK_ID; exit 75' USR1
+        touch "started-$SLURM_ARRAY_TASK_ID"
+        until [[ -e done ]]; do sleep 0.2; done"""
+    array = submit_with_stand_ins(cluster, tmp_path, "slurm/train.sbatch", {"trainyard": task}, "--array=0-1")
+    try:
+        wait_until(lambda: len(list(tmp_path.glob("started-*"))) == 2, 60)
+        assert cluster.job(f"{array}_1")["JobId"] == array
+        cluster("scancel", "--batch", "--signal=USR1", f"{array}_1")
+        wait_until(lambda: cluster.job(f"{array}_1")["Restarts"] == "1", 60, pause=0.5)
+        assert [path.name for path in tmp_path.glob("warned-*")] == ["warned-1"]
+        other = cluster.job(f"{array}_0")
+        assert (other["JobState"], other["Restarts"]) == ("RUNNING", "0")
+    finally:
+        (tmp_path / "done").touch()
+        cluster("scancel", array)
 
 
 def test_a_container_keeps_the_login_and_is_warned_without_a_signal(cluster, tmp_path):

@@ -9,8 +9,8 @@ import soundfile
 import torch
 
 from data_prep.prepared import PreparedData
-from modeling.cosyvoice.folder import ModelFolder
-from modeling.cosyvoice.synthesis import speak
+from inference.cosyvoice.synthesis import speak
+from modeling.cosyvoice.folder import CosyVoiceFolder
 from tests.launching import COSYVOICE, ERNIE_SAT, GRAPHDOC, LINENET, LLM, PREFERENCE, ROOT, SYNTHESIZE, VOCODER, run
 from tests.promises import export
 from tests.speech_files import tone
@@ -51,7 +51,7 @@ def test_a_stored_verdict_keeps_its_path_off(tmp_path):
 
 
 def test_a_final_speaks_and_listens_as_it_did():
-    source = ModelFolder.open(STORED / "final")
+    source = CosyVoiceFolder.open(STORED / "final")
     assert source.codec.encode(torch.tensor(tone(300)).float()) == EXPECTED["codes_of_the_tone"]
     assert speak(source.build_model().eval(), source.text_tokenizer, "a", seed=0) == EXPECTED["spoken"]
 

@@ -26,11 +26,12 @@ from webui.controls import section_of
 from webui.forms import as_text
 from webui.guard import Guard
 from webui.keeper import LAUNCH
+from webui.login import PasswordLogin, TokenLogin, choose_login
 from webui.paths import check_paths
 from webui.progress import Progress
 from webui.runs import LIVE, Runs
 from webui.runs_tab import EXPORT_OPTIONS
-from webui.server import serve
+from webui.server import build_page, serve
 from webui.words import Words
 
 KINDS = {kind.name: kind for kind in kinds()}
@@ -123,7 +124,7 @@ def test_missing_paths_are_named_and_hub_ids_pass(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data").mkdir()
     (tmp_path / "data/a.jsonl").touch()
-    fine = {"model": "a/b", "template": "chatml", "output_dir": "new/run"}
+    fine = {"model": "data/Qwen3-0.6B", "template": "chatml", "output_dir": "new/run"}
     check_paths(SFT.options, {**fine, "train_data": ["data/a.jsonl#5", "data/*.jsonl", "org/set:part@test#9"]}, True)
     with pytest.raises(UserError) as caught:
         check_paths(SFT.options, {"model": "data/final", "train_data": ["dat/a.jsonl", "data/*.csv"]}, True)
@@ -341,9 +342,46 @@ def test_names_are_drawn_as_text(tmp_path):
     ],
 )
 def test_the_guard(path, headers, status):
-    client = TestClient(Guard(PlainTextResponse("page"), {"proxy.example"}, "me:密码"), "http://localhost:7860")
+    guard = Guard(PlainTextResponse("page"), {"proxy.example"}, PasswordLogin("me", "密码"))
+    client = TestClient(guard, "http://localhost:7860")
     login = {} if "authorization" in headers else {"auth": ("me", "密码")}
     assert client.get(path, headers=headers, **login).status_code == status
+
+
+def test_the_token_logs_a_browser_in_for_one_port():
+    login = TokenLogin()
+    client = TestClient(Guard(PlainTextResponse("page"), set(), login), "http://localhost:7860")
+    for wrong in ("", login.token[:-1], TokenLogin().token, "密码"):
+        refused = client.get("/", params={"token": wrong})
+        assert refused.status_code == 401 and "set-cookie" not in refused.headers
+    assert "HttpOnly" in client.get("/", params={"token": login.token}).headers["set-cookie"]
+    assert client.get("/zh/config").status_code == 200
+    assert client.get("/config", headers={"origin": "http://localhost:9999"}).status_code == 403
+    assert client.get("http://localhost:7861/config").status_code == 401
+
+
+def test_a_file_that_gets_the_token_is_closed_to_others(tmp_path, monkeypatch):
+    with (log := tmp_path / "log").open("w") as output:
+        log.chmod(0o644)
+        monkeypatch.setattr(sys, "stdout", output)
+        assert TokenLogin("abc").printable_query() == "?token=abc"
+    assert log.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_password_replaces_the_token(monkeypatch):
+    monkeypatch.delenv(launch.PASSWORD, raising=False)
+    assert isinstance(choose_login("me", is_on_the_network=False), TokenLogin)
+    monkeypatch.setenv(launch.PASSWORD, "long enough")
+    for is_on_the_network in (False, True):
+        assert choose_login("me", is_on_the_network) == PasswordLogin("me", "long enough")
+
+
+def test_no_event_leaves_a_status_that_would_slow_all_later_events(tmp_path):
+    events = build_page([KINDS["linenet"]], Runs(tmp_path), Words("en"), tools()).config["dependencies"]
+    to_the_server = [event for event in events if event["backend_fn"] and event["targets"] and event["outputs"]]
+    assert len(to_the_server) > 10
+    assert {event["api_name"] for event in to_the_server if event["show_progress_on"] != []} <= {"pulse"}
+    assert len({field for event in to_the_server for field in event["inputs"]}) < len(KINDS["linenet"].forms[0].fields)
 
 
 def test_another_address_needs_a_password_which_runs_do_not_get(tmp_path, monkeypatch):

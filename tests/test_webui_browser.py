@@ -4,12 +4,13 @@ import os
 import shutil
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 import yaml
 from playwright.sync_api import expect, sync_playwright
 
-from tests.browsing import Page, Server
+from tests.browsing import TIMEOUT_MS, Page, Server
 from tests.launching import RunFolder, assert_layout, wait_until
 
 CHROMIUM = shutil.which("chromium")
@@ -30,17 +31,30 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture
-def page(server):
+def page(server, request):
     with sync_playwright() as playwright:
         # An emulated GPU and Gradio's animations would take a core from the runs.
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu"])
         page, requested = browser.new_page(viewport={"width": 1400, "height": 1000}), []
-        page.on("request", lambda request: requested.append(request.url))
+        page.on("request", lambda sent: requested.append(sent.url))
         page.add_init_script(STILL)
-        page.goto(server.address)
+        page.set_default_timeout(TIMEOUT_MS)
+        page.goto(server.printed_address.replace("/?", getattr(request, "param", "/") + "?"))
         yield Page(page)
         browser.close()
     assert [url for url in requested if not url.startswith((server.address, "data:", "blob:"))] == []
+
+
+@pytest.mark.parametrize("language", ["", "/zh"])
+def test_no_route_answers_without_the_token(language, server):
+    pages = ("", "/", "/config", "/theme.css", "/static/img/logo.svg", "/gradio_api/info", "/gradio_api/queue/data")
+    with httpx.Client(base_url=server.address, trust_env=False) as client:
+        for route in (*pages, "/gradio_api/file=config.yaml"):
+            assert client.get(language + route).status_code == 401, route
+        for route in ("queue/join", "run/pulse", "call/pulse", "upload"):
+            assert client.post(f"{language}/gradio_api/{route}", json={"data": []}).status_code == 401, route
+        assert client.get(server.printed_address).status_code == 200
+        assert client.get(f"{language}/config").status_code == 200
 
 
 def test_a_run_is_configured_started_stopped_and_resumed_across_a_restart(page, server):
@@ -82,10 +96,13 @@ def test_a_run_is_configured_started_stopped_and_resumed_across_a_restart(page, 
     wait_until(lambda: folder.reached(10))
     (trainer := psutil.Process(int((folder.path / ".lock").read_text().split()[1]))).suspend()  # or it would finish
     try:
+        for process in (psutil.Process(server.process.pid), trainer):
+            assert server.token not in repr([process.cmdline(), process.environ()])
         expect(page["curves"].locator("canvas, svg.marks").first).to_be_visible()
         server.kill()
         server.start()
-        page.page.reload()
+        assert page.page.reload().status == 401
+        page.page.goto(server.printed_address)
         page.tab("Runs")
         expect(page.field("run")).to_have_value(name)
         page["stop"].click()
@@ -105,17 +122,18 @@ def test_a_run_is_configured_started_stopped_and_resumed_across_a_restart(page, 
     assert_layout(folder, 1, None)
     config = yaml.safe_load((folder.path / "config.yaml").read_text())
     assert (config["system"], config["seed"], config["dataloader_pin_memory"]) == (PROMPT, 0, False)
-    assert not any(b"open-sesame" in path.read_bytes() for path in server.folder.rglob("*") if path.is_file())
+    written = b"".join(path.read_bytes() for path in server.folder.rglob("*") if path.is_file())
+    assert b"open-sesame" not in written and server.token.encode() not in written
 
-    page.throttle()
-    page.choose("model", f"checkpoint-{stopped_at}")
-    page.section("Try it").click()
-    page["try-llm"].click()
-    expect(page["try-llm-result"]).to_contain_text("Type a prompt")
-    page.fill("try-llm", prompt="When?", max_new_tokens="1")
-    page["try-llm"].click()
-    expect(page["try-llm-result"]).to_contain_text("cut off after 1 tokens")
-    expect(page["try-llm-result"]).to_contain_text(f"checkpoint-{stopped_at}")
+    with page.throttled():
+        page.choose("model", f"checkpoint-{stopped_at}")
+        page.section("Try it").click()
+        page["try-llm"].click()
+        expect(page["try-llm-result"]).to_contain_text("Type a prompt")
+        page.fill("try-llm", prompt="When?", max_new_tokens="1")
+        page["try-llm"].click()
+        expect(page["try-llm-result"]).to_contain_text("cut off after 1 tokens")
+        expect(page["try-llm-result"]).to_contain_text(f"checkpoint-{stopped_at}")
     page.section("Export").click()
     page.fill("export", output="shipped")
     page["export"].click()
@@ -133,12 +151,12 @@ def test_a_run_is_configured_started_stopped_and_resumed_across_a_restart(page, 
 def test_data_is_checked_in_a_slow_browser(page, server):
     (server.folder / "bad.json").write_text('[{"filename": "gone.png", "lines": []}]')
     page.tab("LineNet")
-    page.throttle()
-    page.fill("linenet", train_data="bad.json")
-    page["linenet-check-data"].click()
-    page["linenet-dry-run"].click()
-    expect(page["linenet-answer"].locator("table").last).to_contain_text("bad.json:1")
-    expect(page["linenet-command"]).to_be_visible()
+    with page.throttled():
+        page.fill("linenet", train_data="bad.json")
+        page["linenet-check-data"].click()
+        page["linenet-dry-run"].click()
+        expect(page["linenet-answer"].locator("table").last).to_contain_text("bad.json:1")
+        expect(page["linenet-command"]).to_be_visible()
     page.fill("linenet", train_data="")
     page["linenet-check-data"].click()
     expect(page["linenet-answer"].locator("img")).to_have_count(6)
@@ -147,8 +165,8 @@ def test_data_is_checked_in_a_slow_browser(page, server):
     expect(page["cosyvoice-answer"].locator("audio")).to_have_count(6)
 
 
+@pytest.mark.parametrize("page", ["/zh/"], ids=["zh"], indirect=True)
 def test_every_tab_starts_its_sample_and_a_model_is_tried(page, server):
-    page.page.goto(f"{server.address}/zh/")
     tabs = {
         "llm": "语言模型",
         "cosyvoice": "CosyVoice2",
@@ -172,10 +190,12 @@ def test_every_tab_starts_its_sample_and_a_model_is_tried(page, server):
         assert RunFolder(server.folder / kind).status["state"] == "finished"
     expect(page["media"].locator("img")).to_have_count(3)
 
-    page.throttle()
-    page.section("试用模型").click()
-    page.upload("上传输入文件", next(Path(os.environ["TRAINYARD_CACHE"]).glob("scenes-*/scenes/images/00000.jpg")))
-    expect(page.field("try-linenet-input")).not_to_have_value("")
+    with page.throttled():
+        page.section("试用模型").click()
+        page.upload("上传输入文件", next(Path(os.environ["TRAINYARD_CACHE"]).glob("scenes-*/scenes/images/00000.jpg")))
+        expect(page.field("try-linenet-input")).not_to_have_value("")
+    uploads = Path(page.field("try-linenet-input").input_value()).parents[1]
+    assert uploads.stat().st_mode & 0o777 == 0o700
     page["try-linenet"].click()
     expect(page["try-linenet-result"].locator("img")).to_be_visible()
 

@@ -1,5 +1,5 @@
 """A second model for the core: two loss terms with their own counts, dropout, running statistics, a frozen layer,
-a parameter that nothing uses, and both hooks."""
+a parameter that nothing uses, and a step of its own."""
 
 from dataclasses import dataclass
 
@@ -70,6 +70,14 @@ def compute_loss(model, batch):
     }
 
 
+def with_targets(trainer, micro_batches):
+    return (trainer.map(add_targets, micro_batch) for micro_batch in micro_batches)
+
+
+def step(trainer, micro_batches):
+    trainer.update(trainer.task.compute_loss, list(with_targets(trainer, micro_batches)))
+
+
 def assess(model, batch):
     sums = compute_loss(model, batch)
     return sums, [float(part[:, 0].mean()) for part in model(batch["points"]).split(batch["lengths"])]
@@ -91,7 +99,8 @@ def main(run):
         export=lambda weights, folder: save_file(weights, folder / "model.safetensors"),
         loss_weights=LOSS_WEIGHTS,
         throughput_unit="samples",
-        before_step=add_targets,
+        step=step,
+        prepare_evaluation=with_targets,
         assess=assess,
         score=score,
     )

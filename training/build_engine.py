@@ -7,15 +7,15 @@ from typing import Any
 
 from torch import nn
 
-from training import cpu_tuning
 from training.compiling import compile_model
-from training.engine import Engine, OwnOptimizerEngine, ReplicatedEngine
-from training.networks import NetworkEngines
+from training.engines import cpu_tuning
+from training.engines.engine import Engine, OwnOptimizerEngine, ReplicatedEngine
+from training.engines.networks import NetworkEngines
+from training.engines.seeding import seed_torch
+from training.engines.starting_weights import StartingWeights
+from training.engines.zero_engine import ShardedEngine, StageZeroEngine
 from training.run import Run
-from training.seeding import seed_torch
-from training.starting_weights import StartingWeights
 from training.task import Task
-from training.zero_engine import ShardedEngine, StageZeroEngine
 from trainyard.errors import UserError
 
 logger = logging.getLogger(__name__)

@@ -15,9 +15,9 @@ from typing import Any, Literal, TypeVar
 import jsonargparse
 import yaml
 
-from training.logs import log_warnings_plainly
 from trainyard import quick_imports
 from trainyard.errors import UserError, exit_on_explained_error
+from trainyard.logs import log_warnings_plainly
 from trainyard.shipped import find_file, shipped_names
 from trainyard.text_files import read_text
 

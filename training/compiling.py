@@ -11,17 +11,17 @@ from typing import Any
 import torch
 
 from training.batch_plan import BatchPlan, Layout
-from training.compiled_block import compile_block
-from training.engine import Engine
+from training.checkpoints.resume import Progress
+from training.engines.compiled_block import compile_block
+from training.engines.engine import Engine
+from training.engines.verdicts import Verdicts
+from training.engines.zero_engine import gather_whole_blocks
 from training.forward_only import forward_passes_of_step
 from training.loader import StepBatches
-from training.resume import Progress
 from training.run import Run
 from training.self_check import check_compiled
 from training.step import rehearse
 from training.task import Task
-from training.verdicts import Verdicts
-from training.zero_engine import gather_whole_blocks
 from trainyard.cache_root import cache_root
 from trainyard.errors import UserError
 

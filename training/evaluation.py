@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from training.engine import Engine
-from training.loader import MicroBatch, load_passes
-from training.loss_checks import check_sums
+from training.engines.engine import Engine
+from training.engines.seeding import seed_torch
+from training.loader import load_passes
+from training.reports.loss_checks import check_sums
+from training.reports.totals import Totals, with_total_loss
 from training.run import Run
-from training.seeding import seed_torch
-from training.step_hooks import without_shorthands
-from training.task import Split, Task, Weights
-from training.totals import Totals, with_total_loss
+from training.task import MicroBatch, Split, Task, Weights
 from training.trainer import StepEnded, Trainer
 
 
@@ -22,7 +21,6 @@ def evaluate(
     engine: Engine, task: Task, split: Split, interrupted: Callable[[], bool], max_tokens: int | None = None
 ) -> dict[str, float] | None:
     """Returns the `eval_` metrics, or None if it gave up because `interrupted()` said so between two micro-batches."""
-    task = without_shorthands(task)
     world = engine.world
     for buffer in engine.buffers().values():
         world.copy_from_main(buffer)  # each rank has its own running statistics, and rank 0's are the ones exported

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from training.batch_plan import Layout
-from training.engine import Engine
-from training.loader import MicroBatch, collate_examples
+from training.engines.engine import Engine
+from training.loader import collate_examples
 from training.step import rehearse
-from training.task import Batch, Loss, Task
+from training.task import Batch, Loss, MicroBatch, Task
 from training.trainer import StepEnded, Trainer
 
 

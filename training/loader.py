@@ -5,40 +5,22 @@ import math
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from training.batch_plan import Layout
-from training.host_memory import local_world_size
+from training.launch.host_memory import local_world_size
+from training.launch.world import World
 from training.options import TrainingOptions
-from training.task import Batch, Split, Task
-from training.world import World
+from training.task import Batch, MicroBatch, Split, Task, map_tensors
 from trainyard.cores import usable_cores
 from trainyard.signals import stop_signals_blocked
 
 EVALUATION_EPOCH = -1
 _MOST_DEFAULT_WORKERS = 4
 _ALIGNMENT = 64  # bytes
-
-
-@dataclass
-class MicroBatch:
-    batch: Batch
-    examples: list[int]
-    """Empty for a dummy, which runs the model so that ranks stay in step, and counts for nothing."""
-
-    def pin_memory(self) -> "MicroBatch":
-        return MicroBatch(_map_tensors(self.batch, torch.Tensor.pin_memory), self.examples)
-
-    def to(self, device: torch.device) -> Batch:
-        return _map_tensors(self.batch, lambda tensor: tensor.to(device, non_blocking=True))
-
-    @property
-    def counts(self) -> dict[str, float]:
-        return {name: float(count) if self.examples else 0.0 for name, count in self.batch["counts"].items()}
 
 
 def collate_examples(task: Task, split: Split, examples: list[int], seed: int, epoch: int) -> Batch:
@@ -89,7 +71,7 @@ def _in_one_buffer(micro_batches: list[MicroBatch]) -> list[MicroBatch]:
     """A worker needs two open files for each buffer that it sends. A step's tensors could pass the usual 1,024."""
     tensors: list[torch.Tensor] = []
     for micro_batch in micro_batches:
-        _map_tensors(micro_batch.batch, tensors.append)
+        map_tensors(micro_batch.batch, tensors.append)
     sizes = [math.ceil(tensor.nbytes / _ALIGNMENT) * _ALIGNMENT for tensor in tensors]
     buffer = torch.empty(sum(sizes) + _ALIGNMENT, dtype=torch.uint8).share_memory_()
     offsets = itertools.accumulate(sizes, initial=0)
@@ -99,7 +81,7 @@ def _in_one_buffer(micro_batches: list[MicroBatch]) -> list[MicroBatch]:
         offset = next(offsets) // tensor.itemsize
         return tensor.new_empty(0).set_(buffer.untyped_storage(), offset, tensor.shape, strides).copy_(tensor)
 
-    return [MicroBatch(_map_tensors(each.batch, move), each.examples) for each in micro_batches]
+    return [MicroBatch(map_tensors(each.batch, move), each.examples) for each in micro_batches]
 
 
 def count_workers(options: TrainingOptions, device: torch.device) -> int:
@@ -154,13 +136,3 @@ def load_passes(
 
 def _pass_from(examples: np.ndarray, size: int, start: int) -> tuple[int, np.ndarray]:
     return EVALUATION_EPOCH, examples[start : start + size]
-
-
-def _map_tensors(value: Any, function: Callable[[torch.Tensor], Any]) -> Any:
-    if isinstance(value, torch.Tensor):
-        return function(value)
-    if isinstance(value, dict):
-        return {key: _map_tensors(item, function) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_map_tensors(item, function) for item in value]
-    return value

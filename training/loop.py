@@ -5,24 +5,22 @@ import time
 from contextlib import closing
 from typing import Any
 
-from training import mfu
-from training.average import averaged
 from training.batch_plan import BatchPlan, Layout
-from training.best import ends_early
-from training.engine import Engine
+from training.checkpoints.best import ends_early
+from training.checkpoints.resume import Progress
+from training.checkpoints.saving import Saver
+from training.engines.engine import Engine, averaged
+from training.engines.optimization import learning_rate_at
 from training.evaluation import evaluate, measure
-from training.loader import MicroBatch, load_steps
-from training.optimization import learning_rate_at
-from training.reporting import Reporter, finite_or_null
-from training.resume import Progress
+from training.launch.stopping import REASONS
+from training.loader import load_steps
+from training.reports import mfu
+from training.reports.reporting import Reporter, finite_or_null
+from training.reports.throughput import Throughput
+from training.reports.totals import Totals, with_total_loss
 from training.run import Run
-from training.saving import Saver
 from training.step import Step
-from training.step_hooks import without_shorthands
-from training.stopping import REASONS
-from training.task import Task
-from training.throughput import Throughput
-from training.totals import Totals, with_total_loss
+from training.task import MicroBatch, Task
 from training.update import StepResult
 from trainyard.errors import ExplainedError, UserError
 
@@ -51,7 +49,7 @@ class Loop:
         self._run = run
         self._options = run.options
         self._world = run.world
-        self._task = without_shorthands(task)
+        self._task = task
         self._split = task.train
         self._engine = engine
         self._plan = plan

@@ -14,7 +14,6 @@ Precision = Literal["fp32", "bf16", "fp16"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 NEW_MODEL_GROUP = "a new model (without --model)"
 LAYOUT_GROUP = "layout and memory"
-_COMPILE_HELP = "Compile the model's blocks; default: on a GPU, if the run is long enough to repay it"
 
 _data = partial(option, group="model and data")
 _batch = partial(option, group="batch", at_least=1, one_of="batch size", sets_course=False)  # compared once resolved
@@ -22,12 +21,6 @@ _layout = partial(option, group=LAYOUT_GROUP, sets_course=False)
 _optimisation = partial(option, group="optimisation")
 _run = partial(option, group="the run", sets_course=False)
 _reporting = partial(option, group="reporting and upload", sets_course=False)
-
-
-def _by_keyword(declared: Any) -> Any:
-    """For an option that is newer than those after it, so that positional arguments keep their meaning."""
-    declared.kw_only = True
-    return declared
 
 
 @dataclass
@@ -40,18 +33,16 @@ class TrainingOptions:
     eval_data: list[str] = _data([], "Files or folders; none: a part of --train_data", is_path=True, sets_course=False)
     eval_ratio: float = _data(0.05, "Share held out without --eval_data; 0: no evaluation", at_least=0, at_most=0.9)
     on_bad_rows: Literal["error", "skip"] = _data("error", "What a malformed row does", sets_course=False)
-    max_left_out_share: float = _by_keyword(
-        _data(
-            0.1,
-            "Stop if filters, limits and doubts leave out more than this share of the rows; 1: never",
-            at_least=0,
-            at_most=1,
-            sets_course=False,
-            earlier_default=1.0,
-        )
+    max_left_out_share: float = _data(
+        0.1,
+        "Stop if filters, limits and doubts leave out more than this share of the rows; 1: never",
+        at_least=0,
+        at_most=1,
+        sets_course=False,
+        earlier_default=1.0,
     )
-    train_on_eval_data: bool = _by_keyword(
-        _data(False, "Train on rows that are in --eval_data too, as a test of overfitting", earlier_default=True)
+    train_on_eval_data: bool = _data(
+        False, "Train on rows that are in --eval_data too, as a test of overfitting", earlier_default=True
     )
     prepare_only: bool = _data(False, "Check and cache the data, without loading weights", sets_course=False)
     eval_only: bool = _data(False, "Evaluate --model on --eval_data", sets_course=False)
@@ -76,7 +67,7 @@ class TrainingOptions:
     deepspeed: str | None = _layout(None, "DeepSpeed JSON, or a shipped one such as zero2", is_path=True)
     precision: Precision | None = _layout(None, "Default: bf16 where a GPU has it, else fp32")
     gradient_checkpointing: bool = _layout(False, "Recompute activations in the backward pass, to save memory")
-    use_cpu: bool = _by_keyword(_layout(False, "Train on the CPU, even where there is a GPU"))
+    use_cpu: bool = _layout(False, "Train on the CPU, even where there is a GPU")
     deterministic: bool = _layout(False, "Use only deterministic CUDA kernels, for bit-identical runs")
     per_device_eval_batch_size: int = _layout(8, "Examples per process in one evaluation pass", at_least=1)
     dataloader_num_workers: int | None = _layout(
@@ -84,7 +75,13 @@ class TrainingOptions:
     )
     dataloader_pin_memory: bool = _layout(True, "Pin batches for faster copies to a GPU")
     ddp_timeout: int = _layout(1800, "Seconds without progress that end a distributed run", at_least=1)
-    cpu_tuning: bool = _by_keyword(_layout(True, "On a CPU: keep freed memory, and multiply with oneDNN on AMD"))
+    torch_compile: bool | None = _layout(
+        None, "Compile the model's blocks; default: on a GPU, if the run is long enough to repay it"
+    )
+    fast_paths: bool = _layout(
+        True, "false takes the plain path throughout: no fused attention, chunked loss, compiling or graphs"
+    )
+    cpu_tuning: bool = _layout(True, "On a CPU: keep freed memory, and multiply with oneDNN on AMD")
 
     optim: Literal["adamw", "adam", "adamw_torch", "adamw_torch_fused"] = _optimisation(
         "adamw", "The optimizer; the last two are Hugging Face's names for adamw"
@@ -95,12 +92,12 @@ class TrainingOptions:
     )
     warmup_steps: int = _optimisation(0, "Steps of warm-up", at_least=0, one_of="warm-up")
     warmup_ratio: float | None = _optimisation(None, "Warm-up as a share", at_least=0, at_most=1, one_of="warm-up")
-    warmup_type: Literal["linear", "log"] = _by_keyword(_optimisation("linear", "How the rate rises in the warm-up"))
-    warmup_min_ratio: float = _by_keyword(
-        _optimisation(0.0, "The share of the rate that the warm-up starts from", at_least=0, at_most=1)
+    warmup_type: Literal["linear", "log"] = _optimisation("linear", "How the rate rises in the warm-up")
+    warmup_min_ratio: float = _optimisation(
+        0.0, "The share of the rate that the warm-up starts from", at_least=0, at_most=1
     )
-    min_lr_ratio: float = _by_keyword(
-        _optimisation(0.0, "The share of the rate that the schedule falls towards", at_least=0, at_most=1)
+    min_lr_ratio: float = _optimisation(
+        0.0, "The share of the rate that the schedule falls towards", at_least=0, at_most=1
     )
     lr_decay_steps: list[int] = _optimisation([], "For the step schedule; default: at 1/2 and 3/4", at_least=1)
     lr_decay_epochs: list[float] = _optimisation([], "The same in epochs; the steps win", at_least=0)
@@ -111,13 +108,11 @@ class TrainingOptions:
     adam_epsilon: float = _optimisation(1e-8, "Adam's epsilon", at_least=1e-30)
     amsgrad: bool = _optimisation(False, "Use the AMSGrad variant")
     max_grad_norm: float = _optimisation(1.0, "Clip the gradient to this norm; 0: no clipping", at_least=0)
-    ema_decay: float = _by_keyword(
-        _optimisation(
-            0.0,
-            "Evaluate and export a moving average of the weights, often 0.999; 0: none",
-            at_least=0,
-            at_most=0.999999,
-        )
+    ema_decay: float = _optimisation(
+        0.0,
+        "Evaluate and export a moving average of the weights, often 0.999; 0: none",
+        at_least=0,
+        at_most=0.999999,
     )
     max_steps: int | None = _optimisation(None, "Steps to train; wins over epochs", at_least=0, sets_course=False)
     num_train_epochs: float = _optimisation(3.0, "Passes over the data", at_least=0, sets_course=False)
@@ -126,18 +121,16 @@ class TrainingOptions:
     output_dir: str = _run("", "The run folder (default: outputs/SCRIPT)", is_path=True)
     logging_steps: int = _run(10, "Steps between records; 0: only the last step", at_least=0)
     eval_steps: int = _run(500, "Steps between evaluations; 0: only at the start and the end", at_least=0)
-    eval_every_epoch: bool = _by_keyword(_run(False, "Also evaluate at the end of each epoch"))
+    eval_every_epoch: bool = _run(False, "Also evaluate at the end of each epoch")
     save_steps: int = _run(500, "Steps between checkpoints; 0: only at a stop and the end", at_least=0)
     save_minutes: float = _run(30.0, "Also save when this long has passed since the last save; 0: never", at_least=0)
     save_total_limit: int = _run(3, "Newest checkpoints kept beside the best; 0: all", at_least=0)
-    save_in_background: bool = _by_keyword(_run(True, "Train on while a checkpoint is written, if host memory allows"))
+    save_in_background: bool = _run(True, "Train on while a checkpoint is written, if host memory allows")
     load_best_model_at_end: bool = _run(False, "Make final/ from the best evaluated step instead of the last")
     metric_for_best_model: str = _run("eval_loss", "Lowest wins if the name holds 'loss' or 'error', else highest")
-    save_best_limit: int = _by_keyword(
-        _run(1, "Best checkpoints kept beside the newest; above 1, each is saved", at_least=1)
-    )
-    early_stopping_patience: int = _by_keyword(
-        _run(0, "Finish after this many evaluations in a row without a new best; 0: never", at_least=0)
+    save_best_limit: int = _run(1, "Best checkpoints kept beside the newest; above 1, each is saved", at_least=1)
+    early_stopping_patience: int = _run(
+        0, "Finish after this many evaluations in a row without a new best; 0: never", at_least=0
     )
     resume_from_checkpoint: str | None = _run(None, "Go on from this checkpoint, not the newest", is_path=True)
     stop_at_step: int | None = _run(None, "Save and stop on reaching this step", at_least=1)
@@ -152,10 +145,6 @@ class TrainingOptions:
     hub_private_repo: bool = _reporting(True, "Upload only to a private repository; false allows a public one")
     hub_strategy: Literal["end", "every_save", "checkpoint", "all_checkpoints"] = _reporting(
         "end", "Upload at the end, or the model at every save, or with the newest or every checkpoint too"
-    )
-    torch_compile: bool | None = _by_keyword(_layout(None, _COMPILE_HELP))
-    fast_paths: bool = _by_keyword(
-        _layout(True, "false takes the plain path throughout: no fused attention, chunked loss, compiling or graphs")
     )
 
     @classmethod
@@ -208,10 +197,3 @@ class TrainingOptions:
                 raise UserError(f"--{name} needs --lr_scheduler_type step")
         if not self.eval_data and self.eval_ratio == 0 and (self.load_best_model_at_end or self.eval_only):
             raise UserError("there is nothing to evaluate: give --eval_data, or an --eval_ratio above 0")
-
-
-@dataclass
-class CompilingOptions(TrainingOptions):
-    """The same options, but `torch_compile` is positional, as it is for CosyVoice and the language models."""
-
-    torch_compile: bool | None = _layout(None, _COMPILE_HELP)

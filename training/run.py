@@ -10,22 +10,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Generic, NoReturn, TypeVar
 
-from training import logs
-from training.deepspeed_config import DeepSpeedConfig
-from training.earlier_runs import rules_of, stored_courses
-from training.failures import explain, lost_a_peer
-from training.folder import Ending, Folder, claim
-from training.launcher import check_deepspeed_flags_apply, check_launch, tell_supervisor
+from training.engines.verdicts import Verdicts
+from training.engines.zero_engine import start_deepspeed
+from training.launch.deepspeed_config import DeepSpeedConfig
+from training.launch.earlier_runs import rules_of, stored_specs
+from training.launch.failures import explain, lost_a_peer
+from training.launch.folder import Ending, Folder, claim
+from training.launch.launcher import check_deepspeed_flags_apply, check_launch, tell_supervisor
+from training.launch.spare_ranks import SpareRanks
+from training.launch.startup import check_ranks_agree, check_trackers, resolve_options
+from training.launch.stopping import REASONS, StopRequests
+from training.launch.watchdog import Watchdog, stall_message
+from training.launch.world import World
 from training.options import TrainingOptions
-from training.reporting import check_trackers
-from training.spare_ranks import SpareRanks
-from training.startup import check_ranks_agree, resolve_options
-from training.stopping import REASONS, StopRequests
-from training.verdicts import Verdicts
-from training.watchdog import Watchdog, stall_message
-from training.world import World
-from training.zero_engine import start_deepspeed
-from trainyard import data_rules, durable, quick_imports, run_folder
+from trainyard import atomic_files, data_rules, logs, quick_imports, run_folder
 from trainyard.errors import DataError, ExplainedError, UserError
 from trainyard.fingerprints import resumed_data
 from trainyard.launcher_flags import flag_value
@@ -52,8 +50,8 @@ class Run(Generic[Options]):
         self.folder = Folder(self.path, record, last_status, self.world.is_main)
         self._leaving = threading.Lock()
         self._preparations = 0
-        self._stored_courses = self.world.on_main(self._read_stored_courses)
-        data_rules.follow(rules_of(self._stored_courses))
+        self._stored_specs = self.world.on_main(self._read_stored_specs)
+        data_rules.follow(rules_of(self._stored_specs))
 
     def _choose_folder(self) -> Path:
         path = Path(self.options.output_dir)
@@ -112,12 +110,12 @@ class Run(Generic[Options]):
             return Ending("stopped", message, 0, REASONS[reason])
 
         def work_and_report() -> T:
-            token = resumed_data.set(frozenset(course["train_data"] for course in self._stored_courses))
+            token = resumed_data.set(frozenset(spec["train_data"] for spec in self._stored_specs))
             try:
                 return work()
             except DataError as error:
                 if error.report:
-                    durable.write_json(self.path / run_folder.DATA_REPORT, error.report)
+                    atomic_files.write_json(self.path / run_folder.DATA_REPORT, error.report)
                 raise UserError(str(error)) from None
             finally:
                 resumed_data.reset(token)
@@ -128,10 +126,10 @@ class Run(Generic[Options]):
         finally:
             self.watchdog.also_check = None
 
-    def _read_stored_courses(self) -> list[dict[str, Any]]:
+    def _read_stored_specs(self) -> list[dict[str, Any]]:
         if self.options.eval_only:
             return []
-        return stored_courses(Path(self.options.output_dir), self.options.resume_from_checkpoint)
+        return stored_specs(Path(self.options.output_dir), self.options.resume_from_checkpoint)
 
     def _with_spare_ranks(self, work: Callable[[], T]) -> T:
         world = self.world

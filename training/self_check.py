@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from training import plain_attention
 from training.batch_plan import Layout
-from training.loader import EVALUATION_EPOCH, MicroBatch, collate_examples
+from training.engines import plain_attention
+from training.engines.verdicts import Verdicts
+from training.loader import EVALUATION_EPOCH, collate_examples
 from training.run import Run
-from training.task import Split, Task
-from training.verdicts import Verdicts
+from training.task import MicroBatch, Split, Task
 from trainyard import fast_paths
 
 ForwardPass = Callable[[], Any]

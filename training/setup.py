@@ -16,15 +16,15 @@ import numpy as np
 import torch
 
 from training.batch_plan import BatchPlan
-from training.engine import Caller, Engine
-from training.folder import Ending
+from training.checkpoints.resume import FREE_IN_A_BRANCH, spec_options
+from training.engines.engine import Caller, Engine
+from training.launch.folder import Ending
+from training.launch.stopping import REASONS
 from training.loader import load_passes
-from training.resume import FREE_IN_A_BRANCH, course_options
 from training.run import Run
 from training.self_check import check_without_gradients
-from training.stopping import REASONS
 from training.task import Batch, Split, Task
-from trainyard import durable
+from trainyard import atomic_files
 from trainyard.errors import ExplainedError
 
 logger = logging.getLogger(__name__)
@@ -119,7 +119,7 @@ class _Column:
         self._run = run
         self._task = task
         self._name = name
-        options = {key: value for key, value in course_options(run.options).items() if key not in FREE_IN_A_BRANCH}
+        options = {key: value for key, value in spec_options(run.options).items() if key not in FREE_IN_A_BRANCH}
         key = json.dumps([split.fingerprint, identity, options], sort_keys=True)
         self._path = run.path / name / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.npy"
         self.values = run.on_main(lambda: _read_or_start(self._path, (len(split.lengths), width)))
@@ -162,7 +162,7 @@ class _Column:
 
     def _write(self) -> None:
         self._path.parent.mkdir(exist_ok=True)
-        with durable.new_file(self._path) as draft, draft.open("wb") as file:
+        with atomic_files.new_file(self._path) as draft, draft.open("wb") as file:
             np.save(file, self.values)
 
 

@@ -2,12 +2,10 @@
 
 from contextlib import suppress
 
-from training.engine import Engine
-from training.loader import MicroBatch
-from training.seeding import seed_torch
-from training.step_hooks import without_shorthands
-from training.task import Task
-from training.totals import Totals
+from training.engines.engine import Engine
+from training.engines.seeding import seed_torch
+from training.reports.totals import Totals
+from training.task import MicroBatch, Task
 from training.trainer import StepEnded, Trainer
 from training.update import StepResult
 
@@ -15,7 +13,7 @@ from training.update import StepResult
 class Step:
     def __init__(self, engine: Engine, task: Task, number: int, micro_batches: list[MicroBatch]) -> None:
         self._engine = engine
-        self._task = without_shorthands(task)
+        self._task = task
         self._number = number
         self._micro_batches = micro_batches
 
@@ -43,7 +41,6 @@ def rehearse(
     engine: Engine, task: Task, micro_batch: MicroBatch, step: int, trainer_class: type[Trainer] = Trainer
 ) -> None:
     """Runs the step on one micro-batch, and leaves no trace in the model, the optimizer or the further state."""
-    task = without_shorthands(task)
     state_before = {name: tensor.clone() for name, tensor in task.further_state.items()}
     seed_torch(engine.options.seed, 0, engine.world.rank)
     _run_step(task, trainer_class(engine, task, "rehearsal", step), [micro_batch])

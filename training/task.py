@@ -1,17 +1,12 @@
 """What a script hands to the loop."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
-
-if TYPE_CHECKING:
-    from training.loader import MicroBatch
-    from training.setup import Setup
-    from training.trainer import Trainer
 
 Batch = dict[str, Any]
 Sums = dict[str, torch.Tensor]
@@ -40,6 +35,23 @@ class Split:
 
 
 @dataclass
+class MicroBatch:
+    batch: Batch
+    examples: list[int]
+    """Empty for a dummy, which runs the model so that ranks stay in step, and counts for nothing."""
+
+    def pin_memory(self) -> "MicroBatch":
+        return MicroBatch(map_tensors(self.batch, torch.Tensor.pin_memory), self.examples)
+
+    def to(self, device: torch.device) -> Batch:
+        return map_tensors(self.batch, lambda tensor: tensor.to(device, non_blocking=True))
+
+    @property
+    def counts(self) -> dict[str, float]:
+        return {name: float(count) if self.examples else 0.0 for name, count in self.batch["counts"].items()}
+
+
+@dataclass
 class Audio:
     samples: torch.Tensor
     sample_rate: int
@@ -56,19 +68,9 @@ class UpdateRule:
     start_step: Callable[[Any, int], None] | None = None
     """Gets the optimizer and the step's number, before the step's first update."""
     prune: Callable[[int, Weights, Weights], Weights] | None = None
-    """A shorthand for an `apply_gradients` that masks weights. See `step_hooks.py`."""
-    apply_gradients: Callable[["Trainer"], None] | None = None
-    """`Trainer.update` calls this in place of `Trainer.apply_gradients`, to let a tuner work around the optimizer."""
-
-
-@dataclass
-class Reference:
-    """A shorthand for `Setup.add_column("reference", ...)`, whose arguments these are."""
-
-    compute: Callable[[Any, Batch], torch.Tensor]
-    width: int
-    identity: Any
-    build_model: Callable[[], torch.nn.Module] | None = None
+    """Gets the step, and the weights and gradients from before an update. It gives masks of what to keep after it."""
+    apply_gradients: Callable[[Any], None] | None = None
+    """Gets the `Trainer`, in place of its own `apply_gradients`, to let a tuner work around the optimizer."""
 
 
 @dataclass
@@ -101,13 +103,6 @@ class Task:
     export_settings: dict[str, Any] = field(default_factory=dict)
     """When these change, a finished run writes `final/` again."""
 
-    # Shorthands for `step`, `prepare_evaluation` and `before_training`. `step_hooks.py` says what they stand for.
-    before_step: Callable[[Any, Batch], Batch] | None = None
-    pools: bool = False
-    passes_per_step: int = 1
-    updates_per_pass: int = 1
-    reference: Reference | None = None
-
     # Evaluation and augmentation.
     assess: Callable[[Any, Batch], tuple[Sums, list[Any]]] | None = None
     """Takes the place of `compute_loss` in evaluation, and also gives a record for each example."""
@@ -117,8 +112,6 @@ class Task:
     """Gives audio, or pictures as [3, height, width], for TensorBoard at each evaluation. It runs on rank 0."""
     augment: Callable[[dict[str, Any], np.random.Generator], dict[str, Any]] | None = None
     """Varies a row before it is collated, in training only."""
-
-    _: KW_ONLY
     measure: Callable[[Weights], dict[str, float]] | None = None
     """Gives further evaluation metrics from the whole weights, by generating with them, say. It runs on rank 0."""
     show_example: Callable[[dict[str, Any]], dict[str, Any]] | None = None
@@ -128,14 +121,14 @@ class Task:
     """Writes what `export` would, but for the weights that checkpoints hold. export_model.py joins the two."""
 
     # A step of the script's own.
-    step: Callable[["Trainer", list["MicroBatch"]], None] | None = None
-    """Trains on this rank's micro-batches of one global batch. The default is one update with `compute_loss`."""
-    prepare_evaluation: Callable[["Trainer", Iterable["MicroBatch"]], Iterable["MicroBatch"]] | None = None
+    step: Callable[[Any, list[MicroBatch]], None] | None = None
+    """Gets a `Trainer`, and this rank's micro-batches of a global batch. By default, one update of `compute_loss`."""
+    prepare_evaluation: Callable[[Any, Iterable[MicroBatch]], Iterable[MicroBatch]] | None = None
     """Adds to the evaluation's micro-batches what `step` adds to its own before it computes the loss."""
     minibatches: int = 1
     """How many groups `step` wants to split its micro-batches into. It gets that many times more of them."""
-    before_training: Callable[["Setup"], None] | None = None
-    """Runs at each launch, while the model still has the weights that the run began with."""
+    before_training: Callable[[Any], None] | None = None
+    """Gets a `Setup` at each launch, while the model still has the weights that the run began with."""
     networks: Sequence[str] = ()
     """Children of the model that each get an optimizer of their own. Every update then names one of them."""
     further_state: Mapping[str, torch.Tensor] = field(default_factory=dict)
@@ -159,3 +152,13 @@ class Task:
     """Gives `export` a mapping that reads each trainable tensor or buffer from the checkpoint when it is asked for."""
     frozen_models: Mapping[str, str] = field(default_factory=dict)
     """This maps an option to a fingerprint of the weights that a resumed run reads again. Other weights are refused."""
+
+
+def map_tensors(value: Any, function: Callable[[torch.Tensor], Any]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, dict):
+        return {key: map_tensors(item, function) for key, item in value.items()}
+    if isinstance(value, list):
+        return [map_tensors(item, function) for item in value]
+    return value

@@ -13,15 +13,15 @@ import numpy as np
 import psutil
 import torch
 
-from training import host_memory
+from training.checkpoints.resume import Progress, RunSpec
 from training.command_line import default_of, fields_of
-from training.engine import Engine
-from training.loader import MicroBatch, collate_examples
+from training.engines.engine import Engine
+from training.launch import host_memory
+from training.loader import collate_examples
 from training.options import LAYOUT_GROUP, TrainingOptions
-from training.resume import Course, Progress
+from training.reports.throughput import peak_memory_bytes
 from training.step import rehearse
-from training.task import Task
-from training.throughput import peak_memory_bytes
+from training.task import MicroBatch, Task
 from trainyard import fast_paths
 
 logger = logging.getLogger(__name__)
@@ -32,11 +32,11 @@ _LEAST_GROWTH = 1.05
 _MOST_PADDED = 2  # times the tokens that a rank gets. A higher limit would only buy more padding
 
 
-def find_token_limit(engine: Engine, task: Task, course: Course, progress: Progress) -> int:
+def find_token_limit(engine: Engine, task: Task, spec: RunSpec, progress: Progress) -> int:
     """The same on all ranks. A resumed run keeps what it found on this layout, so that it rounds as it did."""
     layout = _describe_layout(engine, task)
     if layout not in progress.token_limits:
-        progress.token_limits[layout] = _measure(engine, task, course, progress)
+        progress.token_limits[layout] = _measure(engine, task, spec, progress)
     limit = progress.token_limits[layout]
     logger.info("--max_tokens_per_device auto is %d", limit)
     return limit
@@ -58,13 +58,13 @@ def _describe_layout(engine: Engine, task: Task) -> str:
     return json.dumps([world.card_names(), world.size, *memory_settings, *unusual])
 
 
-def _measure(engine: Engine, task: Task, course: Course, progress: Progress) -> int:
+def _measure(engine: Engine, task: Task, spec: RunSpec, progress: Progress) -> int:
     assert task.train is not None
     split = task.train
     world = engine.world
-    longest_first = _longest_examples(split.lengths, course)
+    longest_first = _longest_examples(split.lengths, spec)
     tokens_in_first = np.cumsum(split.lengths[longest_first], dtype=np.int64)
-    needed = _largest_share(tokens_in_first, course, world.size)
+    needed = _largest_share(tokens_in_first, spec, world.size)
     if task.pads_rows():
         # The worst micro-batch has only rows of the greatest length, whether or not the data has that many.
         longest = int(tokens_in_first[0])
@@ -98,9 +98,9 @@ def _measure(engine: Engine, task: Task, course: Course, progress: Progress) -> 
     return limit
 
 
-def _longest_examples(lengths: np.ndarray, course: Course) -> np.ndarray:
+def _longest_examples(lengths: np.ndarray, spec: RunSpec) -> np.ndarray:
     """At least as many as a step can have, longest first. Sorting all of a huge data set would take gigabytes."""
-    count = course.global_batch_size or course.global_batch_tokens or len(lengths)
+    count = spec.global_batch_size or spec.global_batch_tokens or len(lengths)
     longest = np.empty(0, dtype=np.int64)
     for start in range(0, len(lengths), _SORTED_AT_A_TIME):
         candidates = np.arange(start, min(start + _SORTED_AT_A_TIME, len(lengths)))
@@ -111,12 +111,12 @@ def _longest_examples(lengths: np.ndarray, course: Course) -> np.ndarray:
     return longest
 
 
-def _largest_share(tokens_in_first: np.ndarray, course: Course, world_size: int) -> int:
+def _largest_share(tokens_in_first: np.ndarray, spec: RunSpec, world_size: int) -> int:
     """No rank ever gets more of a step than this, since examples are dealt by length."""
-    if course.global_batch_size:
-        largest_step = int(tokens_in_first[: course.global_batch_size][-1])
+    if spec.global_batch_size:
+        largest_step = int(tokens_in_first[: spec.global_batch_size][-1])
     else:
-        largest_step = min(course.global_batch_tokens or 0, int(tokens_in_first[-1]))
+        largest_step = min(spec.global_batch_tokens or 0, int(tokens_in_first[-1]))
     longest = int(tokens_in_first[0])
     return max(longest, min(largest_step, math.ceil(largest_step / world_size) + longest))
 

@@ -13,39 +13,39 @@ import numpy as np
 import torch
 import yaml
 
-from training import hub, memory_estimate, self_check
-from training.average import WeightAverage, check_average_keeps_up
+from training import self_check
 from training.batch_plan import BatchPlan, Layout
-from training.best import ends_early
 from training.build_engine import build_engine, check_engine_fits
-from training.checkpoint import load_checkpoint
+from training.checkpoints import hub
+from training.checkpoints.best import ends_early
+from training.checkpoints.checkpoint import load_checkpoint
+from training.checkpoints.export_kit import write_export_kit
+from training.checkpoints.resume import Progress, set_aside_later_checkpoints
+from training.checkpoints.saving import Final, Saver
+from training.checkpoints.start import Start, find_start
 from training.compiling import decide_on_compiling, warm_up
-from training.engine import Engine
+from training.engines.average import WeightAverage, check_average_keeps_up
+from training.engines.engine import Engine
 from training.evaluation import evaluate, measure, rehearse_evaluation
-from training.example_preview import preview_examples
-from training.export_kit import write_export_kit
 from training.forward_only import forward_passes_of_step, short_micro_batch
-from training.host_memory import local_world_size
+from training.launch.host_memory import local_world_size
+from training.launch.stopping import REASONS
 from training.loop import Loop
-from training.remnant import check_enough_is_kept
-from training.reporting import Reporter
-from training.resume import Progress, set_aside_later_checkpoints
+from training.reports import memory_estimate
+from training.reports.example_preview import preview_examples
+from training.reports.remnant import check_enough_is_kept
+from training.reports.reporting import Reporter
 from training.run import Run
-from training.saving import Final, Saver
 from training.setup import Setup
-from training.start import Start, find_start
-from training.step_hooks import without_shorthands
-from training.stopping import REASONS
 from training.task import Task
 from training.token_limit import find_token_limit
-from trainyard import durable, run_folder
+from trainyard import atomic_files, run_folder
 from trainyard.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 
 def train(run: Run[Any], task: Task) -> None:
-    task = without_shorthands(task)
     check_engine_fits(run, task)
     run.prepare(lambda: check_enough_is_kept(task.data_report, run.options.max_left_out_share))
     # cuDNN plans its attention anew for each shape, which takes longer than the step when shapes vary.
@@ -65,12 +65,12 @@ def _train(run: Run[Any], task: Task) -> None:
         _confirm_finished(run, task, start, repository)
         return
 
-    run.on_main(lambda: check_average_keeps_up(run.options.ema_decay, start.course.total_steps, not start.checkpoint))
+    run.on_main(lambda: check_average_keeps_up(run.options.ema_decay, start.spec.total_steps, not start.checkpoint))
 
     # Every check has passed. From here on the run folder changes.
     config = _mark_as_running(run, task, start)
     progress = copy.deepcopy(start.progress)
-    total_steps = start.course.total_steps
+    total_steps = start.spec.total_steps
     run.total_steps = total_steps
     run.compiles = decide_on_compiling(run, task, start.plan, progress)
 
@@ -78,7 +78,7 @@ def _train(run: Run[Any], task: Task) -> None:
     run.on_main(lambda: write_export_kit(run.path, task, is_new_run=start.checkpoint is None))
     layout = _settle_layout(run, task, start, engine, progress)
 
-    saver = Saver(run, task, engine, start.course, progress, repository)
+    saver = Saver(run, task, engine, start.spec, progress, repository)
     with _reporter(run, config, range(progress.step, total_steps), progress.evaluated_step) as reporter:
         stopped_by = Loop(run, task, engine, start.plan, total_steps, progress, saver, reporter, layout).run()
     if stopped_by:
@@ -100,9 +100,9 @@ def _confirm_finished(run: Run[Any], task: Task, start: Start, repository: hub.R
     final = run.path / run_folder.FINAL
     record = run.folder.record
     if repository and record.get("uploaded_to") != repository.id:
-        run.on_main(lambda: repository.upload_model(final, record.get("final_step", start.course.total_steps)))
+        run.on_main(lambda: repository.upload_model(final, record.get("final_step", start.spec.total_steps)))
         run.folder.update_record(uploaded_to=repository.id)
-    run.on_main(lambda: durable.write_json(run.path / run_folder.DATA_REPORT, task.data_report))
+    run.on_main(lambda: atomic_files.write_json(run.path / run_folder.DATA_REPORT, task.data_report))
     _end(run, _with_remarks(f"the run is already finished; its model is in {final}", record.get("remarks", [])))
 
 
@@ -110,11 +110,11 @@ def _mark_as_running(run: Run[Any], task: Task, start: Start) -> dict[str, Any]:
     """Returns what it wrote to config.yaml, which names the global batch, so that it means the same on any layout."""
     run.folder.update_record(finished=None, uploaded_to=None)
     run.folder.update_status(
-        state="running", step=start.progress.step, max_steps=start.course.total_steps, exit_status=None
+        state="running", step=start.progress.step, max_steps=start.spec.total_steps, exit_status=None
     )
     config = {
         **asdict(run.options),
-        "global_batch_size": start.course.global_batch_size,
+        "global_batch_size": start.spec.global_batch_size,
         "per_device_train_batch_size": None,
         "gradient_accumulation_steps": start.accumulation,
     }
@@ -126,7 +126,7 @@ def _mark_as_running(run: Run[Any], task: Task, start: Start) -> dict[str, Any]:
 def _engine_at_start(run: Run[Any], task: Task, start: Start) -> Engine:
     engine = _set_up(run, task, start.plan, resumes=start.checkpoint is not None)
     if run.options.ema_decay:
-        engine.average = WeightAverage(engine, run.options.ema_decay)
+        engine.average = WeightAverage(engine.by_optimizer().values(), run.options.ema_decay)
     if start.checkpoint:
         load_checkpoint(start.checkpoint, engine, start.progress.updates, run.watchdog.beat)
         engine.restore_loss_scaler(start.progress.loss_scaler)
@@ -146,15 +146,12 @@ def _set_up(run: Run[Any], task: Task, plan: BatchPlan | None, resumes: bool) ->
 def _settle_layout(run: Run[Any], task: Task, start: Start, engine: Engine, progress: Progress) -> Layout:
     """Checks the fast paths, finds the size of the micro-batches, and compiles the model for them."""
     assert task.train is not None
-    course = start.course
-    if course.global_batch_size:
-        batch = f"{course.global_batch_size} examples"
-    else:
-        batch = f"{course.global_batch_tokens} tokens"
-    logger.info("%d steps of up to %s, over %d examples", course.total_steps, batch, len(task.train.lengths))
+    spec = start.spec
+    batch = f"{spec.global_batch_size} examples" if spec.global_batch_size else f"{spec.global_batch_tokens} tokens"
+    logger.info("%d steps of up to %s, over %d examples", spec.total_steps, batch, len(task.train.lengths))
 
     layout = Layout(run.world.size, start.accumulation * task.minibatches, run.options.token_limit, task.pads_rows())
-    if progress.step == course.total_steps or ends_early(progress, run.options, course.total_steps):
+    if progress.step == spec.total_steps or ends_early(progress, run.options, spec.total_steps):
         return layout  # only the export is left to do
 
     next_step = progress.step + 1
@@ -162,7 +159,7 @@ def _settle_layout(run: Run[Any], task: Task, start: Start, engine: Engine, prog
     sure_to_fit = replace(layout, max_tokens=int(task.train.lengths.max())) if finds_limit else layout
     _check_kernels(run, task, engine, start.plan, sure_to_fit, next_step)
     if finds_limit:
-        layout = replace(layout, max_tokens=find_token_limit(engine, task, course, progress))
+        layout = replace(layout, max_tokens=find_token_limit(engine, task, spec, progress))
     if run.compiles:
         warm_up(engine, task, start.plan, layout, next_step, run.verdicts)
     if run.verdicts.proven:
@@ -184,7 +181,7 @@ def _mark_as_finished(
     run: Run[Any], task: Task, start: Start, progress: Progress, final: Final, repository: hub.Repository | None
 ) -> None:
     options = run.options
-    patience_spent = options.early_stopping_patience if progress.step < start.course.total_steps else 0
+    patience_spent = options.early_stopping_patience if progress.step < start.spec.total_steps else 0
     remarks = []
     if patience_spent:
         remarks.append(
@@ -196,7 +193,7 @@ def _mark_as_finished(
     if final.doubt:
         remarks.append(final.doubt)
     run.folder.update_record(
-        finished=asdict(start.course),
+        finished=asdict(start.spec),
         uploaded_to=repository.id if repository else None,
         final_is_best=options.load_best_model_at_end,
         export_settings=task.export_settings,
@@ -254,8 +251,10 @@ def _describe_run(run: Run[Any], task: Task, config: dict[str, Any]) -> None:
         config = {**config, "warmup_steps": None}  # the file must not set both
 
     def write() -> None:
-        durable.write_text(run.path / run_folder.CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
-        durable.write_json(run.path / run_folder.DATA_REPORT, task.data_report)
+        atomic_files.write_text(
+            run.path / run_folder.CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
+        )
+        atomic_files.write_json(run.path / run_folder.DATA_REPORT, task.data_report)
 
     run.on_main(write)
     preview_examples(run, task)

@@ -5,9 +5,8 @@ from typing import Any, Literal, TypeVar
 
 import torch
 
-from training.engine import WEIGHT, Engine
-from training.loader import MicroBatch
-from training.task import Batch, Loss, Task
+from training.engines.engine import WEIGHT, Engine
+from training.task import Batch, Loss, MicroBatch, Task, Weights
 from training.update import StepResult, Update
 from trainyard.errors import UserError
 
@@ -44,7 +43,7 @@ class Trainer:
         self.trained_on: list[MicroBatch] = []
         self.latest_update: Update | None = None
         self._engine = engine
-        self._task = task
+        self.task = task
         self._learning_rate = learning_rate
         self._before_call = before_call
         self._started_networks: set[str | None] = set()
@@ -81,8 +80,11 @@ class Trainer:
                 self._take_pending_update().discard_gradients()
             return
         self.backward(loss, micro_batches, network)
-        if self._task.update_rule.apply_gradients:
-            self._task.update_rule.apply_gradients(self)
+        rule = self.task.update_rule
+        if rule.apply_gradients:
+            rule.apply_gradients(self)
+        elif rule.prune:
+            self._apply_gradients_and_prune(rule.prune)
         else:
             self.apply_gradients()
 
@@ -91,7 +93,7 @@ class Trainer:
         if self.mode == "evaluation":
             raise UserError("prepare_evaluation must not update the model")
         self.check_nothing_pending()
-        start_step = self._task.update_rule.start_step
+        start_step = self.task.update_rule.start_step
         if start_step and network not in self._started_networks:
             start_step(self._engine.of_network(network).optimizer, self.step)
         self._started_networks.add(network)
@@ -99,7 +101,7 @@ class Trainer:
         seed_key: tuple[int, ...] = (self._engine.options.seed, self.step, self.world.rank)
         if self.results:
             seed_key = (*seed_key, len(self.results))
-        self.latest_update = Update(self._engine, self._task, seed_key, micro_batches, loss, network)
+        self.latest_update = Update(self._engine, self.task, seed_key, micro_batches, loss, network)
         if self.mode == "rehearsal":
             self.latest_update.rehearse()
         else:
@@ -138,6 +140,13 @@ class Trainer:
     def check_nothing_pending(self) -> None:
         if self._has_gradients:
             raise UserError("the step must call trainer.apply_gradients() after each trainer.backward()")
+
+    def _apply_gradients_and_prune(self, prune: Callable[[int, Weights, Weights], Weights]) -> None:
+        weights = {name: self.weight(name) for name in self.parameter_names}
+        gradients = {name: self.gradient(name) for name in self.parameter_names}
+        self.apply_gradients()
+        for name, keep in prune(self.step, weights, gradients).items():
+            self.set_weight(name, self.weight(name) * keep)
 
     def _take_pending_update(self) -> Update:
         if self.latest_update is None or not self._has_gradients:

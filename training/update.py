@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 
-from training.engine import Engine
-from training.loader import MicroBatch
-from training.loss_checks import check_sums
-from training.nonfinite import NonFiniteDetector
-from training.seeding import seed_torch
-from training.task import Batch, Loss, Sums, Task
-from training.totals import Totals
+from training.engines.engine import Engine
+from training.engines.seeding import seed_torch
+from training.reports.loss_checks import check_sums
+from training.reports.nonfinite import NonFiniteDetector
+from training.reports.totals import Totals
+from training.task import Batch, Loss, MicroBatch, Sums, Task
 from trainyard.errors import UserError
 
 

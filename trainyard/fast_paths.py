@@ -1,7 +1,7 @@
 """The switches of the fast paths. Each path has a plain twin, and stays on only while it gives the twin's result.
 
 Code that has a fast path asks `is_on`. While `is_examined`, it first hands both ways to `comparing.compare`.
-The switches belong to the process. In a training run, `training/verdicts.py` keeps them alike on all ranks.
+The switches belong to the process. In a training run, `training/engines/verdicts.py` keeps them alike on all ranks.
 """
 
 import logging

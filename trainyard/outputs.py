@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from trainyard import durable
+from trainyard import atomic_files
 from trainyard.errors import UserError
 from trainyard.fingerprints import fingerprint_files
 
@@ -36,7 +36,7 @@ def writing(path: Path, overwrite: bool = True) -> Iterator[Path]:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield draft
-            durable.flush_to_disk(draft)
+            atomic_files.flush_to_disk(draft)
             if overwrite:
                 draft.replace(path)
             else:

@@ -13,6 +13,7 @@ DATA_REPORT = "data_report.json"
 PREVIEW = "preview.jsonl"
 PREVIEW_FILES = "preview"
 METRICS = "metrics.jsonl"
+MANIFEST = "checkpoint.json"
 FINAL = "final"
 EXPORT_KIT = "export_kit"
 REFERENCE = "reference"
@@ -33,7 +34,7 @@ def checkpoint_steps(folder: Path) -> list[int]:
 
 def is_checkpoint(path: str | Path) -> bool:
     path = Path(path).expanduser()
-    return path.is_dir() and ((path / "checkpoint.json").is_file() or any(path.glob("optimizer*-0*.safetensors")))
+    return path.is_dir() and ((path / MANIFEST).is_file() or any(path.glob("optimizer*-0*.safetensors")))
 
 
 def is_lower_better(metric: str) -> bool:

@@ -15,7 +15,7 @@ from types import FrameType
 
 import psutil
 
-from trainyard import durable, run_folder
+from trainyard import atomic_files, run_folder
 from trainyard.errors import death_message
 from trainyard.signals import STOP_SIGNALS, ignore_stop_signals, stop_signals_blocked
 
@@ -32,14 +32,14 @@ def supervise(command: list[str], requeue_status: int) -> int:
     if not folder:
         return exit_status
     path = Path(folder, run_folder.STATUS)
-    status = durable.read_object(path)
+    status = atomic_files.read_object(path)
     # The stored ending decides. A rank that crashes on its way out, when all is saved, changes nothing.
     if exit_status == 0 or status.get("exit_status") == 0:
         return requeue_status if status.get("stopped_by") == "SIGUSR1" else 0
     if status.get("state") == "running":
         message = death_message(f"a rank on {socket.gethostname()}")
         with suppress(OSError):
-            durable.write_json(path, {**status, "state": "failed", "message": message})
+            atomic_files.write_json(path, {**status, "state": "failed", "message": message})
     return exit_status
 
 

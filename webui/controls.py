@@ -10,7 +10,8 @@ from webui.forms import Field, as_text
 from webui.words import Words
 
 MAIN, HARDWARE = "main", "hardware"
-QUIET: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "undocumented"}
+# Even a hidden status of an output would slow all later events, as webui/parcel.py explains for inputs.
+QUIET: dict[str, Any] = {"show_progress": "hidden", "show_progress_on": [], "api_visibility": "undocumented"}
 _FIRST = ("Model", "New model", "Dataset", "Hyper-parameters", "RLHF", "LoRA", "Quantization")
 _LAST = ("Saving and logging", "Reporting", "Advanced")
 _SECTION_OF_GROUP = {

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from training import command_line
-from training.startup import settle_options
+from training.launch.startup import settle_options
 from trainyard.errors import UserError
 from trainyard.shipped import find_file
 from trainyard.text_files import read_text

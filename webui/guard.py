@@ -1,16 +1,17 @@
-"""Stands before Gradio. Whoever reaches the page can run code as the server's user, so other web sites must not."""
+"""Stands before Gradio. Whoever uses the page can run code as the server's user, so other users and sites must not."""
 
-import base64
-import hmac
 import ipaddress
 import re
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
-from starlette.datastructures import Headers, MutableHeaders
+from starlette.datastructures import MutableHeaders
+from starlette.requests import HTTPConnection
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from webui.login import Login
 
 # Gradio's routes to files, proxies, recordings and its editor are not among these.
 _ROUTES = re.compile(
@@ -36,24 +37,33 @@ class Guard:
     app: ASGIApp
     hosts: Collection[str]
     """Names and addresses that the page is reached by, beside loopback. Any port goes, for tunnels."""
-    login: str | None
-    """`user:password`"""
+    login: Login
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_with_headers(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).update(_HEADERS)
-            await send(message)
-
         if scope["type"] == "lifespan":
             await self.app(scope, receive, send)
         elif scope["type"] == "http":
-            await (self._refusal(scope) or self.app)(scope, receive, send_with_headers)
+            await self._answer(scope, receive, send)
         else:
             await send({"type": "websocket.close"})
 
-    def _refusal(self, scope: Scope) -> Response | None:
-        headers = Headers(scope=scope)
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = HTTPConnection(scope)
+        refusal = self._refusal(request)
+        cookie = None if refusal else self.login.welcome(request)
+
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                headers.update(_HEADERS)
+                if cookie:
+                    headers.append("set-cookie", cookie)
+            await send(message)
+
+        await (refusal or self.app)(scope, receive, send_with_headers)
+
+    def _refusal(self, request: HTTPConnection) -> Response | None:
+        headers = request.headers
         address = headers.get("host", "").lower()
         host = re.sub(r":[0-9]+$", "", address).strip("[]")
         if not (is_loopback(host) or host in self.hosts):
@@ -66,11 +76,9 @@ class Guard:
             f"https://{address}",
         ):
             return PlainTextResponse("Requests from other sites are refused.", 403)
-        expected = self.login and b"Basic " + base64.b64encode(self.login.encode())
-        if expected and not hmac.compare_digest(headers.get("authorization", "").encode(), expected):
-            return PlainTextResponse("Log in.", 401, {"www-authenticate": 'Basic realm="Trainyard", charset="UTF-8"'})
-        return (
-            None
-            if _ROUTES.fullmatch(scope["path"]) and ".." not in scope["path"]
-            else PlainTextResponse("Not found.", 404)
-        )
+        if not self.login.admits(request):
+            return self.login.refusal()
+        path = request.scope["path"]
+        if not _ROUTES.fullmatch(path) or ".." in path:
+            return PlainTextResponse("Not found.", 404)
+        return None

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from trainyard import durable, run_folder
+from trainyard import atomic_files, run_folder
 from trainyard.signals import STOP_SIGNALS
 from webui.launch import Launch, masked, secret_values
 
@@ -34,7 +34,7 @@ def keep(folder: Path, launch_id: str, secret_names: list[str]) -> None:
         for line in _without_advice_on_defaults(io.TextIOWrapper(child.stdout, "utf-8", "replace")):
             with suppress(OSError):  # the run reports a full disk itself, and must not find its pipe closed
                 console.write(masked(line, secrets).encode())
-    durable.write_json(folder / EXIT, {"id": launch_id, "exit_status": child.wait()})
+    atomic_files.write_json(folder / EXIT, {"id": launch_id, "exit_status": child.wait()})
 
 
 def _without_advice_on_defaults(lines: Iterable[str]) -> Iterator[str]:

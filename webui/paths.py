@@ -9,6 +9,7 @@ from typing import Any
 
 from training.command_line import fields_of
 from trainyard.errors import UserError
+from trainyard.hub_names import may_be_hub_model
 
 _CHECKED_ELSEWHERE = ("output_dir", "cache_dir", "deepspeed", "resume_from_checkpoint")
 _BUILT_IN_NAME = re.compile(r"[\w-]+")
@@ -22,11 +23,10 @@ def check_paths(options_class: Any, given: Mapping[str, Any], takes_hub_data: bo
     for name, field in fields_of(options_class).items():
         if not field.metadata["is_path"] or name in _CHECKED_ELSEWHERE or not given.get(name):
             continue
-        may_be_on_the_hub = takes_hub_data or not name.endswith(("_data", "_dir"))
         for value in given[name] if isinstance(given[name], list) else [given[name]]:
             is_built_in = name in _OPTIONS_WITH_BUILT_IN_NAMES and _BUILT_IN_NAME.fullmatch(value)
             path = re.sub(r"#\d+$", "", value)  # A count of rows may follow.
-            if not (is_built_in or _exists(value) or _exists(path) or (may_be_on_the_hub and _is_hub_id(path))):
+            if not (is_built_in or _exists(value) or _exists(path) or _may_be_on_the_hub(name, path, takes_hub_data)):
                 missing.append(f"--{name}: {value} does not exist")
     if missing:
         raise UserError("\n".join([*missing, f"A relative path starts at {Path.cwd()}, on the server."]))
@@ -37,6 +37,12 @@ def _exists(path: str) -> bool:
     return os.path.exists(path) or any(glob.iglob(path, recursive=True))  # noqa: PTH110, PTH207
 
 
-def _is_hub_id(name: str) -> bool:
+def _may_be_on_the_hub(option: str, value: str, takes_hub_data: bool) -> bool:
+    if option.endswith(("_data", "_dir")):
+        return takes_hub_data and _is_hub_data(value)
+    return may_be_hub_model(value) and not _FILE_SUFFIX.search(value)
+
+
+def _is_hub_data(name: str) -> bool:
     found = _HUB_ID.fullmatch(name)
     return name.startswith("hf::") or bool(found and not _exists(found["owner"]) and not _FILE_SUFFIX.search(name))

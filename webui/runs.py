@@ -18,7 +18,7 @@ from pathlib import Path
 
 import psutil
 
-from trainyard import durable, run_folder
+from trainyard import atomic_files, run_folder
 from trainyard.errors import UserError, death_message
 from webui.keeper import CONSOLE, EXIT, LAUNCH
 from webui.launch import CPU, Launch, child_environment, masked, secret_values
@@ -44,11 +44,11 @@ class Run:
 
     def __init__(self, name: str, folder: Path) -> None:
         self.name, self.folder = name, folder
-        self._launched = durable.read_object(folder / LAUNCH)
+        self._launched = atomic_files.read_object(folder / LAUNCH)
         # In this order, a run that ends in between is not taken for one that died.
         self._is_kept, self._is_locked = self._has_keeper(), self._has_lock()
-        self.status = durable.read_object(folder / run_folder.STATUS)
-        self._record = durable.read_object(folder / run_folder.RECORD)
+        self.status = atomic_files.read_object(folder / run_folder.STATUS)
+        self._record = atomic_files.read_object(folder / run_folder.RECORD)
         self._never_claimed = self._launched.get("claim_before", "") == self._record.get("launch_id")
         self.started_at = max(_changed_at(folder / name) for name in (LAUNCH, run_folder.LOCK))
 
@@ -81,7 +81,8 @@ class Run:
         """As the exported config.json names it. The script does not tell which model a vocoder belongs to."""
         configs = (self.folder / name / "config.json" for name in (run_folder.EXPORT_KIT, run_folder.FINAL))
         return next(
-            (str(config["model_type"]) for config in map(durable.read_object, configs) if "model_type" in config), ""
+            (str(config["model_type"]) for config in map(atomic_files.read_object, configs) if "model_type" in config),
+            "",
         )
 
     def _has_keeper(self) -> bool:
@@ -96,7 +97,7 @@ class Run:
                 os.lockf(lock.fileno(), os.F_TEST, 0)
         except OSError as error:
             if error.errno in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):  # then the run's word is all there is
-                return durable.read_object(self.folder / run_folder.STATUS).get("state") == "running"
+                return atomic_files.read_object(self.folder / run_folder.STATUS).get("state") == "running"
             return error.errno in (errno.EACCES, errno.EAGAIN) and not error.filename
         return False
 
@@ -130,7 +131,10 @@ class Run:
         if self.state == "failed" and (self.folder / run_folder.STOP).exists() and not self.status.get("message"):
             return "it was ended before it could save. Resume goes on from its last checkpoint"
         if self._never_claimed:
-            lines, status = self.log().splitlines() or [""], durable.read_object(self.folder / EXIT).get("exit_status")
+            lines, status = (
+                self.log().splitlines() or [""],
+                atomic_files.read_object(self.folder / EXIT).get("exit_status"),
+            )
             cause = next((line for line in reversed(lines) if line.startswith("error: ")), lines[-1])
             return f"exit status {status}: {shortened(cause, 500)}" if status else death_message("the launch")
         return masked(
@@ -192,7 +196,7 @@ class Runs:
     def folders(self) -> dict[str, Path]:
         """By name: the path below the root, or the whole path of one that the page started elsewhere."""
         elsewhere = (
-            Path(durable.read_object(note).get("folder", "")) for note in self.root.glob(f"{_ELSEWHERE}/*.json")
+            Path(atomic_files.read_object(note).get("folder", "")) for note in self.root.glob(f"{_ELSEWHERE}/*.json")
         )
         return {
             self.name_of(folder): folder for folder in (*_runs_below(self.root, _DEPTH), *filter(_is_run, elsewhere))
@@ -238,7 +242,7 @@ class Runs:
     def _start(self, launch: Launch, folder: Path, secrets: Mapping[str, str]) -> None:
         (folder / run_folder.LOGS).mkdir(parents=True, exist_ok=True)
         (folder / run_folder.STOP).unlink(missing_ok=True)
-        launch_id, claim = uuid.uuid4().hex, durable.read_object(folder / run_folder.RECORD).get("launch_id")
+        launch_id, claim = uuid.uuid4().hex, atomic_files.read_object(folder / run_folder.RECORD).get("launch_id")
         record = {
             "format_version": _FORMAT_VERSION,
             "id": launch_id,
@@ -255,13 +259,13 @@ class Runs:
             start_new_session=True,
         )
         try:
-            durable.write_json(folder / LAUNCH, {**record, "pid": keeper.pid, "claim_before": claim})
+            atomic_files.write_json(folder / LAUNCH, {**record, "pid": keeper.pid, "claim_before": claim})
         finally:  # closing its input lets it begin, and waiting for it leaves no zombie
             threading.Thread(target=keeper.communicate, daemon=True).start()
         if folder not in self.folders().values():
             (self.root / _ELSEWHERE).mkdir(parents=True, exist_ok=True)
             note = self.root / _ELSEWHERE / f"{hashlib.sha256(bytes(folder)).hexdigest()[:16]}.json"
-            durable.write_json(note, {"folder": str(folder)})
+            atomic_files.write_json(note, {"folder": str(folder)})
 
 
 def _is_run(folder: Path) -> bool:

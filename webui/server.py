@@ -2,6 +2,7 @@
 
 import os
 import socket
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from fastapi.responses import RedirectResponse
 from trainyard.errors import UserError
 from webui.forms import Kind, Tools
 from webui.guard import Guard, is_loopback
-from webui.launch import PASSWORD
+from webui.login import choose_login
 from webui.runs import Runs
 from webui.runs_tab import RunsTab
 from webui.tools import RecordingsTab
@@ -22,7 +23,7 @@ from webui.training_tab import TrainingTab
 from webui.words import Words
 
 _LARGEST_UPLOAD = "200mb"
-_SHORTEST_PASSWORD = 8
+_EVERY_ADDRESS = {"0.0.0.0", "::"}
 
 
 def build_page(kinds: Sequence[Kind], runs: Runs, words: Words, tools: Tools | None = None) -> gr.Blocks:
@@ -47,26 +48,16 @@ def _listen(host: str, port: int) -> socket.socket:
         raise UserError(f"cannot listen on {host}:{port}: {error.strerror}. Choose another --port or --host") from None
 
 
-def serve(
-    kinds: Sequence[Kind],
-    runs_dir: Path,
-    host: str,
-    port: int,
-    user: str,
-    allowed_hosts: Sequence[str],
-    tools: Tools | None = None,
-) -> None:
-    password, hosts = os.environ.get(PASSWORD, ""), {*allowed_hosts, host}
-    if (allowed_hosts or not is_loopback(host) or password) and len(password) < _SHORTEST_PASSWORD:
-        raise UserError(
-            f"a page that others can reach needs a login: set {PASSWORD}, to {_SHORTEST_PASSWORD} characters or more"
-        )
+def _host_names(host: str, allowed_hosts: Sequence[str]) -> set[str]:
+    names = {*allowed_hosts, host}
     if not is_loopback(host):
-        own = (
-            entry for entries in psutil.net_if_addrs().values() for entry in entries if entry.family != psutil.AF_LINK
-        )
-        hosts |= {socket.gethostname(), *(entry.address for entry in own)}
-    listener, runs, app = _listen(host, port), Runs(runs_dir), FastAPI(openapi_url=None)
+        addresses = (entry for entries in psutil.net_if_addrs().values() for entry in entries)
+        names |= {socket.gethostname(), *(entry.address for entry in addresses if entry.family != psutil.AF_LINK)}
+    return {name.lower() for name in names} - _EVERY_ADDRESS
+
+
+def _build_app(kinds: Sequence[Kind], runs: Runs, tools: Tools | None) -> FastAPI:
+    app = FastAPI(openapi_url=None)
     app.add_api_route("/zh", lambda: RedirectResponse("/zh/"))
     for path, language in (("/zh", "zh"), ("/", "en")):
         gr.mount_gradio_app(
@@ -82,9 +73,28 @@ def serve(
             mcp_server=False,
             max_file_size=_LARGEST_UPLOAD,
         )
-    guarded = Guard(
-        app, {name.lower() for name in hosts} - {"0.0.0.0", "::"}, f"{user}:{password}" if password else None
-    )
-    shown = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
-    print(f"Trainyard is at http://{shown}:{listener.getsockname()[1]}/ with the runs in {runs.root}", flush=True)
-    uvicorn.Server(uvicorn.Config(guarded, log_level="warning", timeout_graceful_shutdown=1)).run([listener])
+    return app
+
+
+def serve(
+    kinds: Sequence[Kind],
+    runs_dir: Path,
+    host: str,
+    port: int,
+    user: str,
+    allowed_hosts: Sequence[str],
+    tools: Tools | None = None,
+) -> None:
+    login = choose_login(user, is_on_the_network=bool(allowed_hosts) or not is_loopback(host))
+    listener = _listen(host, port)
+    runs = Runs(runs_dir)
+    shown_host = socket.gethostname() if host in _EVERY_ADDRESS else f"[{host}]" if ":" in host else host
+    address = f"http://{shown_host}:{listener.getsockname()[1]}/{login.printable_query()}"
+    # Gradio would keep uploads in /tmp/gradio, which every user can read.
+    with tempfile.TemporaryDirectory(prefix="trainyard-uploads-") as uploads:
+        os.environ["GRADIO_TEMP_DIR"] = os.environ.get("GRADIO_TEMP_DIR") or uploads
+        guarded = Guard(_build_app(kinds, runs, tools), _host_names(host, allowed_hosts), login)
+        print(f"Trainyard is at {address} with the runs in {runs.root}", flush=True)
+        # The access log would hold the token.
+        config = uvicorn.Config(guarded, log_level="warning", access_log=False, timeout_graceful_shutdown=1)
+        uvicorn.Server(config).run([listener])

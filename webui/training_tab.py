@@ -9,7 +9,7 @@ from typing import Any
 
 import gradio as gr
 
-from trainyard import durable, run_folder
+from trainyard import atomic_files, run_folder
 from trainyard.errors import UserError
 from trainyard.shipped import shipped_names
 from webui import preview, views
@@ -18,12 +18,11 @@ from webui.errands import new_errand
 from webui.forms import Field, Kind, TrainingForm, as_text
 from webui.launch import CPU, Launch, count_processes, gpu_names, read_variables, split_words
 from webui.memory import remember
+from webui.parcel import Parcel, Values
 from webui.paths import check_paths
 from webui.runs import LIVE, Runs
 from webui.words import Words
 
-Values = dict[Any, Any]
-"""By component."""
 _WATCHED_SECONDS = 60
 _HIDE_BOTH = "() => Array(2).fill({__type__: 'update', visible: false})"
 
@@ -128,7 +127,7 @@ class TrainingTab:
         self._tabs = tabs
         self._chosen_run = chosen_run
         layout = [self._devices, self._processes, self._environment]
-        form: set[Any] = {self._script, *self._controls.values(), *layout, self._secrets, self._extra}
+        form: list[Any] = [self._script, *self._controls.values(), *layout, self._secrets, self._extra]
         answers, looks = [self._answer, *self._lines], [self._shown, *self._controls.values(), *self._sections.values()]
         deciding = [
             self._script,
@@ -147,8 +146,13 @@ class TrainingTab:
             **QUIET,
         )
         fields = [self._script, *self._controls.values()]
-        recipe_inputs = {self._recipe, self._from_last_recipe, *fields}
-        self._recipe.change(self._from_recipe, recipe_inputs, [*fields, self._from_last_recipe, *answers], **QUIET)
+        self._parcel = parcel = Parcel([*form, self._recipe, chosen_run])
+        parcel.pack_on(self._recipe.change).then(
+            self._from_recipe,
+            [parcel.box, self._from_last_recipe],
+            [*fields, self._from_last_recipe, *answers],
+            **QUIET,
+        )
         self._earlier.change(self._from_run, self._earlier, [*fields, *layout, self._extra, *answers], **QUIET)
         gr.on([page.load, self._tab.select], self._earlier_runs, None, self._earlier, **QUIET)
         gr.on([component.change for component in form], None, None, self._lines, js=_HIDE_BOTH)
@@ -156,14 +160,14 @@ class TrainingTab:
         remember(page, self._kind.name, [*fields, self._devices, self._processes, self._extra])
 
         dry_run, check_data, start = self._buttons
-        dry_run.click(self._dry_run, form, answers, **QUIET)
-        check_data.click(self._check_data, form, self._verdict, **QUIET)
+        parcel.pack_on(dry_run.click).then(self._dry_run, parcel.box, answers, **QUIET)
+        parcel.pack_on(check_data.click).then(self._check_data, parcel.box, self._verdict, **QUIET)
         # Only the browser knows whether the user is still looking at this form.
         is_in_sight = gr.Checkbox(visible=False)
         look_at_form = (
             f"(_, ...others) => [document.getElementById('{start.elem_id}')?.offsetParent != null, ...others]"
         )
-        start.click(self._start, {*form, chosen_run}, [*answers, self._started], **QUIET).then(
+        parcel.pack_on(start.click).then(self._start, parcel.box, [*answers, self._started], **QUIET).then(
             self._follow_run, [is_in_sight, chosen_run, self._started], [tabs, chosen_run], js=look_at_form, **QUIET
         )
 
@@ -200,8 +204,9 @@ class TrainingTab:
         texts = {component: as_text(given.get(name)) for name, component in self._controls.items()}
         return {self._script: form.script, self._extra: "", **texts, **self._saying("")}
 
-    def _from_recipe(self, values: Values) -> Values:
+    def _from_recipe(self, packed: str, earlier: dict[str, str]) -> Values:
         """What the user has typed stays, unless the recipe sets it. What an earlier recipe filled in goes."""
+        values = self._parcel.unpack(packed)
         if not values[self._recipe]:
             return self._saying("")
         try:
@@ -209,7 +214,6 @@ class TrainingTab:
         except UserError as error:
             return self._saying(views.notice(error, "failed"))
         filled = {name: as_text(value) for name, value in given.items()}
-        earlier = values[self._from_last_recipe]
         untouched = {name for name, text in self._texts(values).items() if earlier.get(name) == text}
         texts = {self._controls[name]: filled.get(name, "") for name in untouched | form.displaced_by(filled)}
         return {self._script: form.script, self._from_last_recipe: filled, **texts, **self._saying("")}
@@ -251,18 +255,18 @@ class TrainingTab:
         check_paths(form.options, given, form.takes_hub_data)
         return Launch(form.script, flags, devices, processes, environment), folder, secrets
 
-    def _dry_run(self, values: Values) -> Values:
+    def _dry_run(self, packed: str) -> Values:
         try:
-            launch, _, secrets = self._launch(values)
+            launch, _, secrets = self._launch(self._parcel.unpack(packed))
         except UserError as error:
             return self._saying(views.notice(error, "failed"))
         lines = zip(self._lines, (launch.line(), launch.sbatch_line()), strict=True)
         advice = f"{self._words('Export these secrets first:')} {', '.join(secrets)}" if secrets else ""
         return {self._answer: views.notice(advice), **{box: gr.update(value=line, visible=True) for box, line in lines}}
 
-    def _check_data(self, values: Values) -> Iterator[str]:
+    def _check_data(self, packed: str) -> Iterator[str]:
         try:
-            launch, _, secrets = self._launch(values)
+            launch, _, secrets = self._launch(self._parcel.unpack(packed))
         except UserError as error:
             yield views.notice(error, "failed")
             return
@@ -273,7 +277,7 @@ class TrainingTab:
             variables = replace(launch, devices=launch.devices[:1]).variables
             for _ in errand.run(launch.script, [*launch.flags, *own], variables, secrets):
                 yield checking + views.console(errand.output)
-            report = views.data_report(durable.read_object(errand.folder / run_folder.DATA_REPORT), self._words)
+            report = views.data_report(atomic_files.read_object(errand.folder / run_folder.DATA_REPORT), self._words)
             examples = preview.examples(errand.folder)
         if errand.exit_status:
             verdict = views.notice(self._words("The data cannot be used yet."), "failed")
@@ -281,8 +285,9 @@ class TrainingTab:
             verdict = views.notice(self._words("The data is ready."), "finished")
         yield verdict + report + examples + views.console(errand.output)
 
-    def _start(self, values: Values) -> Iterator[Values]:
+    def _start(self, packed: str) -> Iterator[Values]:
         """Stays on the form until the run is past its checks, so that an error appears where it can be mended."""
+        values = self._parcel.unpack(packed)
         try:
             name = self._runs.start(*self._launch(values))
         except UserError as error:

@@ -108,7 +108,7 @@ options:
   max_left_out_share: 被过滤、超限或存疑的数据超过这一比例时停止；1 表示从不停止
   train_on_eval_data: 同时出现在 --eval_data 中的数据也参与训练，用于过拟合测试
   eval_every_epoch: 每轮结束时也进行评估
-  save_best_limit: 除最新检查点之外，再保留几个最佳检查点
+  save_best_limit: 除最新检查点之外，再保留几个最佳检查点；大于 1 时，每个进入前列的步都会保存
   early_stopping_patience: 连续这么多次评估没有新的最佳结果时结束；0 表示从不
   prepare_only: 只检查并缓存数据，不加载权重
   eval_only: 只在 --eval_data 上评估 --model
@@ -162,7 +162,7 @@ options:
   resume_from_checkpoint: 从指定的检查点继续，而不是最新的
   stop_at_step: 到达这一步时保存并停止
   max_minutes: 启动这么多分钟后保存并停止
-  max_nonfinite_steps: 连续多少步出现 NaN 或 Inf 即终止
+  max_nonfinite_steps: 出现多少步 NaN 或 Inf 即终止：连续出现，或累计且超过总步数的十分之一
   report_to: tensorboard、none，或 wandb 等 Accelerate 支持的工具
   push_to_hub: 上传 final/；令牌来自 HF_TOKEN 或 `hf auth login`
   hub_model_id: 仓库名（默认为任务文件夹名）
@@ -177,7 +177,7 @@ options:
 
   stage: pt 训练所有 token，sft 只训练助手的回答
   train_type: 训练哪些参数；新模型只能全参数训练
-  max_length: 每条数据最多的 token 数（默认为上下文长度，最多 4096）
+  max_length: 每条数据最多的 token 数（默认为模型的上下文长度）
   loss_scale: 用于 sft：训练每轮回答、最后一轮或全部 token
   neftune_noise_alpha: NEFTune：加在词向量上的噪声，常用 5 到 15
   model_name: 要教给模型的名字：一个，或中英文各一个
@@ -187,7 +187,10 @@ options:
   template: plain、chatml、Jinja 文件或模型所属的系列名（默认用分词器自带的）
   system: 系统提示词，或保存它的 .txt 文件；用于没有系统提示词的数据
   columns: 列的改名，如 question=query（语音数据如 words=text 或 2=text）；NAME=_ 表示忽略该列
-  txt_rows: .txt 文件中怎样算一篇文档
+  txt_rows: .txt 文件中怎样算一篇文档；auto：每行一篇，硬换行的文章则每段一篇
+  max_cut_share: 被 --truncation_strategy 截断的数据超过此比例时停止
+  keep_doubtful_rows: 保留含占位符、缺失值或无法匹配的答案的数据
+  train_empty_thought: 训练普通回答前的空思考，使模型不再思考
   from_scratch: 只使用 --model 的结构和分词器
   trust_remote_code: 允许运行 --model 自带的 Python 代码
   attn_impl: 改用 transformers 的注意力实现；只有 flash 支持拼接
@@ -407,16 +410,16 @@ options:
   instruct: 说话方式的指令，例如：请慢一点说
   speed: 大于 1 则语速更快
   prepare_recordings.input: 一段录音或一个文件夹；旁边可以放同名的 .srt、.vtt 或 .txt
-  prepare_recordings.output: 存放片段及其表格的文件夹
+  prepare_recordings.output: 存放片段及其表格的文件夹；新的一批录音会追加进去
   prepare_recordings.min_seconds: 更短的片段会与下一段合并
   prepare_recordings.max_seconds: 更长的片段会在最安静处切开
   prepare_recordings.on_bad_rows: 遇到损坏的录音或字幕时报错还是跳过
-  prepare_recordings.overwrite: 即使表格已被修改也重新生成；修改过的表格会保留
+  prepare_recordings.overwrite: 重新生成这些录音的行；你的修改会保留在表格的副本中
   min_pause: 在不短于这么多秒的停顿处切分
   silence_db: 比语音低这么多分贝算作停顿（默认根据噪声判断）
   export_model.output: 要生成的文件夹
   export_model.merge_lora: 把适配器合并进基础模型（默认与训练时相同）
-  export_model.overwrite: 覆盖 --output 处以前的导出
+  export_model.overwrite: 替换 --output 处先前导出的模型；其中你自己的文件会保留
   best: 取此任务中最好的这么多个检查点的平均
   dtype: 保存权重的精度（默认与训练时相同）
   format: onnx 适用于 LineNet 和 GraphDoc

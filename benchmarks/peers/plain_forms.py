@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torchvision.models.swin_transformer import ShiftedWindowAttention, SwinTransformerBlock
 from torchvision.ops import FrozenBatchNorm2d, roi_align
 
-from modeling.ernie_sat.conformer import Conformer, RelativeAttention, legacy_shift, position_table
+from modeling.ernie_sat.conformer import Conformer, RelativeAttention, position_table
 from modeling.ernie_sat.model import ErnieSat
 from modeling.ernie_sat.sequences import Convolution, Sequences
 from modeling.graphdoc import layers
@@ -25,7 +25,7 @@ from modeling.graphdoc.graph import Edges
 from modeling.graphdoc.model import Encoder
 from modeling.image_backbone import FrozenNorm, ImageBackbone, Smoothing
 from modeling.linenet import verifier
-from modeling.linenet.losses import verifier_losses
+from modeling.linenet.losses import candidate_losses
 from modeling.linenet.maps import points_along
 from modeling.linenet.model import LineNet, map_losses
 from modeling.linenet.sampler import sample_batch
@@ -190,3 +190,21 @@ if __name__ == "__main__":
     _replace(LineNet, "losses", losses_image_by_image)
     sys.argv = [*sys.argv[1:], "--torch_compile", "false"]
     runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+def legacy_shift(scores: torch.Tensor) -> torch.Tensor:
+    """ESPnet's legacy `rel_shift`, which turns scores by table row into scores by key, for one sequence.
+
+    It puts a zero before each row of [..., n, n], drops the first n numbers, and cuts the rest into rows of n again.
+    """
+    size = scores.shape[-1]
+    padded = nn.functional.pad(scores, (1, 0))  # [..., n, n + 1]
+    return padded.flatten(-2)[..., size:].unflatten(-1, (size, size))
+
+
+def verifier_losses(logits: tuple[torch.Tensor, ...], labels: tuple[torch.Tensor, ...]) -> dict[str, torch.Tensor]:
+    """Gives `candidate_losses` from one unpadded tensor for each image."""
+    padded_logits = pad_sequence(list(logits), batch_first=True)
+    is_true = pad_sequence(list(labels), batch_first=True)
+    is_real = pad_sequence([torch.ones_like(row) for row in labels], batch_first=True)
+    return candidate_losses(padded_logits, is_true, is_real)

@@ -26,7 +26,7 @@ from benchmarks.works.settings import (
     write_rows,
 )
 from modeling.cosyvoice.config import CODES_PER_SECOND, OFFICIAL_CODES
-from modeling.cosyvoice.folder import ModelFolder
+from modeling.cosyvoice.folder import CosyVoiceFolder
 from modeling.cosyvoice.model import CosyVoiceLM
 from trainyard.shipped import ROOT
 
@@ -54,7 +54,7 @@ def cosyvoice_row(seconds: float, chance: np.random.Generator) -> dict[str, Any]
 
 def save_cosyvoice(settings: Settings, folder: Path) -> CosyVoiceLM:
     """Its tokenizer reads bytes."""
-    source = ModelFolder.new(8, 1, 1, OFFICIAL_CODES)
+    source = CosyVoiceFolder.new(8, 1, 1, OFFICIAL_CODES)
     source.config = replace(source.config, backbone=qwen2_shape("0.5B", settings.tiny))
     model = source.build_model()
     folder.mkdir()
@@ -78,7 +78,7 @@ def cosyvoice(settings: Settings, folder: Path) -> Work:
     parts = [parts[-1]] * settings.warm_up + parts
     rows = [cosyvoice_row(seconds, chance) for part in parts for seconds in part[(len(part) - size) // 2 :][:size]]
     model = save_cosyvoice(settings, folder / "model")
-    tokenizer = ModelFolder.open(folder / "model").text_tokenizer
+    tokenizer = CosyVoiceFolder.open(folder / "model").text_tokenizer
     encoded = [{**row, "text_tokens": tokenizer.encode(row["text"]).ids} for row in rows]
     for name, content in (("ours", in_plan_order(rows)), ("peer", encoded)):
         write_rows(folder / f"{name}.jsonl", content)

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 
 from modeling.cosyvoice.config import CosyVoiceConfig
-from modeling.cosyvoice.layout import IGNORED, Laid, allows_bistream, lay_out, pack
+from modeling.cosyvoice.layout import IGNORED, TokenSequence, allows_bistream, lay_out, pack
 
 Row = dict[str, Any]
 PER_PAIR = ("dpo_loss", "reward_accuracy", "chosen_reward", "rejected_reward")
 
 
-def _lay_out(row: Row, speech_column: str, bistream: bool, config: CosyVoiceConfig) -> Laid:
+def _lay_out(row: Row, speech_column: str, bistream: bool, config: CosyVoiceConfig) -> TokenSequence:
     return lay_out(row["text_tokens"], row[speech_column], bistream, config, row.get("instruction_tokens") or ())
 
 

@@ -22,7 +22,7 @@ from data_prep.splits import storable
 from modeling.cosyvoice.config import CODES_PER_SECOND
 from modeling.cosyvoice.flow.config import FRAMES_PER_TOKEN, MEL_BINS, SAMPLE_RATE, mel_scale
 from modeling.cosyvoice.flow.sampling import FlowPrompt
-from modeling.cosyvoice.folder import ModelFolder
+from modeling.cosyvoice.folder import CosyVoiceFolder
 from modeling.cosyvoice.parts import Parts
 from modeling.cosyvoice.speakers import ENCODER_FILE, STORED_FILE
 from modeling.cosyvoice.text_tokenizer import split_instruction
@@ -43,7 +43,7 @@ _SCHEMA = pa.schema(
 
 
 def prepare(
-    settings: DataSettings, parts: Parts, model: ModelFolder | None, cache_dir: str | None, workers: int | None
+    settings: DataSettings, parts: Parts, model: CosyVoiceFolder | None, cache_dir: str | None, workers: int | None
 ) -> Path:
     """The folder also holds the corpus's speakers, and the codec if one was fitted."""
     encoder_file = parts.speaker_encoder_file

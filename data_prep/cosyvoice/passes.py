@@ -5,7 +5,7 @@ import itertools
 import logging
 from array import array
 from collections.abc import Iterator
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -34,7 +34,7 @@ from data_prep.speech.utterance import Utterance
 from data_prep.splits import Splits
 from modeling.cosyvoice.codec import MelCodec, stacked_frames
 from modeling.cosyvoice.config import BUILT_IN_CODEC, CODES_PER_SECOND
-from modeling.cosyvoice.folder import ModelFolder
+from modeling.cosyvoice.folder import CosyVoiceFolder
 from modeling.cosyvoice.official_tokenizer import OfficialSpeechTokenizer
 from modeling.cosyvoice.speakers import store_speakers
 from modeling.cosyvoice.text_tokenizer import byte_tokenizer
@@ -68,7 +68,6 @@ class DataSettings(SpeechSources):
     codec_size: int = 1024
     speech_token_size: int = 6561
     """For a new model whose data brings tokens."""
-    _: KW_ONLY
     speaker_from_folder: int = 0
     needs_rejected: bool = False
 
@@ -88,7 +87,7 @@ class RowMaker(Protocol):
         """The part of a row that goes into the fingerprint of the data."""
 
 
-def model_identity(model: ModelFolder) -> list[Any]:
+def model_identity(model: CosyVoiceFolder) -> list[Any]:
     """All about a model that its prepared rows depend on."""
     text_tokenizer = hashlib.sha256(model.text_tokenizer.to_str().encode()).hexdigest()
     return [text_tokenizer, model.config.speech_tokenizer, model.config.speech_token_size, model.onnx_file is not None]
@@ -123,7 +122,7 @@ class Preparation:
     def __init__(
         self,
         settings: DataSettings,
-        model: ModelFolder | None,
+        model: CosyVoiceFolder | None,
         maker: RowMaker,
         workers: Workers,
         cache_root: Path,

@@ -9,14 +9,13 @@ from tokenizers import Tokenizer
 
 from data_prep import cache
 from data_prep.cache import Watch
-from data_prep.cosyvoice.passes import DataSettings as DataSettings
-from data_prep.cosyvoice.passes import Preparation, model_identity
+from data_prep.cosyvoice.passes import DataSettings, Preparation, model_identity
 from data_prep.cosyvoice.speaker_vectors import SpeakerVectors
 from data_prep.parallel import Workers
 from data_prep.preparing import Report, prepare_once
 from data_prep.speech.reading import ADDED_SETTINGS
 from data_prep.speech.utterance import Utterance
-from modeling.cosyvoice.folder import ModelFolder
+from modeling.cosyvoice.folder import CosyVoiceFolder
 from modeling.cosyvoice.parts import Parts
 from modeling.cosyvoice.text_tokenizer import (
     COSYVOICE3_PREAMBLE,
@@ -45,7 +44,7 @@ _SCHEMA = pa.schema(
 )
 
 
-def prepare(settings: DataSettings, model: ModelFolder | None, cache_dir: str | None, workers: int | None) -> Path:
+def prepare(settings: DataSettings, model: CosyVoiceFolder | None, cache_dir: str | None, workers: int | None) -> Path:
     """The folder also holds the codec that was fitted for a new model, and the speakers for a model with a flow."""
     parts = Parts.in_folder(model.path if model else None)
     encoder_file = _usable_speaker_encoder(parts)

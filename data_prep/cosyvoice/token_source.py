@@ -8,14 +8,14 @@ from typing import Literal
 import numpy as np
 
 from data_prep.cache import writing_to_cache
+from data_prep.cosyvoice.token_memo import TokenMemo
 from data_prep.parallel import PerRank
 from data_prep.rows import BadRow, LeftOut
 from data_prep.speech.audio import Clip
-from data_prep.speech.corpus import ROWS_ALWAYS_WITH_AUDIO
+from data_prep.speech.table import ROWS_ALWAYS_WITH_AUDIO
 from data_prep.speech.utterance import Utterance, Utterances
-from data_prep.token_memo import TokenMemo
 from modeling.cosyvoice.config import BUILT_IN_CODEC, COSYVOICE3_TOKENIZER, FROM_DATA
-from modeling.cosyvoice.folder import ModelFolder
+from modeling.cosyvoice.folder import CosyVoiceFolder
 from modeling.cosyvoice.official_tokenizer import OfficialSpeechTokenizer
 from modeling.onnx_graph import has_onnxruntime
 from trainyard import data_rules
@@ -39,7 +39,7 @@ def _open_official(onnx_file: Path, cache_root: Path, identity: str) -> tuple[Of
 class TokenSource:
     """`model` is None for a new model, whose kind of tokens the first row decides."""
 
-    def __init__(self, model: ModelFolder | None, choice: Choice, cache_root: Path) -> None:
+    def __init__(self, model: CosyVoiceFolder | None, choice: Choice, cache_root: Path) -> None:
         self.identity = model.config.speech_tokenizer if model else None
         self.codec = model.codec if model else None
         self.onnx_file = model.onnx_file if model else None

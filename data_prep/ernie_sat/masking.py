@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from modeling.ernie_sat.folder import ModelFolder
+from modeling.ernie_sat.folder import ErnieSatFolder
 from modeling.ernie_sat.model import MaskedUtterance, pack
 from modeling.ernie_sat.phones import ids_of
 
@@ -57,7 +57,7 @@ def log_mel_of(row: dict[str, Any]) -> torch.Tensor:
 
 
 class Collator:
-    def __init__(self, source: ModelFolder, masking: Masking) -> None:
+    def __init__(self, source: ErnieSatFolder, masking: Masking) -> None:
         self._statistics = source.statistics
         self._phones = source.phones
         self._masking = masking

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from data_prep import images
+from data_prep.pictures import images
 from modeling.graphdoc.config import FRAME, REGION_TASKS, GraphDocConfig
 from modeling.graphdoc.graph import PageInputs, link_candidates, pack, with_global_nodes
 from modeling.graphdoc.links import CANDIDATES

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from data_prep.image_names import ImageName, absolute
+from data_prep.pictures.image_names import ImageName, absolute
 
 _DEEPEST_FOLDERS = 8  # of a path's folders, only these many are compared
 _MOST_TIES = 10

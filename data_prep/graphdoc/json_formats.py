@@ -16,7 +16,7 @@ from data_prep.graphdoc.regions import (
     joined,
     plain_text,
 )
-from data_prep.label_files import Fields, stated_size, with_plain_keys
+from data_prep.pictures.label_files import Fields, stated_size, with_plain_keys
 from data_prep.rows import BadRow
 from data_prep.tables.json_files import TypedNumber
 from modeling.graphdoc.config import OTHER

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 import numpy as np
 
 from data_prep.graphdoc.regions import MAX_REGIONS, Box, Ocr, Region, as_box, check_region_count, class_name, plain_text
-from data_prep.label_files import Fields, coordinates, stated_size
+from data_prep.pictures.label_files import Fields, coordinates, stated_size
 from data_prep.rows import BadRow
 
 _LABEL_KEYS = ("labels", "rectanglelabels", "polygonlabels")

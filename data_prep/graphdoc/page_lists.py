@@ -13,7 +13,7 @@ from data_prep.data_warnings import warn
 from data_prep.graphdoc import label_studio
 from data_prep.graphdoc.json_formats import IMAGE_KEYS, from_json, is_page
 from data_prep.graphdoc.regions import Ocr
-from data_prep.label_files import Fields
+from data_prep.pictures.label_files import Fields
 from data_prep.rows import BadRow, LeftOut
 from data_prep.tables.json_files import TypedNumber
 from trainyard.errors import UserError

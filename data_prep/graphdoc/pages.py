@@ -1,21 +1,21 @@
 """Reads one page: its picture, and its regions from a label file, from a PDF's own text or from Tesseract."""
 
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
-from data_prep import images
 from data_prep.data_warnings import warn
 from data_prep.graphdoc import pdf, tesseract
 from data_prep.graphdoc.ocr_files import Reading, choose_reading, read_ocr_files, warn_of_second_reading
 from data_prep.graphdoc.page_lists import ListedPage
 from data_prep.graphdoc.regions import Ocr, Region, check_region_count, corners_of, mended_boxes
-from data_prep.image_names import ImageName
-from data_prep.label_files import Fields
-from data_prep.label_units import UnitCheck, Units, labelled_extent
+from data_prep.pictures import images
+from data_prep.pictures.image_names import ImageName
+from data_prep.pictures.label_files import Fields
+from data_prep.pictures.label_units import UnitCheck, Units, labelled_extent
 from data_prep.rows import BadRow
 from modeling.graphdoc.config import FRAME
 from trainyard.errors import DataError
@@ -32,7 +32,6 @@ class PageFiles:
     """The folder that it is in, just below the one that was given."""
     ocr: list[Path] = field(default_factory=list)
     """The files that are named after it."""
-    _: KW_ONLY
     listed: list[ListedPage] = field(default_factory=list)
     """What files about several pages say about this one."""
     number: int | None = None

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
-from data_prep import images, tables
+from data_prep import tables
 from data_prep.cache import Watch
 from data_prep.folders import files_below, is_paperwork, warn_of_unused_files
 from data_prep.graphdoc import label_studio, pdf
@@ -21,9 +21,10 @@ from data_prep.graphdoc.ocr_files import OCR_SUFFIXES, read_ocr_files
 from data_prep.graphdoc.page_lists import ListedPage, is_page_list, read_page_list
 from data_prep.graphdoc.pages import PageFiles
 from data_prep.graphdoc.regions import class_name
-from data_prep.image_names import ImageName, absolute, contested_images
 from data_prep.parts import Entry, Placement
-from data_prep.picture_results import OVERLAY_ENDING
+from data_prep.pictures import images
+from data_prep.pictures.image_names import ImageName, absolute, contested_images
+from data_prep.pictures.results import OVERLAY_ENDING
 from data_prep.rows import BadRow, LeftOut
 from trainyard import data_rules
 from trainyard.errors import DataError, UserError

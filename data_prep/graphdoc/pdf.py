@@ -9,8 +9,8 @@ from typing import Any
 
 from PIL import Image
 
-from data_prep import images
 from data_prep.graphdoc.regions import MAX_WORDS, Ocr, Region, as_box, cut_at_gaps
+from data_prep.pictures import images
 from data_prep.rows import BadRow
 
 DEFAULT_DPI = 200

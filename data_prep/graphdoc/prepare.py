@@ -9,7 +9,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from data_prep import images
 from data_prep.cache import Watch
 from data_prep.data_warnings import warn
 from data_prep.examples import Example, make_examples, write_entries
@@ -17,10 +16,11 @@ from data_prep.graphdoc import tesseract
 from data_prep.graphdoc.pages import Page, PageFiles, read_page
 from data_prep.graphdoc.pairing import find_pages
 from data_prep.graphdoc.regions import has_bio_prefix, links_of
-from data_prep.image_names import absolute
-from data_prep.label_units import Units
 from data_prep.parallel import PerRank, Workers
 from data_prep.parts import Entry
+from data_prep.pictures import images
+from data_prep.pictures.image_names import absolute
+from data_prep.pictures.label_units import Units
 from data_prep.prepared import SPLITS, PreparedSplit, open_splits
 from data_prep.preparing import Report, Sources, prepare_once
 from data_prep.rows import BadRow, LeftOut

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from data_prep import images
 from data_prep.graphdoc import pdf
 from data_prep.graphdoc.collator import boxes_of
+from data_prep.graphdoc.drawing import draw_links, draw_regions
+from data_prep.pictures import images
 from data_prep.rows import BadRow
 from modeling.graphdoc.config import FRAME
-from modeling.graphdoc.pictures import draw_links, draw_regions
 
 _LONGEST_SIDE = 1000
 _PDF_DPI = 90

@@ -2,13 +2,13 @@
 
 import itertools
 import re
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from data_prep.label_files import coordinates
-from data_prep.label_units import Units
+from data_prep.pictures.label_files import coordinates
+from data_prep.pictures.label_units import Units
 from data_prep.rows import BadRow
 from modeling.graphdoc.config import OTHER
 
@@ -40,7 +40,6 @@ class Ocr:
     size: tuple[float, float] | None = None
     """The width and height of the picture that the boxes are on, if the file states them."""
     notes: list[str] = field(default_factory=list)
-    _: KW_ONLY
     units: Units | None = None
     """The unit of the boxes, if the format fixes it."""
     image_name: str | None = field(default=None, compare=False)

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from PIL import Image
 
-from data_prep import images, tables
+from data_prep import tables
 from data_prep.graphdoc.regions import MAX_WORDS, Ocr, Region, as_box, cut_at_gaps, plain_text
-from data_prep.label_files import stated_size
+from data_prep.pictures import images
+from data_prep.pictures.label_files import stated_size
 from data_prep.rows import BadRow
 from trainyard.errors import DataError, UserError
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from data_prep import images
 from data_prep.linenet.targets import Targets, clipped, hard_negatives, make_targets
+from data_prep.pictures import images
 from modeling.linenet.config import LineNetConfig
 from modeling.linenet.truths import pad_truths
 

@@ -4,13 +4,13 @@ import base64
 import itertools
 import zipfile
 import zlib
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from data_prep.label_files import Fields, coordinates, stated_size
+from data_prep.pictures.label_files import Fields, coordinates, stated_size
 from data_prep.rows import BadRow
 
 MAX_SEGMENTS = 5000
@@ -32,7 +32,6 @@ class Labels:
     is_scaled: bool = False
     embedded_image: bytes | None = None
     notes: list[str] = field(default_factory=list)
-    _: KW_ONLY
     is_labelme: bool = False
     warnings: list[str] = field(default_factory=list)
     """What the record holds that is not used."""

@@ -4,9 +4,9 @@ import filecmp
 from collections import defaultdict
 from pathlib import Path
 
-from data_prep import images
 from data_prep.cache import Watch
-from data_prep.image_names import ImageName, absolute
+from data_prep.pictures import images
+from data_prep.pictures.image_names import ImageName, absolute
 from data_prep.rows import BadRow
 from trainyard import data_rules
 

@@ -10,17 +10,17 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image, ImageDraw
 
-from data_prep import images
 from data_prep.cache import Watch
 from data_prep.data_warnings import warn
 from data_prep.examples import Example, make_examples, write_entries
-from data_prep.label_units import UnitCheck, Units, labelled_extent
 from data_prep.linenet.collator import with_room_to_zoom
 from data_prep.linenet.formats import Labels
 from data_prep.linenet.sources import Labelled, find_labelled, own_splits, warn_of_other_parts
 from data_prep.linenet.targets import parts_inside
 from data_prep.parallel import Workers
 from data_prep.parts import Entry
+from data_prep.pictures import images
+from data_prep.pictures.label_units import UnitCheck, Units, labelled_extent
 from data_prep.prepared import PreparedSplit, open_splits
 from data_prep.preparing import Report, Sources, prepare_once
 from data_prep.rows import BadRow, LeftOut

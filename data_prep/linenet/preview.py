@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from data_prep import images
 from data_prep.linenet.collator import segments_of
+from data_prep.linenet.drawing import draw_segments
 from data_prep.linenet.targets import clipped
-from modeling.linenet.pictures import draw_segments
+from data_prep.pictures import images
 
 _LONGEST_SIDE = 800
 

@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from data_prep import images, tables
+from data_prep import tables
 from data_prep.cache import Watch
 from data_prep.data_warnings import warn
 from data_prep.folders import files_below, warn_of_unused_files
-from data_prep.image_names import ImageName, absolute, contested_images
 from data_prep.linenet.formats import Labels, from_npz, from_record
 from data_prep.linenet.image_finder import ImageFinder, in_any_case
 from data_prep.parts import Entry
+from data_prep.pictures import images
+from data_prep.pictures.image_names import ImageName, absolute, contested_images
 from data_prep.preparing import Sources
 from data_prep.rows import BadRow, LeftOut
 from trainyard import data_rules

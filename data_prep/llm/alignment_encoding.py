@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from data_prep.llm.chat.template import Passage, UnfitConversation
 from data_prep.llm.encoding import Encoded, Encoder, TokenRow
 from data_prep.llm.shapes import Example
 from data_prep.rows import LeftOut
-from modeling.llm.template import Passage, UnfitConversation
 from modeling.packed_attention import common_length
 
 

@@ -7,12 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from data_prep.llm.columns import Purpose
-from data_prep.llm.image_processor import ImageProcessor
-from data_prep.llm.passage_tokens import PassageTokenizer, Ranges
-from data_prep.llm.shapes import Example
-from data_prep.rows import LeftOut
-from modeling.llm.template import (
+from data_prep.llm.chat.template import (
     ChatTemplate,
     LossScale,
     Message,
@@ -21,6 +16,11 @@ from modeling.llm.template import (
     added_bos,
     without_empty_thoughts,
 )
+from data_prep.llm.columns import Purpose
+from data_prep.llm.image_processor import ImageProcessor
+from data_prep.llm.passage_tokens import PassageTokenizer, Ranges
+from data_prep.llm.shapes import Example
+from data_prep.rows import LeftOut
 
 Truncation = Literal["delete", "right", "left"]
 MAX_PIECE_CHARACTERS = 2**20  # a tokenizer needs some hundred bytes for each one

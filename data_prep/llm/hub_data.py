@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from trainyard import durable
+from trainyard import atomic_files
 from trainyard.errors import DataError
 
 logger = logging.getLogger(__name__)
@@ -29,11 +29,11 @@ def offered_splits(hub_id: str, subset: str, wanted: Sequence[str]) -> list[str]
         try:
             builder = _open(hub_id, subset, wanted)
         except ConnectionError:
-            return durable.read_object(note).get("splits", [])
+            return atomic_files.read_object(note).get("splits", [])
         if not builder.config.data_files:  # It comes from the cache.
-            return durable.read_object(note).get("splits") or _split_names(builder)
+            return atomic_files.read_object(note).get("splits") or _split_names(builder)
     note.parent.mkdir(parents=True, exist_ok=True)
-    durable.write_json(note, {"splits": _split_names(builder)})
+    atomic_files.write_json(note, {"splits": _split_names(builder)})
     return _split_names(builder)
 
 
@@ -92,7 +92,7 @@ def _store_first_rows(builder: Any, split: str, count: int, path: Path) -> None:
         _drop_other_splits(builder, split)
         rows = builder.as_streaming_dataset(split)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with durable.new_file(path) as draft, ArrowWriter(features=rows.features, path=str(draft)) as writer:
+    with atomic_files.new_file(path) as draft, ArrowWriter(features=rows.features, path=str(draft)) as writer:
         missing = count
         for table in rows.with_format("arrow").iter(batch_size=min(count, _ROWS_PER_BATCH)):
             writer.write_table(table.slice(0, missing))

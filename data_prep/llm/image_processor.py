@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from data_prep import images
+from data_prep.llm.chat.template import IMAGE_MARK, ChatTemplate, UnfitConversation
+from data_prep.pictures import images
 from modeling.llm.source import ModelSource
-from modeling.llm.template import IMAGE_MARK, ChatTemplate, UnfitConversation
 from trainyard.errors import UserError
 from trainyard.text_files import read_text
 

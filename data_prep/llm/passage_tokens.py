@@ -10,7 +10,7 @@ from typing import Any
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
-from modeling.llm.template import Passage
+from data_prep.llm.chat.template import Passage
 
 Ranges = list[tuple[int, int]]
 

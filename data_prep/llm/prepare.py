@@ -16,6 +16,7 @@ from data_prep.cache import Watch
 from data_prep.data_warnings import collecting_warnings, log_warnings
 from data_prep.llm import self_cognition, shard_steps
 from data_prep.llm.alignment_encoding import AnswerEncoder, PromptEncoder
+from data_prep.llm.chat.template import ChatTemplate
 from data_prep.llm.encoding import Encoder, Encoding
 from data_prep.llm.image_processor import ImageProcessor
 from data_prep.llm.mixture import with_repeats
@@ -31,7 +32,6 @@ from data_prep.preparing import Report, Sources, prepare_once
 from data_prep.rows import LeftOut
 from data_prep.shards import Block, Shard, map_shards
 from data_prep.splits import Splits
-from modeling.llm.template import ChatTemplate
 from trainyard import data_rules
 from trainyard.errors import DataError
 from trainyard.text_files import unpacked_suffix

@@ -2,21 +2,19 @@
 
 import hashlib
 import itertools
-import json
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from data_prep.data_warnings import collecting_warnings, warn
+from data_prep.llm.chat.template import Message
 from data_prep.llm.columns import Purpose
 from data_prep.llm.reader import Reader, Row
 from data_prep.llm.records import TextRows
+from data_prep.llm.solutions import solutions_of
 from data_prep.llm.sources import Source, holds_answers
 from data_prep.rows import LeftOut
-from modeling.llm.rewards import solutions_of
-from modeling.llm.template import Message
 from trainyard.errors import DataError
 from trainyard.outputs import explained
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from data_prep.data_warnings import warn
+from data_prep.llm.answer_checking import can_be_matched
 from data_prep.llm.answers import read_answer
 from data_prep.llm.batches import FileColumns, RawBatch, RawRow, in_groups, parse_rows
 from data_prep.llm.columns import (
@@ -26,6 +27,7 @@ from data_prep.llm.doubts import check_inputs_are_shown, find_doubts
 from data_prep.llm.records import TABLE_SUFFIXES, TableFormat, TextRows, read_records
 from data_prep.llm.row_images import TAG, places_of, read_image, take_images, with_marks
 from data_prep.llm.shapes import Example, Unwanted, preference_example, prompt_example, text_example
+from data_prep.llm.solutions import SOLUTION_COLUMNS, solutions_of
 from data_prep.llm.sources import Source
 from data_prep.llm.turns import ends_with_answer
 from data_prep.llm.values import is_empty
@@ -33,8 +35,6 @@ from data_prep.parts import Part, part_named
 from data_prep.rows import BadRow, LeftOut
 from data_prep.tables import JSON_SUFFIXES, Record
 from data_prep.tables.json_files import is_json_document, json_lines
-from modeling.llm.answer_checking import can_be_matched
-from modeling.llm.rewards import SOLUTION_COLUMNS, solutions_of
 from trainyard.errors import DataError
 from trainyard.text_files import unpacked_suffix
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from data_prep import tables
-from data_prep.llm.header import find_header
 from data_prep.llm.values import parse_cell
 from data_prep.llm.wrapped_prose import document_unit
 from data_prep.rows import BadRow, LeftOut
+from data_prep.tables.header import find_header
 from data_prep.tables.quotes import Quotes
 from trainyard.errors import DataError
 from trainyard.text_files import PACKED_SUFFIXES, unpacked_suffix

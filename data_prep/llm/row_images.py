@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from data_prep import images
+from data_prep.llm.chat.template import IMAGE_MARK, Message
 from data_prep.llm.columns import IGNORED, IMAGES
 from data_prep.llm.values import is_empty, parse_cell, part_type
+from data_prep.pictures import images
 from data_prep.rows import BadRow
-from modeling.llm.template import IMAGE_MARK, Message
 
 TAG = "<image>"
 MAX_IMAGES = 64

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from data_prep.holdout import content_key
+from data_prep.llm.chat.template import Message
 from data_prep.llm.tool_calls import read_tools
 from data_prep.llm.turns import TurnReader, check_order, holds_turns
 from data_prep.llm.values import as_list, as_text, is_empty
 from data_prep.rows import BadRow
-from modeling.llm.template import Message
 
 _LABELS = {
     **dict.fromkeys(("true", "1", "1.0", "yes", "good", "desirable"), True),

@@ -10,11 +10,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from data_prep.cache import cache_root, ignore
+from data_prep.cache import ignore
 from data_prep.folders import files_below, warn_of_unused_files
 from data_prep.llm.hub_data import download_split
 from data_prep.llm.records import SUFFIXES, is_readable
 from trainyard import data_rules
+from trainyard.cache_root import cache_root
 from trainyard.errors import DataError, UserError
 from trainyard.text_files import PACKED_SUFFIXES
 

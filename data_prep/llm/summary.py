@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from data_prep import images
 from data_prep.llm.collator import sides, trained_mask
+from data_prep.pictures import images
 from data_prep.prepared import SPLITS
 
 logger = logging.getLogger(__name__)

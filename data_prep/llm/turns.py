@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from data_prep.llm.chat.template import Message
 from data_prep.llm.tool_calls import read_calls, read_tools
 from data_prep.llm.values import MEDIA_NAME, TEXT_PART_TYPES, as_list, as_text, is_empty, part_type, text_of_part
 from data_prep.rows import BadRow
 from data_prep.tables.json_files import json_text
-from modeling.llm.template import Message
 
 MAX_TURNS = 1000
 _CALL = "tool call"

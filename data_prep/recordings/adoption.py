@@ -17,7 +17,7 @@ from data_prep.recordings.table import TABLE, ClipTable
 from data_prep.rows import BadRow
 from data_prep.speech.audio import Clip
 from data_prep.splits import storable
-from trainyard import durable
+from trainyard import atomic_files
 
 EARLIER_RECORD = f"{PROGRESS}/table.json"
 _EARLIER_ADVICE = (
@@ -31,7 +31,7 @@ _LEAST_CORRELATION = 0.99
 def ledger_of(folder: Path, table: ClipTable | None) -> Ledger:
     """A row whose first text is unknown counts as corrected, and a clip without a row as deleted."""
     sources: dict[str, Source] = {}
-    for key in durable.read_object(folder / EARLIER_RECORD).get("keys", []):
+    for key in atomic_files.read_object(folder / EARLIER_RECORD).get("keys", []):
         for cut in _earlier_cuts(folder, key):
             stem = cut["cut_from"].rpartition(" ")[0]
             source = sources.setdefault(stem, Source(stem, key))
@@ -97,4 +97,4 @@ def _earlier_key(recording: Recording, settings: Settings) -> str:
 
 
 def _earlier_cuts(folder: Path, key: str) -> list[dict[str, Any]]:
-    return durable.read_object(folder / PROGRESS / key / "cuts.json").get("cuts", [])
+    return atomic_files.read_object(folder / PROGRESS / key / "cuts.json").get("cuts", [])

@@ -11,7 +11,7 @@ from data_prep.recordings.ledger import LEDGER, PROGRESS, Ledger
 from data_prep.recordings.notes import NOTES, write_notes
 from data_prep.recordings.sources import digest_of
 from data_prep.recordings.table import TABLE
-from trainyard import durable
+from trainyard import atomic_files
 
 _PLAN = f"{PROGRESS}/plan.json"
 _NEXT_LEDGER = f"{PROGRESS}/next-corpus.json"
@@ -35,13 +35,13 @@ class Change:
         if table is None:
             (folder / _NEXT_TABLE).unlink(missing_ok=True)
         else:
-            with durable.new_file(folder / _NEXT_TABLE) as draft:
+            with atomic_files.new_file(folder / _NEXT_TABLE) as draft:
                 draft.write_bytes(table)
-        durable.write_json(folder / _PLAN, asdict(self))
+        atomic_files.write_json(folder / _PLAN, asdict(self))
         if table is not None:
             _move_in(folder, self.added)  # first, so that no row ever names a missing file
             (folder / _NEXT_TABLE).replace(folder / TABLE)
-            durable.flush_to_disk(folder)
+            atomic_files.flush_to_disk(folder)
         self._complete(folder)
 
     def _complete(self, folder: Path) -> None:
@@ -63,12 +63,12 @@ class Change:
 
 def settle(folder: Path) -> None:
     """Ends the change that a kill has interrupted, if there is one."""
-    plan = durable.read_object(folder / _PLAN)
+    plan = atomic_files.read_object(folder / _PLAN)
     if plan and (folder / _NEXT_TABLE).exists():
         Change(**plan)._take_back(folder)
     elif plan:
         Change(**plan)._complete(folder)
-    durable.remove_drafts(folder / PROGRESS)
+    atomic_files.remove_drafts(folder / PROGRESS)
 
 
 def _move_in(folder: Path, drafts: dict[str, str]) -> None:

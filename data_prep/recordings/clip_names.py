@@ -4,7 +4,7 @@ import re
 import unicodedata
 from typing import NamedTuple
 
-from trainyard import durable
+from trainyard import atomic_files
 
 CLIPS = "wavs"
 CLIP_NAME = re.compile(rf"{CLIPS}/(.+?)-([0-9]{{8,}})-([0-9]{{8,}})\.wav")
@@ -31,7 +31,7 @@ class Times(NamedTuple):
 def stem_for(recording_name: str) -> str:
     """Bytes that are not UTF-8 are spelled out, as in `%EE`, so that names which differ stay different."""
     spelled_out = _UNFIT_FOR_A_TABLE.sub(lambda found: f"%{ord(found[0]) % 256:02X}", recording_name)
-    return "/".join(map(durable.shortened, spelled_out.split("/")))
+    return "/".join(map(atomic_files.shortened, spelled_out.split("/")))
 
 
 def clip_name(stem: str, times: Times) -> str:

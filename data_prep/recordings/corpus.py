@@ -18,7 +18,7 @@ from data_prep.recordings.notes import notes_on
 from data_prep.recordings.sources import Recording, digest_of
 from data_prep.recordings.table import TABLE, ClipTable, Row
 from data_prep.tables.formulas import unguarded
-from trainyard import durable, outputs
+from trainyard import atomic_files, outputs
 from trainyard.errors import UserError
 from trainyard.text_files import text_chunks
 
@@ -227,9 +227,9 @@ class Corpus:
         file = self._folder / name
         copy = self._folder / copy_name
         while copy.exists() and _digest(copy) != _digest(file):
-            copy = copy.with_name(f"unused-{durable.shortened(copy.name)}")
+            copy = copy.with_name(f"unused-{atomic_files.shortened(copy.name)}")
         copy.parent.mkdir(parents=True, exist_ok=True)
-        with durable.new_file(copy, self._folder / PROGRESS) as draft:
+        with atomic_files.new_file(copy, self._folder / PROGRESS) as draft:
             shutil.copyfile(file, draft)
         return copy
 

@@ -21,7 +21,7 @@ from data_prep.rows import BadRow
 from data_prep.speech.audio import Clip, within_full_scale, write_wav
 from modeling import whisper
 from modeling.devices import best_device
-from trainyard import durable
+from trainyard import atomic_files
 from trainyard.errors import UserError
 from trainyard.text_files import read_text
 
@@ -99,7 +99,7 @@ class Cutter:
     def cut(self, recording: Recording, heard: Heard) -> list[Cut]:
         """Whisper is not asked for what is `heard` already."""
         drafts = f"{DRAFTS}/{cutting_key(recording, self._settings)}"
-        done = durable.read_object(self._output / drafts / "cuts.json")
+        done = atomic_files.read_object(self._output / drafts / "cuts.json")
         if done and all((self._output / cut["draft"]).is_file() for cut in done["cuts"] if cut["draft"]):
             return [Cut(**{**cut, "times": Times(*cut["times"])}) for cut in done["cuts"]]
         spans = self._spans(recording, heard)
@@ -108,7 +108,7 @@ class Cutter:
         (self._output / drafts).mkdir(parents=True, exist_ok=True)
         with playing(recording.path) as tape:
             cuts = [self._write_clip(tape, span, f"{drafts}/{index}") for index, span in enumerate(spans)]
-        durable.write_json(self._output / drafts / "cuts.json", {"cuts": list(map(asdict, cuts))})
+        atomic_files.write_json(self._output / drafts / "cuts.json", {"cuts": list(map(asdict, cuts))})
         return cuts
 
     def _spans(self, recording: Recording, heard: Heard) -> list[Span]:
@@ -140,13 +140,13 @@ class Cutter:
         folder.mkdir(parents=True, exist_ok=True)
         heard = dict(heard)
         for file in sorted(folder.glob("*.json")):
-            heard.update(durable.read_object(file))
+            heard.update(atomic_files.read_object(file))
         unheard = [span for span in spans if _name(span) not in heard]
         with playing(recording.path) as tape:
             for first in range(0, len(unheard), _CLIPS_PER_SAVE):
                 batch = unheard[first : first + _CLIPS_PER_SAVE]
                 results = self._listen(tape, batch)
-                durable.write_json(folder / f"{_name(batch[0])}.json", results)
+                atomic_files.write_json(folder / f"{_name(batch[0])}.json", results)
                 heard.update(results)
         for span in spans:
             span.text, is_unsure = heard[_name(span)]
@@ -180,7 +180,7 @@ class Cutter:
             doubts.append("longer than --max_seconds")
 
         write_wav(self._output / draft, within_full_scale(torch.from_numpy(samples)), tape.rate)
-        durable.flush_to_disk(self._output / draft)
+        atomic_files.flush_to_disk(self._output / draft)
         return Cut(times, text, doubts, draft, digest_of(self._output / draft))
 
 

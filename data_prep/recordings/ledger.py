@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from trainyard import durable
+from trainyard import atomic_files
 from trainyard.errors import UserError
 
 PROGRESS = ".progress"
@@ -64,4 +64,4 @@ class Ledger:
             raise UserError(f"{path} is damaged. Delete it: the corpus is then taken as its table has it") from None
 
     def write(self, path: Path) -> None:
-        durable.write_text(path, json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}))
+        atomic_files.write_text(path, json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}))

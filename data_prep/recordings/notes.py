@@ -5,7 +5,7 @@ from pathlib import Path
 
 from data_prep.recordings.ledger import PROGRESS, Source
 from data_prep.recordings.table import TABLE
-from trainyard import durable
+from trainyard import atomic_files
 from trainyard.text_files import numbered_lines
 
 NOTES = "README.txt"
@@ -29,5 +29,5 @@ def write_notes(path: Path, notes: list[str], earlier_notes: list[str]) -> None:
     place = next((index for index, line in enumerate(lines) if line in ours), len(lines))
     updated = [*lines[:place], *notes, *(line for line in lines[place:] if line not in ours)]
     if updated != lines:
-        with durable.new_file(path, path.parent / PROGRESS) as draft:
+        with atomic_files.new_file(path, path.parent / PROGRESS) as draft:
             draft.write_text("\n".join(updated) + "\n", encoding="utf-8", errors="surrogateescape")

@@ -23,7 +23,6 @@ from data_prep.speech.layout_speakers import speaker_of_published
 from data_prep.speech.ljspeech import NAME_COLUMNS, read_ljspeech
 from data_prep.speech.loose_files import TABLE_SUFFIXES, pair_with_transcripts
 from data_prep.speech.reading import PLAIN, Reading
-from data_prep.speech.table import ROWS_ALWAYS_WITH_AUDIO as ROWS_ALWAYS_WITH_AUDIO
 from data_prep.speech.table import read_shard, read_table
 from data_prep.speech.transcripts import LIST_NAME, Transcripts
 from data_prep.speech.utterance import Utterance, Utterances

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from data_prep.parts import Entry
@@ -70,7 +70,6 @@ PLAIN = Reading()
 class SpeechSources(Sources):
     """The settings that both speech models have for reading a corpus."""
 
-    _: KW_ONLY
     columns: list[str] = field(default_factory=list)
     audio_dir: str | None = None
 

@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,6 @@ class Utterance:
     """Where the audio is named, if not at `place`."""
     speech_tokenizer: str | None = None
     """What made the speech tokens, if the row says."""
-    _: KW_ONLY
     speaker: str | None = None
     utt_embedding: list[float] | None = None
     """The speaker vector of this clip."""

@@ -28,7 +28,7 @@ MODEL_FILES = (CONFIG, WEIGHTS, TOKENIZER, CODEC_FILE, official.WEIGHTS, *offici
 
 
 @dataclass
-class ModelFolder:
+class CosyVoiceFolder:
     """Everything but the weights, which are only read by `build_model`."""
 
     config: CosyVoiceConfig
@@ -38,14 +38,14 @@ class ModelFolder:
     official_folder: Path | None = None
 
     @classmethod
-    def open(cls, name: str | Path) -> "ModelFolder":
+    def open(cls, name: str | Path) -> "CosyVoiceFolder":
         """An earlier `final/`, the official folder, or a `.pt` file inside the official folder."""
         path = find_model(name, MODEL_FILES)
         with exported.explained_damage(path):
             return cls._open(path)
 
     @classmethod
-    def _open(cls, path: Path) -> "ModelFolder":
+    def _open(cls, path: Path) -> "CosyVoiceFolder":
         if exported.holds(path, MODEL_TYPE):
             return cls._open_exported(path)
         folder, weights_file = (path, path / official.WEIGHTS) if path.is_dir() else (path.parent, path)
@@ -66,7 +66,7 @@ class ModelFolder:
         return cls(config, tokenizer, weights_file=weights_file, official_folder=folder)
 
     @classmethod
-    def _open_exported(cls, folder: Path) -> "ModelFolder":
+    def _open_exported(cls, folder: Path) -> "CosyVoiceFolder":
         stored = exported.read_config(folder, MODEL_TYPE, FORMAT_VERSION)
         pairs = {name: tuple(stored[name]) for name in ("mix_ratio", "speech_per_text_token")}
         config = CosyVoiceConfig(**{**stored, **pairs, "sampling": Sampling(**stored["sampling"])})
@@ -93,7 +93,7 @@ class ModelFolder:
         return cls(config, tokenizer, codec, folder / WEIGHTS, folder if is_official else None)
 
     @classmethod
-    def new(cls, hidden_size: int, layers: int, heads: int, codes: MelCodec | int) -> "ModelFolder":
+    def new(cls, hidden_size: int, layers: int, heads: int, codes: MelCodec | int) -> "CosyVoiceFolder":
         """A model without weights, which reads text as bytes. `codes` is its codec, or how many the data has."""
         tokenizer = byte_tokenizer()
         backbone = {

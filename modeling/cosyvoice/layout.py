@@ -15,7 +15,7 @@ IGNORED = -1
 
 
 @dataclass
-class Laid:
+class TokenSequence:
     """One sequence. Targets are aligned with inputs: there is no further shift."""
 
     tables: list[int]
@@ -37,13 +37,15 @@ def _marker(marker: int, config: CosyVoiceConfig) -> tuple[int, int]:
 
 def lay_out(
     text: Sequence[int], speech: Sequence[int], bistream: bool, config: CosyVoiceConfig, instruction: Sequence[int] = ()
-) -> Laid:
+) -> TokenSequence:
     """START, the instruction, in bistream full blocks of text and speech, the other text, TASK, the other speech."""
     text_block, speech_block = config.mix_ratio
     blocks = len(text) // text_block if bistream else 0
     start_table, start = _marker(START, config)
     task_table, task = _marker(TASK, config)
-    laid = Laid([start_table] + [TEXT] * len(instruction), [start, *instruction], [IGNORED] * (1 + len(instruction)))
+    laid = TokenSequence(
+        [start_table] + [TEXT] * len(instruction), [start, *instruction], [IGNORED] * (1 + len(instruction))
+    )
 
     def add(lead_tables: list[int], lead: list[int], spoken: Sequence[int], closing: int) -> None:
         laid.tables += lead_tables + [SPEECH] * len(spoken)
@@ -58,7 +60,7 @@ def lay_out(
     return laid
 
 
-def pack(sequences: Sequence[Laid]) -> dict[str, Any]:
+def pack(sequences: Sequence[TokenSequence]) -> dict[str, Any]:
     """Sequences end to end, with every index worked out here so that the model never waits for a GPU."""
     tables = np.concatenate([sequence.tables for sequence in sequences])
     inputs = np.concatenate([sequence.inputs for sequence in sequences])

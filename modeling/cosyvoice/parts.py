@@ -14,7 +14,7 @@ from modeling.cosyvoice.codec import MelCodec
 from modeling.cosyvoice.config import OFFICIAL_CODES
 from modeling.cosyvoice.flow.config import FlowConfig, mel_scale
 from modeling.cosyvoice.flow.model import Flow
-from modeling.cosyvoice.folder import MODEL_FILES, MODEL_TYPE, ModelFolder
+from modeling.cosyvoice.folder import MODEL_FILES, MODEL_TYPE, CosyVoiceFolder
 from modeling.cosyvoice.speakers import ENCODER_FILE
 from modeling.hift import files as hift_files
 from modeling.hift.config import HiftConfig
@@ -101,7 +101,7 @@ class Parts:
     def mel(self) -> HifiGanMel:
         return mel_scale(self.highest_frequency)
 
-    def tokenizers(self) -> ModelFolder | None:
+    def tokenizers(self) -> CosyVoiceFolder | None:
         """What says how this model's speech tokens are made, or None if nothing has decided that yet.
 
         Where the folder has no language model, a new one without weights stands in for it.
@@ -109,13 +109,13 @@ class Parts:
         if self.path is None:
             return None
         if self.has_language_model:
-            return ModelFolder.open(self.path)
+            return CosyVoiceFolder.open(self.path)
         if self._holds(CODEC_FILE):
-            return ModelFolder.new(1, 1, 1, MelCodec.load(self.path))
+            return CosyVoiceFolder.new(1, 1, 1, MelCodec.load(self.path))
         is_official = self._holds(official.SETTINGS_OF_VERSION[self.version])
         if not (is_official or self.flow):
             return None
-        stand_in = ModelFolder.new(1, 1, 1, self.flow.speech_token_size if self.flow else OFFICIAL_CODES)
+        stand_in = CosyVoiceFolder.new(1, 1, 1, self.flow.speech_token_size if self.flow else OFFICIAL_CODES)
         if is_official:
             stand_in.config.speech_tokenizer = official.speech_tokenizer_identity(self.path)
             stand_in.official_folder = self.path

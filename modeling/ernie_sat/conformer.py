@@ -22,18 +22,8 @@ def position_table(rows: int, width: int, device: torch.device) -> torch.Tensor:
     return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1)
 
 
-def legacy_shift(scores: torch.Tensor) -> torch.Tensor:
-    """ESPnet's legacy `rel_shift`, which turns scores by table row into scores by key, for one sequence.
-
-    It puts a zero before each row of [..., n, n], drops the first n numbers, and cuts the rest into rows of n again.
-    """
-    size = scores.shape[-1]
-    padded = nn.functional.pad(scores, (1, 0))  # [..., n, n + 1]
-    return padded.flatten(-2)[..., size:].unflatten(-1, (size, size))
-
-
 def shift_sources(bins: Bins) -> torch.Tensor:
-    """`legacy_shift` for all the sequences in bins at once, as [bins, length * length] indices into a bin's scores.
+    """ESPnet's legacy `rel_shift`, for all sequences at once, as [bins, length * length] indices into a bin's scores.
 
     In a sequence of n, score (i, j) comes from (i, n - 1 - i + j) for j <= i, and from (i + 1, j - i - 2) for
     j > i + 1. The caller puts in the zero at j = i + 1. That score, and those between sequences, point at themselves.
@@ -134,10 +124,10 @@ class RelativeAttention(nn.Module):
         weights = scores.softmax(dim=-1).to(value.dtype)
         weights = nn.functional.dropout(weights, self.dropout, self.training)
         attended = (weights @ value).transpose(1, 2).flatten(2)  # [bins, length, width]
-        return self.linear_out(bins.empty(attended))
+        return self.linear_out(bins.unpack(attended))
 
     def _rel_shift(self, scores: torch.Tensor, context: Context) -> torch.Tensor:
-        """Does `legacy_shift` within each sequence of [bins, heads, length, length]."""
+        """Turns scores by table row into scores by key, within each sequence of [bins, heads, length, length]."""
         sources = context.shift_sources[:, None].expand(-1, self.heads, -1)  # [bins, heads, length * length]
         shifted = scores.flatten(2).gather(2, sources).view_as(scores)
         return shifted.masked_fill(context.is_next, 0)

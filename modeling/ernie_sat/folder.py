@@ -28,7 +28,7 @@ MODEL_FILES = (*_OWN_FILES, *_VOCODER_FILES, "*.yaml", *(f"*{suffix}" for suffix
 
 
 @dataclass
-class ModelFolder:
+class ErnieSatFolder:
     """Everything but the weights, which are only read by `build_model`."""
 
     config: ErnieSatConfig
@@ -39,7 +39,7 @@ class ModelFolder:
     """How many of the phones have no stored weights. They stand before the last one."""
 
     @classmethod
-    def open(cls, name: str | Path) -> "ModelFolder":
+    def open(cls, name: str | Path) -> "ErnieSatFolder":
         """An earlier `final/`, upstream's snapshot, or the folder that holds one."""
         path = find_model(name, MODEL_FILES)
         folder = path if path.is_dir() else path.parent

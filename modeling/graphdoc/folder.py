@@ -19,7 +19,7 @@ _ENCODER_FOLDER = "sentence_encoder_{}"
 
 
 @dataclass
-class ModelFolder:
+class GraphDocFolder:
     """Everything but the weights, which are only read by `build_model`."""
 
     config: GraphDocConfig
@@ -28,7 +28,7 @@ class ModelFolder:
     keeps_classifier: bool = True
 
     @classmethod
-    def open(cls, name: str | Path) -> "ModelFolder":
+    def open(cls, name: str | Path) -> "GraphDocFolder":
         folder = find_model(name, [exported.CONFIG, exported.WEIGHTS, _ENCODER_FOLDER.format("*")])
         stored = exported.read_config(folder, MODEL_TYPE, FORMAT_VERSION)
         with exported.explained_damage(folder):

@@ -110,7 +110,7 @@ class PageAttention(nn.Module):
         is_same_page = bins.same_sequence()[:, None]
         dropout = self.dropout if self.training else 0.0
         attended = nn.functional.scaled_dot_product_attention(query, key, value, is_same_page, dropout)
-        return bins.empty(attended.transpose(1, 2)).flatten(1)
+        return bins.unpack(attended.transpose(1, 2)).flatten(1)
 
 
 class GraphAttention(PageAttention):

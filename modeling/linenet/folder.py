@@ -18,7 +18,7 @@ _PARTS = {"backbone": BackboneConfig, "sampling": Sampling, "detection": Detecti
 
 
 @dataclass
-class ModelFolder:
+class LineNetFolder:
     """Everything but the weights, which are only read by `build_model`."""
 
     config: LineNetConfig
@@ -26,7 +26,7 @@ class ModelFolder:
     imagenet_file: Path | None = None
 
     @classmethod
-    def open(cls, name: str | Path) -> "ModelFolder":
+    def open(cls, name: str | Path) -> "LineNetFolder":
         folder = find_model(name, [exported.CONFIG, exported.WEIGHTS])
         stored = exported.read_config(folder, MODEL_TYPE, FORMAT_VERSION)
         with exported.explained_damage(folder):

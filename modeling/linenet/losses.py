@@ -2,7 +2,6 @@
 
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
-from torch.nn.utils.rnn import pad_sequence
 
 Sums = dict[str, torch.Tensor]
 
@@ -33,11 +32,3 @@ def candidate_losses(logits: torch.Tensor, is_true: torch.Tensor, is_real: torch
     means = (losses * masks).sum(2) / masks.sum(2).clamp_min(1)  # [2, images]
     positive_loss, negative_loss = means.sum(1)
     return {"lpos_loss": positive_loss, "lneg_loss": negative_loss}
-
-
-def verifier_losses(logits: tuple[torch.Tensor, ...], labels: tuple[torch.Tensor, ...]) -> Sums:
-    """Gives `candidate_losses` from one unpadded tensor for each image."""
-    padded_logits = pad_sequence(list(logits), batch_first=True)
-    is_true = pad_sequence(list(labels), batch_first=True)
-    is_real = pad_sequence([torch.ones_like(row) for row in labels], batch_first=True)
-    return candidate_losses(padded_logits, is_true, is_real)

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from modeling.linenet.config import LineNetConfig, Sampling
-from modeling.linenet.maps import Maps, Peaks, find_peaks, pair_support
-from modeling.linenet.truths import MATCH_DISTANCE, is_near, pad_truths, pair_code, squared_distances
+from modeling.linenet.maps import Peaks, find_peaks, pair_support
+from modeling.linenet.truths import MATCH_DISTANCE, is_near, pair_code, squared_distances
 
 _HASH_MULTIPLIER = 1_103_515_245
 _HASH_MODULUS = 2**31 - 1
@@ -88,12 +88,6 @@ def _draw_without_replacement(
     chosen = torch.cat([draw.indices for draw in draws], dim=1)
     is_drawn = torch.cat([draw.values for draw in draws], dim=1) >= 0
     return chosen, is_drawn
-
-
-def sample_candidates(maps: Maps, truth: dict[str, Any], config: LineNetConfig) -> tuple[torch.Tensor, torch.Tensor]:
-    """Does `sample_batch` for one image. Gives its real candidates, and which of them are true."""
-    sample = sample_batch(maps.junctions[None], maps.offsets[None], maps.lines[None], pad_truths([truth]), config)
-    return sample.segments[sample.is_real], sample.is_true[sample.is_real]
 
 
 def slots_per_image(truths: dict[str, Any], config: LineNetConfig) -> int:

@@ -2,9 +2,9 @@
 
 import time
 
-from trainyard import durable
+from trainyard import atomic_files
 
-_publish = durable.publish_folder
+_publish = atomic_files.publish_folder
 
 
 def publish_slowly(draft, folder):
@@ -13,4 +13,4 @@ def publish_slowly(draft, folder):
     _publish(draft, folder)
 
 
-durable.publish_folder = publish_slowly
+atomic_files.publish_folder = publish_slowly

@@ -4,7 +4,7 @@ import os
 import time
 from pathlib import Path
 
-from training.stopping import StopRequests
+from training.launch.stopping import StopRequests
 
 _pending = StopRequests.pending
 

@@ -172,11 +172,11 @@ class FFmpeg:
             if position + waiting.samples >= stop:
                 break
             if waiting.samples >= BLOCK_SAMPLES:
-                block = waiting.read().to_ndarray().T
+                block = _take_all(waiting)
                 yield block[max(first - position, 0) :]
                 position += len(block)
         if position is not None and waiting.samples:
-            yield waiting.read().to_ndarray().T[max(first - position, 0) : max(stop - position, 0)]
+            yield _take_all(waiting)[max(first - position, 0) : max(stop - position, 0)]
 
     def _frames(self, first: int) -> Iterator[Any]:
         import av
@@ -214,3 +214,8 @@ class FFmpeg:
             frame.sample_rate = self.sample_rate
             frame.pts = packet.pts
             yield frame
+
+
+def _take_all(queue: Any) -> np.ndarray:
+    """[samples, channels] from a queue that is not empty."""
+    return queue.read().to_ndarray().T

@@ -11,7 +11,7 @@ from modeling.cosyvoice.flow.config import FRAMES_PER_TOKEN, MEL_BINS, SPEAKER_W
 from modeling.cosyvoice.flow.dit import DiT
 from modeling.cosyvoice.flow.encoder import Encoder
 from modeling.cosyvoice.flow.layers import Lookahead
-from modeling.cosyvoice.flow.rows import Past, Rows
+from modeling.cosyvoice.flow.rows import Rows, StreamCache
 from modeling.cosyvoice.flow.unet import UNet
 
 
@@ -65,10 +65,10 @@ class Flow(nn.Module):
     def to_log_mel(self, standardised: torch.Tensor) -> torch.Tensor:
         return standardised * self.config.mel_std + self.config.mel_mean
 
-    def token_rows(self, lengths: Sequence[int], streaming: Sequence[bool], past: Past | None = None) -> Rows:
+    def token_rows(self, lengths: Sequence[int], streaming: Sequence[bool], past: StreamCache | None = None) -> Rows:
         return Rows.of(lengths, streaming, self.config.chunk_tokens, self.device, self._dtype, past)
 
-    def frame_rows(self, lengths: Sequence[int], streaming: Sequence[bool], past: Past | None = None) -> Rows:
+    def frame_rows(self, lengths: Sequence[int], streaming: Sequence[bool], past: StreamCache | None = None) -> Rows:
         """`lengths` counts tokens here too."""
         frames = [FRAMES_PER_TOKEN * length for length in lengths]
         return Rows.of(frames, streaming, FRAMES_PER_TOKEN * self.config.chunk_tokens, self.device, self._dtype, past)

@@ -12,7 +12,7 @@ from modeling.host_values import to_device
 _ALIGNMENT = 16  # the fused attention kernel wants the lines of a mask this many values apart
 
 
-class Past:
+class StreamCache:
     """What the layers keep from the earlier pieces of a stream, so that they compute each position only once."""
 
     def __init__(self, first: int, last: int) -> None:
@@ -55,7 +55,7 @@ class Rows:
 
     All layers share it. Of a boolean one, or one of another dtype or with odd strides, each would keep its own copy.
     """
-    past: Past | None = None
+    past: StreamCache | None = None
     """With a past, all rows are equally long, and they start at the edge of a chunk."""
 
     @classmethod
@@ -66,7 +66,7 @@ class Rows:
         chunk: int,
         device: torch.device,
         dtype: torch.dtype,
-        past: Past | None,
+        past: StreamCache | None,
     ) -> "Rows":
         """`dtype` is the one that attention computes in."""
         longest = max(lengths)

@@ -9,7 +9,7 @@ import torch
 
 from modeling.cosyvoice.flow.config import FRAMES_PER_TOKEN, LOOKAHEAD_TOKENS, MEL_BINS, SPEAKER_WIDTH
 from modeling.cosyvoice.flow.model import Flow
-from modeling.cosyvoice.flow.rows import Past, Rows
+from modeling.cosyvoice.flow.rows import Rows, StreamCache
 from modeling.devices import without_cudnn_attention
 from modeling.host_values import to_device
 
@@ -141,10 +141,10 @@ class _Stream:
         self._prompt = prompt
         self._frames_done = 0
         remembered_tokens = REMEMBERED_FRAMES // FRAMES_PER_TOKEN
-        self._token_past = Past(remembered_tokens, remembered_tokens)
-        self._frame_past = Past(REMEMBERED_FRAMES, REMEMBERED_FRAMES)
+        self._token_past = StreamCache(remembered_tokens, remembered_tokens)
+        self._frame_past = StreamCache(REMEMBERED_FRAMES, REMEMBERED_FRAMES)
         # The estimator sees other inputs at each Euler step, so each step has a past of its own.
-        self._step_pasts = [Past(REMEMBERED_FRAMES, REMEMBERED_FRAMES) for _ in range(model.config.euler_steps)]
+        self._step_pasts = [StreamCache(REMEMBERED_FRAMES, REMEMBERED_FRAMES) for _ in range(model.config.euler_steps)]
 
     @torch.no_grad()
     @without_cudnn_attention()

@@ -1,0 +1,1 @@
+"""What the readers of pictures and their labels share."""

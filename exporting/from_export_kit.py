@@ -1,0 +1,73 @@
+"""Puts a checkpoint's weights into the export kit of a speech, document or line model."""
+
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from exporting.mean import Weights
+from exporting.request import Request, converted
+from exporting.stored_run import StoredRun
+from modeling import exported
+from modeling.cosyvoice import official
+from modeling.cosyvoice.folder import CosyVoiceFolder
+from modeling.hift import files as hift_files
+from modeling.torch_files import write_state_dict
+from training.checkpoints import export_kit
+from trainyard.errors import UserError
+from trainyard.run_folder import EXPORT_KIT, FINAL
+
+STALE_FILES = (export_kit.MANIFEST, "README.md", "sample.wav")
+"""These say nothing true about other weights."""
+
+
+def export_from_kit(run: StoredRun, weights: Weights, request: Request, folder: Path) -> None:
+    if run.kit:
+        copy_model_files(run.kit, folder)
+    elif run.script == "train_cosyvoice" and run.config["model"]:
+        CosyVoiceFolder.open(run.config["model"]).export({}, folder)
+    else:
+        raise UserError(
+            f"{run.path} has neither {EXPORT_KIT}/ nor {FINAL}/. Start the run again with its own command, and it "
+            "writes the first of these before its next step"
+        )
+    WRITERS[run.script]({name: converted(name, weights[name], request.dtype) for name in weights}, folder)
+
+
+def copy_model_files(source: Path, folder: Path, without: tuple[str, ...] = ()) -> None:
+    """Makes plain, writable copies, also of the links in a hub download."""
+    for path in source.rglob("*"):
+        name = path.relative_to(source)
+        is_hidden = any(part.startswith(".") for part in name.parts)
+        if path.is_file() and not is_hidden and name.as_posix() not in (*STALE_FILES, *without):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, folder / name)
+
+
+def _write_beside_frozen(weights: Weights, folder: Path) -> None:
+    path = folder / exported.WEIGHTS
+    frozen = {name: tensor.clone() for name, tensor in exported.read_weights(path).items() if name not in weights}
+    exported.write_weights({**frozen, **weights}, path)
+
+
+def _write_cosyvoice(weights: Weights, folder: Path) -> None:
+    exported.write_weights(official.to_their_names(weights), folder / exported.WEIGHTS)
+    if (folder / official.BACKBONE).is_dir():
+        official.write_weights(weights, folder / official.WEIGHTS)
+
+
+def _write_flow(weights: Weights, folder: Path) -> None:
+    write_state_dict(weights, folder / "flow.pt")
+
+
+def _write_vocoder(weights: Weights, folder: Path) -> None:
+    write_state_dict(hift_files.generator_weights(weights), folder / hift_files.WEIGHTS)
+
+
+WRITERS: dict[str, Callable[[Weights, Path], None]] = {
+    "train_cosyvoice": _write_cosyvoice,
+    "train_cosyvoice_flow": _write_flow,
+    "train_vocoder": _write_vocoder,
+    "train_ernie_sat": _write_beside_frozen,
+    "train_graphdoc": _write_beside_frozen,
+    "train_linenet": _write_beside_frozen,
+}

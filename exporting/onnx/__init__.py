@@ -1,0 +1,1 @@
+"""GraphDoc and LineNet as ONNX graphs."""

@@ -1,0 +1,1 @@
+"""From text to speech tokens, and from those to sound."""

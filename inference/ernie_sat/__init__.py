@@ -1,0 +1,1 @@
+"""Plans an edit, fills in its frames, and makes them audible."""

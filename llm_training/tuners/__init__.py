@@ -1,0 +1,1 @@
+"""Which weights train, and how: adapters, and the optimizers that save memory."""

@@ -1,0 +1,1 @@
+"""Saving, resuming, choosing the best step, and uploading."""

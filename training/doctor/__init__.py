@@ -1,1 +1,0 @@
-"""The checks of `scripts/doctor.py` that need no particular model."""

@@ -1,0 +1,1 @@
+"""A model with its optimizer, behind the same calls for one process, DDP and ZeRO."""
