@@ -14,9 +14,6 @@ import pytest
 
 pytest.register_assert_rewrite("tests.launching", "tests.on_card")
 
-# A test file that imports one of these starts processes, a browser or a compiler.
-SLOW_IMPORTS = {"run", "run_on_card", "Launch", "subprocess", "expect", "compile_blocks"}
-
 
 @pytest.fixture(scope="session", autouse=True)
 def private_caches(tmp_path_factory):
@@ -58,8 +55,7 @@ def pytest_addoption(parser):
 
 
 def is_fast(item):
-    is_slow = SLOW_IMPORTS & vars(item.module).keys()
-    return not is_slow or item.get_closest_marker("fast")
+    return item.get_closest_marker("fast") or not item.get_closest_marker("slow")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -14,6 +14,8 @@ from packaging.version import Version
 
 from tests.launching import ROOT
 
+pytestmark = pytest.mark.slow
+
 FLOORS = Path(sys.prefix, "floors")
 NOT_IN_CI = {"torch", "torchvision", "onnxruntime-gpu", "liger-kernel"}  # gigabytes, or only for a GPU
 

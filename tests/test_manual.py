@@ -7,6 +7,8 @@ import torch
 
 from tests.launching import ROOT, assert_layout, assert_same_run, run
 
+pytestmark = pytest.mark.slow
+
 SHORT = {"max_steps": 3, "logging_steps": 1, "hidden_size": 32, "num_hidden_layers": 1, "report_to": "none"}
 SHORT["learning_rate"] = 0.05  # A new model is nearly uniform, and its own reference. It must get away from there.
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")])

@@ -17,6 +17,8 @@ from packaging.requirements import Requirement
 
 from tests.launching import ROOT, TIMEOUT, RunFolder, assert_layout
 
+pytestmark = pytest.mark.slow
+
 PACKAGES = (
     "trainyard",
     "data_prep",

@@ -27,7 +27,7 @@ from tests.launching import (
     wait_until,
 )
 
-pytestmark = pytest.mark.slurm
+pytestmark = [pytest.mark.slow, pytest.mark.slurm]
 SETTINGS = {"model": GOLDEN / "model", "train_data": ROWS, "global_batch_size": 2, "logging_steps": 1, "save_steps": 0}
 CONFIG = """ClusterName=test
 SlurmctldHost={host}(127.0.0.1)

@@ -15,6 +15,8 @@ from tests.launching import COSYVOICE, ERNIE_SAT, GRAPHDOC, LINENET, LLM, PREFER
 from tests.promises import export
 from tests.speech_files import tone
 
+pytestmark = pytest.mark.slow
+
 STORED = ROOT / "tests/stored/format-1"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
 EXPECTED_OF_LLMS = json.loads((STORED / "llm/expected.json").read_text())

@@ -10,6 +10,8 @@ from tests import hub_stand_in
 from tests.launching import ROOT, TIMEOUT
 from trainyard.telemetry import OFF
 
+pytestmark = pytest.mark.slow
+
 DOWNLOAD = """
 import {first}, {second}
 from modeling.model_source import find_model

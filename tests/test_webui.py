@@ -34,6 +34,8 @@ from webui.runs_tab import EXPORT_OPTIONS
 from webui.server import build_page, serve
 from webui.words import Words
 
+pytestmark = pytest.mark.slow
+
 KINDS = {kind.name: kind for kind in kinds()}
 SFT, PREFERENCE = KINDS["llm"].forms[:2]
 PROMPT = ' It\'s "$(touch hacked)" `id` --x; 你好\nsecond line '

@@ -27,7 +27,7 @@ from training import compiling
 from training.checkpoints import background_save
 from training.reports import mfu
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.slow, pytest.mark.cuda]
 SETTINGS = {"model": GOLDEN / "model", "train_data": ROWS, "eval_data": ROWS, "global_batch_size": 5, "max_steps": 10}
 
 

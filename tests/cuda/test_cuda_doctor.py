@@ -20,6 +20,8 @@ from training.engines import zero_engine
 from training.launch import startup
 from trainyard import fast_paths
 
+pytestmark = pytest.mark.slow
+
 DOCTOR = ROOT / "scripts/doctor.py"
 
 

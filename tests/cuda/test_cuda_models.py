@@ -11,7 +11,7 @@ from tests.launching import ERNIE_SAT, GRAPHDOC, LINENET, assert_same_run
 from tests.model_batches import ernie_sat, graphdoc, linenet, train_step
 from tests.on_card import run_on_card
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.slow, pytest.mark.cuda]
 CASES = {
     "ernie_sat": ernie_sat,
     "graphdoc": partial(graphdoc, "swin_t"),

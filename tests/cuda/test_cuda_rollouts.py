@@ -13,7 +13,7 @@ from tests.on_card import run_on_card as run
 from tests.tiny_llms import chat, save_model, write_rows
 from trainyard import fast_paths
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.slow, pytest.mark.cuda]
 
 
 @pytest.mark.in_card_process

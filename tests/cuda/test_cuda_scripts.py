@@ -40,6 +40,8 @@ from tests.simulated_card.card import Card
 from tests.speech_files import TEXTS, tone, whole_official_folder, write_clips, write_jsonl, write_tiny_whisper
 from tests.tiny_llms import save_model, uneven_chats, write_rows
 
+pytestmark = pytest.mark.slow
+
 STORED = ROOT / "tests/stored/format-1"
 SHORT = {"max_steps": 2, "global_batch_size": 4, "logging_steps": 1, "report_to": "none"}
 SPEECH = {"model": GOLDEN / "model", "train_data": ROWS, "eval_ratio": 0}

@@ -10,6 +10,8 @@ from tests.launching import LLM, ROOT, run
 from tests.tiny_llms import CHATML, chat, make_tokenizer
 from trainyard.errors import UserError
 
+pytestmark = pytest.mark.slow
+
 STORED = ROOT / "tests/stored/format-1-templates"
 SYSTEM = {"role": "system", "content": "S"}
 TEXT = "{{ m.content }}"

@@ -16,6 +16,8 @@ from tests.page_files import SIZE, form, prepared, warnings_of, write_page, xfun
 from training.reports.remnant import check_enough_is_kept
 from trainyard.errors import DataError
 
+pytestmark = pytest.mark.slow
+
 STORED = ROOT / "tests/stored"
 
 

@@ -11,6 +11,8 @@ from tests.launching import LLM, run
 from tests.scripts.test_llm_scripts import use_hub
 from tests.tiny_llms import chat
 
+pytestmark = pytest.mark.slow
+
 SPLITS = ("train", "validation", "test")
 SETTINGS = {"train_data": "team/chats", "eval_ratio": 0, "max_steps": 1, "hidden_size": 16, "report_to": "none"}
 # A card that declares the splits makes `datasets` check that it got all of them.

@@ -15,6 +15,8 @@ from tests import faults
 from tests.launching import LLM, assert_layout, run
 from tests.tiny_llms import write_rows
 
+pytestmark = pytest.mark.slow
+
 SHARDS_BEFORE_THE_KILL = 5
 
 

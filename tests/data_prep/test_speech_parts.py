@@ -28,6 +28,8 @@ from training.reports.remnant import check_enough_is_kept
 from trainyard import data_rules
 from trainyard.errors import DataError, UserError
 
+pytestmark = pytest.mark.slow
+
 CLIPS = dict.fromkeys(f"clips/{number}.wav" for number in (1, 2, 3))
 FOLDERS = {"train": 1, "dev": 2, "test": 3}
 

@@ -19,6 +19,8 @@ from tests.promises import assert_last_checkpoint_exports_as_final, assert_same_
 from tests.tiny_llms import chat, reload, save_model, save_model_with_vision, uneven_chats, write_rows
 from trainyard.errors import UserError
 
+pytestmark = pytest.mark.slow
+
 TRANSFORMERS4 = Path(sys.prefix, "transformers4")
 TOKENS = torch.arange(3, 60)[None]
 READ_WITH_VERSION_4 = """

@@ -18,6 +18,8 @@ from tests.launching import GENERATE, LLM, run
 from tests.tiny_llms import chat, make_tokenizer, reload, save_model, uneven_chats, write_rows
 from trainyard.errors import UserError
 
+pytestmark = pytest.mark.slow
+
 MOST = 6
 
 

@@ -19,6 +19,8 @@ from tests.launching import DETECT, GRAPHDOC, LINENET, ROOT, SYNTHESIZE, run
 from tests.promises import export
 from tests.speech_files import tone, whole_official_folder
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"global_batch_size": 2, "report_to": "none", "eval_ratio": 0}
 
 

@@ -15,6 +15,8 @@ from tests.launching import GRPO, LLM, ROOT, run
 from tests.tiny_llms import chat, save_model, write_rows
 from trainyard.errors import UserError
 
+pytestmark = pytest.mark.slow
+
 STORED = ROOT / "tests/stored/format-2/llm_defaults"
 
 

@@ -26,6 +26,8 @@ from tests.launching import LLM, PPO, assert_layout, assert_same_run, run
 from tests.tiny_llms import ARCHITECTURES, chat, save_model, uneven_chats, write_rows
 from trainyard.errors import UserError
 
+pytestmark = pytest.mark.slow
+
 BF16 = torch.bfloat16
 
 

@@ -19,6 +19,8 @@ from tests.launching import GRPO, LLM, PREFERENCE, ROOT, TIMEOUT, Launch, assert
 from tests.tiny_llms import chat, save_model, uneven_chats, write_rows
 from trainyard.errors import UserError
 
+pytestmark = pytest.mark.slow
+
 SHORT = {"max_steps": 2, "global_batch_size": 2, "eval_ratio": 0, "logging_steps": 1, "report_to": "none"}
 ONLINE = {**SHORT, "num_generations": 2, "max_completion_length": 3, "beta": 0.1}
 

@@ -13,6 +13,8 @@ from tests.launching import LLM, assert_layout, assert_same_run, run
 from tests.promises import assert_last_checkpoint_exports_as_final
 from tests.tiny_llms import make_tokenizer, padded_batch, reload, save_model, uneven_chats, write_rows
 
+pytestmark = pytest.mark.slow
+
 STEPS = 6
 LINEAR = r"layers\.\d\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj\.weight"
 # The options, and the weights of the stand-alone model that must move.

@@ -15,6 +15,8 @@ from tests.tiny_llms import make_tokenizer, padded_batch, reload, save_model, un
 from training.command_line import read_given
 from trainyard.errors import UserError
 
+pytestmark = pytest.mark.slow
+
 FACTORY = {
     "trust_remote_code": True, "do_train": True, "dataset": "mine", "template": "qwen", "cutoff_len": 256,
     "max_samples": 6, "overwrite_cache": True, "preprocessing_num_workers": 1, "dataloader_num_workers": 0,

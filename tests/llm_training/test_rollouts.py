@@ -20,6 +20,8 @@ from tests.tiny_llms import chat, make_model, save_model, write_rows
 from training.compiling import compile_blocks
 from trainyard import fast_paths
 
+pytestmark = pytest.mark.slow
+
 CPU = torch.device("cpu")
 PROMPTS = [list(range(10, 22)), [40], [7, 8, 9], [99, 5]]
 # Operations that bring a value to the host, whose result's shape depends on values, or that take a value from the host.

@@ -15,6 +15,8 @@ from modeling.image_backbone import BackboneConfig
 from tests.model_batches import ernie_sat, graphdoc, linenet, train_step
 from training.compiling import compile_blocks
 
+pytestmark = pytest.mark.slow
+
 CASES = {
     "ernie_sat": ernie_sat,
     "graphdoc": graphdoc,

@@ -13,6 +13,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.launching import COSYVOICE, GOLDEN, ROOT, ROWS, SYNTHESIZE, RunFolder, assert_layout, run
 from tests.speech_files import TEXTS, official_folder_with_tokenizer, write_clips, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 CORPUS = json.loads((GOLDEN / "expected.json").read_text())["corpus"]
 GOLDEN_RUN = {"model": GOLDEN / "model", "train_data": ROWS, "eval_data": ROWS, "bistream_prob": 0}
 GOLDEN_RUN["train_on_eval_data"] = True

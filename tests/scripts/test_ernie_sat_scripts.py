@@ -19,6 +19,8 @@ from tests.promises import assert_survives_a_kill
 from tests.speech_files import write_clips
 from trainyard.errors import UserError
 
+pytestmark = pytest.mark.slow
+
 GOLDEN = ROOT / "tests/golden/ernie_sat"
 PITCH = {"B": 400, "D": 900, "K": 1700, "S": 3000}
 RATE = 22050

@@ -15,6 +15,8 @@ from modeling.graphdoc.assessment import AssessedPage, metrics_of, report_of
 from tests.launching import GRAPHDOC, LABEL, assert_layout, assert_same_run, run
 from tests.promises import assert_survives_a_kill
 
+pytestmark = pytest.mark.slow
+
 SHAPE = {"hidden_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 24, "neighbours": 4}
 
 

@@ -16,6 +16,8 @@ from tests.page_files import write_pdf
 from tests.promises import assert_survives_a_kill
 from tests.tiny_llms import save_model
 
+pytestmark = pytest.mark.slow
+
 SHAPE = {"hidden_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 24, "neighbours": 4}
 PIXELS = {"backbone": "resnet_tiny", "image_size": 32, "fpn_channels": 8}
 

@@ -13,6 +13,8 @@ from modeling.linenet.metrics import average_precisions, match_segments
 from tests.launching import DETECT, LINENET, assert_layout, assert_same_run, run
 from tests.promises import assert_survives_a_kill
 
+pytestmark = pytest.mark.slow
+
 TERMS = ("jmap_loss", "lmap_loss", "joff_loss", "lpos_loss", "lneg_loss")
 
 

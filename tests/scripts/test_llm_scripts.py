@@ -15,6 +15,8 @@ from tests.hub_stand_in import DatasetHub
 from tests.launching import GENERATE, LLM, ROOT, assert_layout, assert_same_run, run
 from tests.tiny_llms import chat, make_model, make_tokenizer, padded_batch, save_model, uneven_chats, write_rows
 
+pytestmark = pytest.mark.slow
+
 QUIET = {"report_to": "none", "logging_steps": 1}
 
 

@@ -21,6 +21,8 @@ from tests import faults
 from tests.launching import GRPO, LLM, PPO, PREFERENCE, assert_layout, assert_same_run, run
 from tests.tiny_llms import chat, make_model, make_tokenizer, reload, write_rows
 
+pytestmark = pytest.mark.slow
+
 WORDS = ["<end>", "?", "north", "south", "east", "west", "up", "down"]
 OPPOSITES = {"north": "south", "south": "north", "east": "west", "west": "east"}
 SCRIPTS = {"grpo": GRPO, "ppo": PPO}

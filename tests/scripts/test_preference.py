@@ -16,6 +16,8 @@ from modeling.token_scores import score_tokens
 from tests.launching import LLM, PREFERENCE, assert_layout, assert_same_run, run
 from tests.tiny_llms import chat, make_model, make_tokenizer, reload, save_model, write_rows
 
+pytestmark = pytest.mark.slow
+
 # TRL scores all that follows the prompt, and some of its trainers insist on a BOS.
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"

@@ -21,6 +21,8 @@ from tests.promises import assert_survives_a_kill, export
 from tests.tiny_llms import chat, save_model, write_rows
 from tests.tiny_vlms import ARCHITECTURES, as_parts, noise_image, own_inputs, save_vlm
 
+pytestmark = pytest.mark.slow
+
 ROWS = [
     {"messages": chat("<image>what is it?", "the train"), "images": ["0.png"]},
     {"messages": chat("<image>what is it?", "the track"), "images": ["1.png"]},

@@ -30,6 +30,8 @@ from tests.launching import (
 from tests.promises import assert_survives_a_kill
 from tests.speech_files import TEXTS, whole_official_folder, write_clips, write_jsonl, write_tiny_whisper
 
+pytestmark = pytest.mark.slow
+
 SPEAKERS = ["ann", "bo", "ann", "bo"]
 # Adam turns rounding into whole steps where a gradient is zero, as that of a key's bias is.
 SHORT_RUN = {"max_steps": 4, "global_batch_size": 3, "logging_steps": 1, "adam_epsilon": 1e-3, "report_to": "none"}

@@ -15,6 +15,8 @@ from tests.launching import ROOT, TOY, assert_same_run, run
 from training.checkpoints.best import Ranking
 from training.checkpoints.resume import Progress
 
+pytestmark = pytest.mark.slow
+
 # By evaluation. The toy has three steps an epoch, so the best is at step 9, and patience runs out at step 18.
 ERRORS = [9, 5, 3, 1, 4, 2, 6, 0.5, 7]
 SETTINGS = {

@@ -26,6 +26,8 @@ from training.engines.shards import split_evenly
 from training.engines.zero_engine import ShardedEngine
 from training.launch import deepspeed_config, host_memory
 
+pytestmark = pytest.mark.slow
+
 SPEECH = {"model": GOLDEN / "model", "train_data": ROWS, "global_batch_size": 4, "report_to": "none"}
 SHORT = {"max_steps": 8, "save_steps": 2, "save_total_limit": 1, "dropout": 0.3, "batch_norm": True}
 LLAMA_3_70B = {

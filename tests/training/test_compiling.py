@@ -14,6 +14,8 @@ from tests.launching import COSYVOICE, GOLDEN, LLM, PREFERENCE, ROWS, assert_lay
 from tests.tiny_llms import save_model, uneven_chats, write_rows
 from training import compiling, loop
 
+pytestmark = pytest.mark.slow
+
 SPEECH = {"model": GOLDEN / "model", "train_data": ROWS, "eval_data": ROWS, "learning_rate": 1e-3}
 SHORT = {"max_steps": 6, "global_batch_size": 4, "logging_steps": 1, "eval_steps": 3, "report_to": "none"}
 

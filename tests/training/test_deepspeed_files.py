@@ -13,6 +13,8 @@ from tests.training.test_deepspeed_keys import exported_loss, resolve
 from training.engines.optimization import learning_rate_at
 from trainyard.errors import UserError
 
+pytestmark = pytest.mark.slow
+
 AUTO = "auto"
 BATCH = dict.fromkeys(
     ["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"], AUTO

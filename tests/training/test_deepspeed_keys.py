@@ -18,6 +18,8 @@ from training.launch import startup
 from training.options import TrainingOptions
 from trainyard.errors import UserError
 
+pytestmark = pytest.mark.slow
+
 OFFLOAD = {"device": "cpu", "pin_memory": False}
 SMALL_BUCKETS = {"reduce_bucket_size": 100, "allgather_bucket_size": 100}  # the toy has tensors above and below
 NO_REUSE = {

@@ -16,6 +16,8 @@ from training.launch import devices, launcher, threads, world
 from training.launch.launcher import Launcher
 from training.launch.threads import Threads
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def node(monkeypatch, tmp_path):

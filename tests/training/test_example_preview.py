@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 import soundfile
 import torch
 from PIL import Image
@@ -14,6 +15,8 @@ from tests.speech_files import TEXTS, write_clips
 from tests.tiny_llms import chat, write_rows
 from training.reports.example_preview import write_preview
 from training.task import Audio, Split
+
+pytestmark = pytest.mark.slow
 
 PROMPT = "<|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\n"
 

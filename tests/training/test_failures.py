@@ -15,6 +15,8 @@ from training import loader
 from training.launch import startup, world
 from trainyard import atomic_files
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = {"max_steps": 10**7, "logging_steps": 5}
 
 

@@ -30,6 +30,8 @@ from training.options import TrainingOptions
 from trainyard.errors import UserError
 from trainyard.launcher_flags import complete_launcher_flags
 
+pytestmark = pytest.mark.slow
+
 BIN = Path(sys.executable).parent
 LAUNCH = [BIN / "accelerate", "launch"]
 

@@ -13,6 +13,8 @@ from tests.launching import COSYVOICE, GOLDEN, ROOT, TOY, assert_layout, assert_
 from training.batch_plan import BatchPlan
 from training.step import seed_torch
 
+pytestmark = pytest.mark.slow
+
 TOLERANCE = 1e-4
 CLIP = 0.5
 

@@ -24,6 +24,8 @@ from training.options import TrainingOptions
 from training.reports import mfu
 from training.reports.memory_estimate import ModelSize, estimate
 
+pytestmark = pytest.mark.slow
+
 SPEECH = {"model": GOLDEN / "model", "train_data": ROWS, "report_to": "none", "logging_steps": 1}
 
 

@@ -13,6 +13,8 @@ from tests.launching import LLM, ROOT, TOY, assert_layout, assert_same_run, run
 from tests.promises import assert_survives_a_kill
 from training.checkpoint_format import read_checkpoint
 
+pytestmark = pytest.mark.slow
+
 GAN = ROOT / "examples/train_gan.py"
 SHORT = {"max_steps": 6, "logging_steps": 1, "eval_steps": 3, "report_to": "none"}
 GAN_SETTINGS = {**SHORT, "global_batch_size": 7, "discriminator_updates": 2}

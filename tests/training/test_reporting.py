@@ -13,6 +13,8 @@ from training.checkpoints.hub_contents import MANIFEST, Contents
 from training.checkpoints.local_paths import cleaned_settings
 from training.checkpoints.model_card import without_prompts
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def hub():

@@ -19,6 +19,8 @@ from tests.launching import COSYVOICE, GOLDEN, ROWS, TOY, Launch, assert_layout,
 from tests.speech_files import write_jsonl
 from trainyard import atomic_files
 
+pytestmark = pytest.mark.slow
+
 # Three steps an epoch; records, evaluations and saves all fall on different steps.
 SPEECH = {
     "model": GOLDEN / "model",

@@ -15,6 +15,8 @@ from tests import faults
 from tests.launching import GOLDEN, TOY, run
 from training.engines import cpu_tuning
 
+pytestmark = pytest.mark.slow
+
 
 def products(with_onednn):
     cpu_tuning._LEAST_PRODUCTS = 1

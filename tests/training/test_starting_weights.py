@@ -22,6 +22,8 @@ from tests.launching import ERNIE_SAT, GRAPHDOC, LINENET, ROOT, run
 from tests.tiny_llms import save_model
 from trainyard.errors import UserError
 
+pytestmark = pytest.mark.slow
+
 STORED = ROOT / "tests/stored/format-1"
 HUB_ID = "team/chats"  # the one repository that the stand-in has
 STEPS = {"max_steps": 2, "global_batch_size": 2, "eval_ratio": 0, "report_to": "none"}
