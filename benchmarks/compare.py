@@ -18,9 +18,10 @@ from subprocess import CalledProcessError
 
 import torch
 
-from benchmarks.racing import Lap, Side, Target, Work, matmul_rate, run_side
+from benchmarks.racing import Lap, Side, Target, Work, run_side
 from benchmarks.works import language, other_models, targets
 from benchmarks.works.settings import Settings
+from inference.doctor.machine import matmul_rate
 from modeling.devices import best_device
 from training.command_line import option, run_command
 from training.engines.cpu_tuning import use_onednn_on_amd
@@ -142,13 +143,19 @@ def target_row(target: Target, work: Work, laps: dict[str, list[Lap]], peak: flo
 def _describe_device(options: Options) -> float:
     """Prints it, and returns its best rate in a large matmul."""
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
-    rates = [matmul_rate(options.precision)]
+    rates = [best_matmul_rate(options.precision)]
     if device == "CPU" and use_onednn_on_amd():
-        rates.append(matmul_rate(options.precision))
+        rates.append(best_matmul_rate(options.precision))
     shown = ", and with oneDNN ".join(f"{rate / 1e9:.0f}" for rate in rates)
     threads = torch.get_num_threads()
     print(f"{device}, {options.precision}, {threads} threads. GFLOP/s in a large matmul: {shown}", flush=True)
     return max(rates)
+
+
+def best_matmul_rate(precision: str) -> float:
+    device = best_device()
+    size = 8192 if device.type == "cuda" else 2048
+    return max(matmul_rate(device, precision, size) for _ in range(4))
 
 
 def main(options: Options) -> None:

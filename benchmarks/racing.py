@@ -13,9 +13,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 import psutil
-import torch
-
-from training.options import DTYPES
 
 _BEGINNING = re.compile(r"Asking the reference model|\d+ steps of up to")
 _STEP = re.compile(r"step (\d+)/(\d+)  (loss .*)")
@@ -127,15 +124,3 @@ def _end(child: subprocess.Popen[str]) -> None:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
     child.communicate()
-
-
-def matmul_rate(precision: str) -> float:
-    """In operations a second: the best of several large products."""
-    device, size = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 2048)
-    left, right = torch.randn(2, size, size, device=device, dtype=DTYPES[precision])
-    seconds = []
-    for _ in range(10):
-        started = time.perf_counter()
-        torch.nn.functional.linear(left, right)[0, 0].item()
-        seconds.append(time.perf_counter() - started)
-    return 2 * size**3 / min(seconds)

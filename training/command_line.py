@@ -85,6 +85,9 @@ def read_given(options_class: type, arguments: Sequence[str], description: str =
         raise UserError(_explain(error, options_class)) from None
     except RecursionError:
         raise UserError("an option's value is nested too deeply") from None
+    for name, field in known.items():
+        if field.metadata["is_path"] and default_of(field) is None and flags.get(name) == "null":
+            flags[name] = None  # as for a number, it undoes what a config file has set
     given: dict[str, Any] = {}
     for name in flags.pop("config", None) or []:
         given = overlay(options_class, given, _read_config(name, parser, options_class))

@@ -21,7 +21,7 @@ def short_micro_batch(task: Task, examples: np.ndarray, layout: Layout, seed: in
     lengths = task.train.lengths
     by_length = sorted(layout.deal(examples, lengths)[0][0], key=lambda example: lengths[example])
     chosen = sorted({by_length[0], by_length[len(by_length) // 2]})
-    return MicroBatch(collate_examples(task, task.train, chosen, seed, epoch=0), chosen)
+    return collate_examples(task, task.train, chosen, seed, epoch=0)
 
 
 def forward_passes_of_step(engine: Engine, task: Task, micro_batch: MicroBatch, step: int) -> Callable[[], None]:

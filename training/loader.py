@@ -14,7 +14,7 @@ from training.batch_plan import Layout
 from training.launch.host_memory import local_world_size
 from training.launch.world import World
 from training.options import TrainingOptions
-from training.task import Batch, MicroBatch, Split, Task, map_tensors
+from training.task import MicroBatch, Split, Task, map_tensors
 from trainyard.cores import usable_cores
 from trainyard.signals import stop_signals_blocked
 
@@ -23,7 +23,7 @@ _MOST_DEFAULT_WORKERS = 4
 _ALIGNMENT = 64  # bytes
 
 
-def collate_examples(task: Task, split: Split, examples: list[int], seed: int, epoch: int) -> Batch:
+def collate_examples(task: Task, split: Split, examples: list[int], seed: int, epoch: int) -> MicroBatch:
     """Each example's randomness follows from the seed, the epoch and its position. Evaluation's is fixed."""
     key = [0, 0] if epoch == EVALUATION_EPOCH else [seed, epoch + 1]
     generators = [np.random.default_rng([*key, example]) for example in examples]
@@ -31,7 +31,7 @@ def collate_examples(task: Task, split: Split, examples: list[int], seed: int, e
     rows = fetch_many(examples) if fetch_many else [split.rows[example] for example in examples]
     if task.augment and epoch != EVALUATION_EPOCH:
         rows = list(map(task.augment, rows, generators))
-    return task.collate(rows, generators)
+    return MicroBatch(task.collate(rows, generators), examples)
 
 
 @dataclass
@@ -50,10 +50,11 @@ class StepBatches(Dataset[list[MicroBatch]]):
 
     def collate_step(self, epoch: int, examples: np.ndarray) -> list[MicroBatch]:
         shortest = int(examples[self.split.lengths[examples].argmin()])
-        return [
-            MicroBatch(collate_examples(self.task, self.split, chosen or [shortest], self.seed, epoch), chosen)
-            for chosen in self.layout.deal(examples, self.split.lengths)[self.rank]
-        ]
+        micro_batches = []
+        for chosen in self.layout.deal(examples, self.split.lengths)[self.rank]:
+            collated = collate_examples(self.task, self.split, chosen or [shortest], self.seed, epoch)
+            micro_batches.append(MicroBatch(collated.batch, chosen))  # without examples, it is a dummy
+        return micro_batches
 
 
 @dataclass

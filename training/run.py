@@ -20,7 +20,7 @@ from training.launch.launcher import check_deepspeed_flags_apply, check_launch, 
 from training.launch.spare_ranks import SpareRanks
 from training.launch.startup import check_ranks_agree, check_trackers, resolve_options
 from training.launch.stopping import REASONS, StopRequests
-from training.launch.watchdog import Watchdog, stall_message
+from training.launch.watchdog import Watchdog
 from training.launch.world import World
 from training.options import TrainingOptions
 from trainyard import atomic_files, data_rules, logs, quick_imports, run_folder
@@ -162,7 +162,7 @@ class Run(Generic[Options]):
     def leave(self, ending: Ending) -> NoReturn:
         """Ends this rank at once, from any thread. An orderly exit could wait for ever on ranks that are gone."""
         self._leaving.acquire()
-        if hasattr(self, "verdicts") and ending.message != stall_message(self.options.ddp_timeout):
+        if hasattr(self, "verdicts") and not ending.is_stall:
             self.verdicts.expect_a_kill()
         ending = self.folder.end(self.folder.moved_away() or ending)
         quiet = logs.FILE_ONLY if os.environ.get("LOCAL_RANK", "0") != "0" else None

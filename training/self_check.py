@@ -64,7 +64,7 @@ def check_without_gradients(
     first_pass = examples[: options.per_device_eval_batch_size]
     layout = Layout(1, max_tokens=options.token_limit, pads_rows=task.pads_rows())
     chosen = layout.deal(first_pass, split.lengths)[0][0]
-    micro_batch = MicroBatch(collate_examples(task, split, chosen, options.seed, EVALUATION_EPOCH), chosen)
+    micro_batch = collate_examples(task, split, chosen, options.seed, EVALUATION_EPOCH)
     check_kernels(run.verdicts, partial(ask, micro_batch))
     if run.compiles:
         check_compiled(run.verdicts, partial(ask, micro_batch))

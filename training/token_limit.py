@@ -21,7 +21,7 @@ from training.loader import collate_examples
 from training.options import LAYOUT_GROUP, TrainingOptions
 from training.reports.throughput import peak_memory_bytes
 from training.step import rehearse
-from training.task import MicroBatch, Task
+from training.task import Task
 from trainyard import fast_paths
 
 logger = logging.getLogger(__name__)
@@ -83,7 +83,7 @@ def _measure(engine: Engine, task: Task, spec: RunSpec, progress: Progress) -> i
     def headroom_after(tokens: int) -> tuple[int, float]:
         count = max(1, int(np.searchsorted(tokens_in_first, tokens, side="right")))
         examples = longest_first[:count].tolist()
-        micro_batch = MicroBatch(collate_examples(task, split, examples, engine.options.seed, epoch=0), examples)
+        micro_batch = collate_examples(task, split, examples, engine.options.seed, epoch=0)
         memory.reset_peak()
         # Without compiling, which takes more memory: the replay of a NaN step, or a failed compiler, must fit too.
         with fast_paths.paused(*fast_paths.COMPILED):

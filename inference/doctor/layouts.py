@@ -19,7 +19,7 @@ from training.launch.world import World
 from training.loader import StepBatches, collate_examples
 from training.options import TrainingOptions
 from training.step import Step
-from training.task import MicroBatch, Task
+from training.task import Task
 
 _STEPS = 4
 _SAVED_STEP = 2
@@ -96,7 +96,7 @@ class Layouts:
         model = self._new_model().to(device)
         optimizer = torch.optim.Adam(model.parameters(), options.learning_rate)
         examples = self._examples.tolist()
-        batch = MicroBatch(collate_examples(self._task, self._split, examples, options.seed, 0), examples).to(device)
+        batch = collate_examples(self._task, self._split, examples, options.seed, 0).to(device)
         figures = []
         for _ in range(_STEPS):
             loss = self._task.compute_loss(model, batch)["loss"] / batch["counts"]["loss"]

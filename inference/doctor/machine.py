@@ -37,11 +37,10 @@ def _wait_for(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def matmul_rate(world: World, precision: Precision) -> float:
-    """Operations a second, on the slowest rank."""
-    matrix = torch.ones(_MATRIX_SIZE, _MATRIX_SIZE, device=world.device, dtype=DTYPES[precision])
-    seconds = seconds_each(lambda: matrix @ matrix, world.device, repeats=2)
-    return 2 * _MATRIX_SIZE**3 / world.max([seconds])[0]
+def matmul_rate(device: torch.device, precision: str, size: int = _MATRIX_SIZE) -> float:
+    """Operations a second, in the product of two square matrices."""
+    left, right = torch.randn(2, size, size, device=device, dtype=DTYPES[precision])
+    return 2 * size**3 / seconds_each(lambda: torch.nn.functional.linear(left, right), device, repeats=2)
 
 
 def check_versions(world: World) -> list[Finding]:

@@ -49,7 +49,7 @@ def check_step(task: Task, title: str, options: TrainingOptions, world: World, v
         compile_blocks(task.blocks(model))
     engine = ReplicatedEngine(model, options, world, task.update_rule)
     examples = np.arange(len(task.train.lengths))
-    whole = MicroBatch(collate_examples(task, task.train, examples.tolist(), options.seed, 0), examples.tolist())
+    whole = collate_examples(task, task.train, examples.tolist(), options.seed, 0)
     short = short_micro_batch(task, examples, Layout(1), options.seed)
     self_check.check_kernels(verdicts, forward_passes_of_step(engine, task, short, step=1))
     if on_gpu:

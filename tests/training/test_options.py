@@ -16,6 +16,8 @@ from training.task import UpdateRule
 from trainyard.errors import UserError, exit_on_explained_error
 from trainyard.shipped import shipped_names
 
+pytestmark = pytest.mark.slow
+
 
 def resolve(*arguments):
     return startup.resolve_options(TrainingOptions, list(map(str, arguments)), "script", "")
@@ -32,6 +34,13 @@ def test_flags_win_over_the_config_wherever_they_stand(tmp_path):
     assert (options.seed, options.learning_rate, options.max_grad_norm, options.amsgrad) == (0, 1e-3, 0, True)
     assert (options.global_batch_size, options.global_batch_tokens) == (4, None)
     assert (options.train_data, options.hub_model_id) == (["one file.jsonl"], "007")
+
+
+def test_null_switches_off_the_deepspeed_of_a_config(tmp_path):
+    (tmp_path / "recipe.yaml").write_text("deepspeed: zero3\n")
+    assert resolve("--config", tmp_path / "recipe.yaml")[1].stage == 3
+    options, deepspeed = resolve("--deepspeed", "null", "--config", tmp_path / "recipe.yaml")
+    assert (options.deepspeed, deepspeed) == (None, None)
 
 
 @pytest.mark.parametrize("text", ["1e3", "true", "a: b", "[x]", "{a}", "# no comment", "it's $(here) 你好", " spaced "])

@@ -7,7 +7,7 @@ import traceback
 import torch
 
 from training.launch.folder import Ending
-from training.launch.watchdog import stall_message
+from training.launch.watchdog import stall
 from training.options import TrainingOptions
 from trainyard.errors import ExplainedError, death_message
 
@@ -48,7 +48,7 @@ def explain(error: Exception, rank: int, options: TrainingOptions) -> Ending | N
     elif _PEER_GONE.search(text):
         message = f"{death_message('another rank')} (rank {rank}: {first_line})"
     elif _TIMED_OUT.search(text):
-        message = stall_message(options.ddp_timeout)
+        return stall(options.ddp_timeout)
     else:
         return None
     return Ending("failed", message, 1)

@@ -37,6 +37,7 @@ class Ending:
     message: str
     exit_status: int
     stopped_by: str | None = None
+    is_stall: bool = False
 
 
 def claim(path: Path, script: str) -> tuple[dict[str, Any], dict[str, Any]]:

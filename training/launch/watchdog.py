@@ -89,7 +89,7 @@ class Watchdog:
         last_beat = self._last_beat
         if self._alone or last_beat is None or time.monotonic() - last_beat < self._timeout:
             return None
-        return Ending("failed", stall_message(self._timeout), 1)
+        return stall(self._timeout)
 
 
 def _ranks_on_this_node(world: World) -> dict[int, psutil.Process]:
@@ -102,5 +102,6 @@ def _ranks_on_this_node(world: World) -> dict[int, psutil.Process]:
     return {}
 
 
-def stall_message(timeout: float) -> str:
-    return f"no progress for {timeout:g} seconds (--ddp_timeout). Every rank's stack is in its file under logs/"
+def stall(timeout: float) -> Ending:
+    message = f"no progress for {timeout:g} seconds (--ddp_timeout). Every rank's stack is in its file under logs/"
+    return Ending("failed", message, 1, is_stall=True)
