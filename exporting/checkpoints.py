@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from exporting import from_export_kit
+from exporting.from_export_kit import export_from_kit
+from exporting.kinds import kind_of_run
 from exporting.mean import MeanWeights
 from exporting.request import Request
 from exporting.stored_run import StoredRun, open_verified
@@ -11,8 +12,6 @@ from training.checkpoint_format import Checkpoint
 from training.checkpoints.model_card import write_model_card
 from training.checkpoints.resume import RunSpec
 from trainyard.errors import UserError
-
-_LANGUAGE_SCRIPTS = ("train_llm", "train_preference", "train_grpo", "train_ppo")
 
 
 def export_checkpoints(paths: Sequence[Path], request: Request, folder: Path) -> None:
@@ -28,15 +27,14 @@ def export_checkpoints(paths: Sequence[Path], request: Request, folder: Path) ->
     spec = RunSpec(**checkpoints[-1].state["course"])
 
     description = run.description
-    if run.script in _LANGUAGE_SCRIPTS:
+    kind = kind_of_run(run, weights)
+    if kind == "language":
         from exporting.language_checkpoints import export_language_model  # Only these need peft, which loads slowly.
 
         description = export_language_model(run, spec, weights, request, folder)
-    elif run.script in from_export_kit.WRITERS:
-        request.refuse_merging(paths[0])
-        from_export_kit.export_from_kit(run, weights, request, folder)
     else:
-        raise UserError(f"{run.path} is a run of {run.script}, and only that script knows how to export its model")
+        request.refuse_merging(paths[0])
+        export_from_kit(run, kind, weights, request, folder)
 
     progress = checkpoints[-1].state["progress"]
     evaluation = progress["last_evaluation"] if progress["evaluated_step"] == progress["step"] else {}

@@ -1,9 +1,9 @@
-"""Puts a checkpoint's weights into the export kit of a speech, document or line model."""
+"""Puts a checkpoint's weights into the export kit of a model that is no language model."""
 
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 
+from exporting.kinds import Kind
 from exporting.mean import Weights
 from exporting.request import Request, converted
 from exporting.stored_run import StoredRun
@@ -13,24 +13,26 @@ from modeling.cosyvoice.folder import CosyVoiceFolder
 from modeling.hift import files as hift_files
 from modeling.torch_files import write_state_dict
 from training.checkpoints import export_kit
-from trainyard.errors import UserError
-from trainyard.run_folder import EXPORT_KIT, FINAL
 
 STALE_FILES = (export_kit.MANIFEST, "README.md", "sample.wav")
 """These say nothing true about other weights."""
 
 
-def export_from_kit(run: StoredRun, weights: Weights, request: Request, folder: Path) -> None:
+def export_from_kit(run: StoredRun, kind: Kind, weights: Weights, request: Request, folder: Path) -> None:
     if run.kit:
         copy_model_files(run.kit, folder)
-    elif run.script == "train_cosyvoice" and run.config["model"]:
+    else:  # a CosyVoice run of the first release
         CosyVoiceFolder.open(run.config["model"]).export({}, folder)
+
+    weights = {name: converted(name, weights[name], request.dtype) for name in weights}
+    if kind == "cosyvoice":
+        _write_cosyvoice(weights, folder)
+    elif kind == "flow":
+        write_state_dict(weights, folder / "flow.pt")
+    elif kind == "vocoder":
+        write_state_dict(hift_files.generator_weights(weights), folder / hift_files.WEIGHTS)
     else:
-        raise UserError(
-            f"{run.path} has neither {EXPORT_KIT}/ nor {FINAL}/. Start the run again with its own command, and it "
-            "writes the first of these before its next step"
-        )
-    WRITERS[run.script]({name: converted(name, weights[name], request.dtype) for name in weights}, folder)
+        _write_beside_frozen(weights, folder)
 
 
 def copy_model_files(source: Path, folder: Path, without: tuple[str, ...] = ()) -> None:
@@ -53,21 +55,3 @@ def _write_cosyvoice(weights: Weights, folder: Path) -> None:
     exported.write_weights(official.to_their_names(weights), folder / exported.WEIGHTS)
     if (folder / official.BACKBONE).is_dir():
         official.write_weights(weights, folder / official.WEIGHTS)
-
-
-def _write_flow(weights: Weights, folder: Path) -> None:
-    write_state_dict(weights, folder / "flow.pt")
-
-
-def _write_vocoder(weights: Weights, folder: Path) -> None:
-    write_state_dict(hift_files.generator_weights(weights), folder / hift_files.WEIGHTS)
-
-
-WRITERS: dict[str, Callable[[Weights, Path], None]] = {
-    "train_cosyvoice": _write_cosyvoice,
-    "train_cosyvoice_flow": _write_flow,
-    "train_vocoder": _write_vocoder,
-    "train_ernie_sat": _write_beside_frozen,
-    "train_graphdoc": _write_beside_frozen,
-    "train_linenet": _write_beside_frozen,
-}

@@ -31,7 +31,13 @@ def load_model(path: api.FilePath, wanted: type[api.Model] | None, trust_remote_
     """Leaves nothing to be loaded by a call, which other threads may be running beside."""
     with OwnRandomNumbers(seed=0):
         name = as_model(os.fspath(path), trust_remote_code)
-        kind = kind_of(find_model(name, ["*.json", "*.yaml"], "trainyard.load"))
+        found = find_model(name, ["*.json", "*.yaml"], "trainyard.load")
+        kind = _kind_of(found)
+        if kind is None:
+            raise UserError(
+                f"{path} is neither a model nor a checkpoint of a kind that Trainyard can run."
+                f"{exported.hint_at_final(found)}"
+            )
         if wanted and kind is not wanted:
             raise UserError(f"{path} is a {kind.__name__}, not a {wanted.__name__}")
         return _loaded(name, kind, trust_remote_code)
@@ -59,7 +65,7 @@ def _loaded(name: str, kind: type[api.Model], trust_remote_code: bool) -> api.Mo
     return Generator(name, trust_remote_code=trust_remote_code).loaded()
 
 
-def kind_of(path: Path) -> type[api.Model]:
+def _kind_of(path: Path) -> type[api.Model] | None:
     folder = path if path.is_dir() else path.parent
     model_type = atomic_files.read_object(folder / exported.CONFIG).get("model_type", "")
     if model_type in _KIND_OF_MODEL_TYPE:
@@ -67,4 +73,4 @@ def kind_of(path: Path) -> type[api.Model]:
     for pattern, kind in _KIND_OF_FILE.items():
         if any(folder.glob(pattern)):
             return kind
-    raise UserError(f"{path} is neither a model nor a checkpoint.{exported.hint_at_final(path)}")
+    return None

@@ -118,7 +118,10 @@ class Task:
     """Turns a row into what a person can check, for `preview.jsonl`. A value is JSON, a PIL image or an `Audio`."""
 
     export_kit: Callable[[Path], None] | None = None
-    """Writes what `export` would, but for the weights that checkpoints hold. export_model.py joins the two."""
+    """Writes what `export` would, but for the weights that checkpoints hold. export_model.py joins the two.
+
+    For a model of your own, it adds them to the kit's `model.safetensors`, under the parameters' names.
+    """
 
     # A step of the script's own.
     step: Callable[[Any, list[MicroBatch]], None] | None = None
