@@ -14,9 +14,9 @@ import torch
 from benchmarks.asterisk import PromptOptions, write_splits
 from benchmarks.measuring import train_for_benchmark
 from data_prep.speech.audio import Clip
+from inference.cosyvoice.flow_sampling import make_mels
 from modeling.cosyvoice.codec import MelCodec
 from modeling.cosyvoice.flow.config import SAMPLE_RATE
-from modeling.cosyvoice.flow.sampling import make_mels
 from modeling.cosyvoice.parts import Parts
 from modeling.cosyvoice.speakers import read_voices
 from training.command_line import option, run_command

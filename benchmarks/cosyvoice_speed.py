@@ -12,11 +12,12 @@ from typing import Literal, TypeVar
 import torch
 
 from inference.cosyvoice.decoding import Request, generate_many, stream_tokens
+from inference.cosyvoice.flow_sampling import make_mels
 from inference.cosyvoice.renderer import Renderer
 from modeling.cosyvoice.config import CODES_PER_SECOND, OFFICIAL_BACKBONE, OFFICIAL_TOKENIZERS, CosyVoiceConfig
 from modeling.cosyvoice.flow.config import FRAMES_PER_TOKEN, MEL_BINS, SAMPLE_RATE, SPEAKER_WIDTH
 from modeling.cosyvoice.flow.model import Flow
-from modeling.cosyvoice.flow.sampling import FlowPrompt, make_mels
+from modeling.cosyvoice.flow.prompt import FlowPrompt
 from modeling.cosyvoice.model import CosyVoiceLM
 from modeling.cosyvoice.official_parts import published_flow
 from modeling.devices import best_device

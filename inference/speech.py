@@ -2,15 +2,20 @@
 
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
+
+import torch
 
 from data_prep.speech.audio import Clip
 from exporting.on_demand import as_model
-from inference.cosyvoice.renderer import Renderer
+from inference.cosyvoice.renderer import Pieces, Rendered, Renderer
 from inference.cosyvoice.synthesis import TokenWriter, with_instruction
-from inference.cosyvoice.voices import recorded_voice, stored_voice
+from inference.cosyvoice.voices import recorded_voice, stored_voice, tokens_of_recording
 from inference.inputs import as_clip, check_range
+from inference.read_files import files_of_model
 from inference.threads import Calls
 from modeling.cosyvoice.flow.config import SAMPLE_RATE
 from modeling.cosyvoice.folder import MODEL_FILES, CosyVoiceFolder
@@ -26,12 +31,26 @@ from trainyard.text_files import is_unicode
 MAX_TEXT_CHARACTERS = 20_000
 
 
+@dataclass(frozen=True)
+class Manner:
+    """How texts are spoken."""
+
+    voice: Voice
+    instruct: str = ""
+    speed: float = 1.0
+    seed: int = 0
+
+
 class Synthesizer(api.SpeechSynthesizer):
-    """Each network is loaded when it is first needed."""
+    """Speaks in two stages: from texts to speech tokens, and from those to audio.
+
+    The Python API and synthesize_cosyvoice.py both join these stages. Each network is loaded when it is first needed.
+    """
 
     def __init__(self, source: CosyVoiceFolder, parts: Parts, cuda_graph: bool = True) -> None:
         self.source = source
         self.parts = parts
+        self.device = best_device()
         self._cuda_graph = cuda_graph
         self._calls = Calls()
 
@@ -44,30 +63,69 @@ class Synthesizer(api.SpeechSynthesizer):
             raise UserError(f"--model: {path} has only a vocoder. Train a flow for it with train_cosyvoice_flow.py")
         return cls(source, Parts.in_folder(source.path or path), cuda_graph)
 
-    def loaded(self) -> "Synthesizer":
-        _ = self.writer, self.renderer
+    def loaded(self, for_tokens: bool = True, for_audio: bool = True) -> "Synthesizer":
+        if for_tokens:
+            _ = self._writer
+        if for_audio:
+            _ = self._renderer
         return self
 
     @cached_property
-    def writer(self) -> TokenWriter:
-        model = self.source.build_model().to(best_device()).eval()
+    def _writer(self) -> TokenWriter:
+        model = self.source.build_model().to(self.device).eval()
         return TokenWriter(model, self.source.text_tokenizer, self._cuda_graph, warn_cut_off)
 
     @cached_property
-    def renderer(self) -> Renderer:
-        return Renderer.load(self.parts, self.source.codec, best_device())
+    def _renderer(self) -> Renderer:
+        return Renderer.load(self.parts, self.source.codec, self.device)
 
-    def voice(self, speaker: str | None, prompt_audio: Clip | None, prompt_text: str) -> Voice:
+    @property
+    def makes_audio(self) -> bool:
+        return self.source.codec is not None or self.parts.has_flow
+
+    def list_files(self) -> list[Path]:
+        weights = self.source.weights_file or self.parts.path
+        return files_of_model(weights, MODEL_FILES) if weights else []
+
+    def set_sampling(self, top_p: float | None, top_k: int | None) -> None:
+        """None keeps the model's own value."""
+        sampling = self.source.config.sampling
+        self.source.config.sampling = replace(sampling, top_p=top_p or sampling.top_p, top_k=top_k or sampling.top_k)
+
+    def voice(
+        self, speaker: str | None, prompt_audio: Clip | None, prompt_text: str, cross_lingual: bool = False
+    ) -> Voice:
+        """With `cross_lingual`, only the flow gets the prompt."""
         if prompt_text and not prompt_audio:
             raise UserError("--prompt_text needs --prompt_audio")
         self.require_flow("--speaker", speaker)
         self.require_flow("--prompt_audio without --prompt_text", prompt_audio and not prompt_text)
         if prompt_audio:
-            return recorded_voice(prompt_audio, prompt_text, self.source, self.parts, speaker)
-        return stored_voice(self.parts, speaker)
+            voice = recorded_voice(prompt_audio, prompt_text, self.source, self.parts, speaker)
+        else:
+            voice = stored_voice(self.parts, speaker)
+        return Voice(voice.flow) if cross_lingual else voice
 
-    def instructed(self, text: str, instruct: str) -> str:
-        return with_instruction(text, instruct, self.source.config.version)
+    def tokenize(self, recording: Clip, flag: str) -> list[int]:
+        return tokens_of_recording(recording, self.source, flag)
+
+    def write_tokens(self, texts: Sequence[str], manner: Manner) -> Sequence[Pieces]:
+        """The texts run as one batch."""
+        return self._writer.write([self._as_read(text, manner) for text in texts], manner.voice, manner.seed)
+
+    def stream_tokens(self, text: str, manner: Manner) -> Iterator[Iterator[int]]:
+        return self._writer.stream(self._as_read(text, manner), manner.voice, manner.seed)
+
+    def _as_read(self, text: str, manner: Manner) -> str:
+        """The text as the language model gets it."""
+        return with_instruction(text, manner.instruct, self.source.config.version)
+
+    def render(self, spoken: Sequence[Pieces], manner: Manner) -> list[Rendered]:
+        return self._renderer.render(spoken, manner.voice.flow, manner.speed)
+
+    def render_stream(self, pieces: Iterable[Iterable[int]], manner: Manner) -> Iterator[torch.Tensor]:
+        """Gives samples at `SAMPLE_RATE` while the tokens are still coming."""
+        return self._renderer.stream(pieces, manner.voice.flow)
 
     def require_flow(self, flag: str, is_given: object) -> None:
         if is_given and not self.parts.has_flow:
@@ -95,8 +153,9 @@ class Synthesizer(api.SpeechSynthesizer):
         self.require_flow("Making audio", self.source.codec is None)
         with self._calls.turn():
             voice = self.voice(speaker, None if prompt_audio is None else as_clip(prompt_audio), prompt_text)
-            (pieces,) = self.writer.write([self.instructed(text, instruct)], voice, seed)
-            (speech,) = self.renderer.render([pieces], voice.flow, speed)
+            manner = Manner(voice, instruct, speed, seed)
+            (pieces,) = self.write_tokens([text], manner)
+            (speech,) = self.render([pieces], manner)
             samples = speech.samples.float().cpu().numpy()
         return api.Speech(samples, speech.sample_rate, list(itertools.chain(*pieces)))
 
@@ -114,7 +173,8 @@ class Synthesizer(api.SpeechSynthesizer):
         self.require_streaming()
         with self._calls.turn():
             voice = self.voice(speaker, None if prompt_audio is None else as_clip(prompt_audio), prompt_text)
-        chunks = self.renderer.stream(self.writer.stream(self.instructed(text, instruct), voice, seed), voice.flow)
+        manner = Manner(voice, instruct, seed=seed)
+        chunks = self.render_stream(self.stream_tokens(text, manner), manner)
         return self._calls.in_turns(api.Speech(chunk.float().cpu().numpy(), SAMPLE_RATE) for chunk in chunks)
 
 

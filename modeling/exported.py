@@ -73,12 +73,19 @@ def load_weights(model: torch.nn.Module, weights: Mapping[str, torch.Tensor], op
     model.load_state_dict(weights, strict=False)
 
 
-def with_weights(build: Callable[[], Module], weights: Mapping[str, torch.Tensor], source: Path | str) -> Module:
-    """Builds a model around fp32 copies of `weights`, which must be exactly its own. It draws no random numbers."""
+def with_weights(
+    build: Callable[[], Module], weights: Mapping[str, torch.Tensor], source: Path | str, copy: bool = True
+) -> Module:
+    """Builds a model around `weights` in fp32, which must be exactly its own. It draws no random numbers.
+
+    Without `copy`, the model shares the memory of those that are fp32 already.
+    """
     with torch.device("meta"):
         model = build()
     try:
-        model.load_state_dict({name: tensor.float().clone() for name, tensor in weights.items()}, assign=True)
+        model.load_state_dict(
+            {name: tensor.to(torch.float32, copy=copy) for name, tensor in weights.items()}, assign=True
+        )
     except RuntimeError as error:
         cause = " ".join(str(error).split())[:600]
         raise UserError(f"--model: {source} does not fit its settings. {cause}") from None

@@ -20,10 +20,10 @@ from data_prep.ernie_sat.drawing import draw_mels
 from data_prep.speech.audio import Clip
 from inference.ernie_sat.editing import Segment, Stretch
 from inference.read_files import check_none_is_replaced, files_of_checkpoint, files_of_model
-from inference.speech_editing import Edit, Editor, plan_edit
+from inference.speech_editing import Edit, Editor
 from modeling.ernie_sat.folder import MODEL_FILES, ErnieSatFolder
 from training.command_line import option, run_command
-from trainyard.errors import UserError
+from trainyard import UserError
 from trainyard.outputs import check_free, writing
 
 
@@ -57,7 +57,8 @@ class Options:
             "--text or --textgrid": self.text.strip() or self.textgrid,
             "--new_text": self.new_text.strip(),
         }
-        if missing := [flag for flag, value in needed.items() if not value]:
+        missing = [flag for flag, value in needed.items() if not value]
+        if missing:
             raise UserError(f"these are needed, but missing or empty: {', '.join(missing)}")
         if self.vocoder_stats and not self.vocoder:
             raise UserError("--vocoder_stats needs --vocoder")
@@ -75,10 +76,6 @@ class Options:
     @property
     def edit(self) -> Edit:
         return Edit(self.text, self.new_text, self.textgrid, self.task, self.lexicon, self.duration_scale)
-
-
-def plan(options: Options, source: ErnieSatFolder, clip: Clip, frames: int) -> list[Segment]:
-    return plan_edit(options.edit, source, clip, frames)
 
 
 def check_model_stays(options: Options, source: ErnieSatFolder) -> None:

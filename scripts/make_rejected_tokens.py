@@ -15,20 +15,15 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
+from data_prep.cosyvoice.pairs import pair_line, prepare_chosen
 from data_prep.cosyvoice.passes import DataSettings
-from data_prep.cosyvoice.prepare import prepare
-from data_prep.prepared import REPORT, PreparedData
-from data_prep.speech.column_names import REJECTED
 from exporting.on_demand import as_model
 from inference.cosyvoice.decoding import Request, generate_many
 from inference.read_files import check_none_is_replaced, files_of_checkpoint, files_of_model
-from modeling.cosyvoice.folder import MODEL_FILES, CosyVoiceFolder
-from modeling.cosyvoice.model import CosyVoiceLM
+from modeling.cosyvoice import MODEL_FILES, CosyVoiceFolder, CosyVoiceLM
 from modeling.devices import best_device
 from training.command_line import option, run_command
-from training.reports.remnant import check_enough_is_kept
-from trainyard.errors import DataError, UserError
-from trainyard.fingerprints import fingerprint_files
+from trainyard import UserError
 from trainyard.outputs import check_free, resuming, writing
 
 Row = dict[str, Any]
@@ -71,19 +66,6 @@ def read_again(model: CosyVoiceLM, rows: Sequence[Row], first_position: int, opt
     return generate_many(model, requests, options.cuda_graph)
 
 
-def line_for(row: Row, rejected: list[int], source: CosyVoiceFolder) -> str:
-    text_tokens = (row["instruction_tokens"] or []) + row["text_tokens"]
-    pair = {
-        "id": row["id"],
-        "text": source.text_tokenizer.decode(text_tokens, skip_special_tokens=False),
-        **({"speaker": row["speaker"]} if row["speaker"] else {}),
-        "speech_tokenizer": source.config.speech_tokenizer,
-        "speech_tokens": row["speech_tokens"],
-        REJECTED: rejected,
-    }
-    return json.dumps(pair, ensure_ascii=False) + "\n"
-
-
 def check_output(output: Path, options: Options, source: CosyVoiceFolder) -> None:
     assert source.weights_file is not None
     model_files = [*files_of_model(source.weights_file, MODEL_FILES), *files_of_checkpoint(options.model)]
@@ -94,8 +76,8 @@ def check_output(output: Path, options: Options, source: CosyVoiceFolder) -> Non
     check_free(output, options.overwrite)
 
 
-def read_data(options: Options, source: CosyVoiceFolder) -> PreparedData:
-    settings = DataSettings(
+def data_settings(options: Options) -> DataSettings:
+    return DataSettings(
         options.input,
         eval_ratio=0,
         skip_bad_rows=options.on_bad_rows == "skip",
@@ -104,24 +86,16 @@ def read_data(options: Options, source: CosyVoiceFolder) -> PreparedData:
         columns=options.columns,
         audio_dir=options.audio_dir,
     )
-    data = PreparedData.open(prepare(settings, source, options.cache_dir, workers=None))
-    try:
-        check_enough_is_kept(data.report, options.max_left_out_share)
-    except DataError as error:  # Its message is worded for a run.
-        message = str(error).replace("--train_data", "--input")
-        raise UserError(message.replace("data_report.json", str(data.folder / REPORT))) from None
-    return data
 
 
 def main(options: Options) -> None:
     output = Path(options.output).expanduser()
     source = CosyVoiceFolder.open(as_model(options.model))
     check_output(output, options, source)
-    data = read_data(options, source).train
-    assert data is not None and source.weights_file is not None
+    data = prepare_chosen(data_settings(options), source, options.cache_dir, options.max_left_out_share)
     job = {
         "--input": data.fingerprint,
-        "--model": [fingerprint_files([source.weights_file]), asdict(source.config)],
+        "--model": [source.fingerprint_weights(), asdict(source.config)],
         "--seed": options.seed,
     }
     total = len(data.rows)
@@ -135,7 +109,7 @@ def main(options: Options) -> None:
                 bar.update(len(rows))
         with writing(output, options.overwrite) as draft, draft.open("w", encoding="utf-8") as file:
             for position in range(total):
-                file.write(line_for(data.rows[position], json.loads(progress.results[str(position)]), source))
+                file.write(pair_line(data.rows[position], json.loads(progress.results[str(position)]), source))
     print(f"Wrote {total} pairs to {output}")
 
 

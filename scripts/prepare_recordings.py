@@ -15,15 +15,14 @@ from tqdm import tqdm
 
 from data_prep.data_warnings import collecting_warnings, log_warnings
 from data_prep.recordings.adoption import heard_earlier
-from data_prep.recordings.corpus import Job, Outcome, open_corpus
+from data_prep.recordings.corpus import Job, open_corpus
 from data_prep.recordings.cutting import Cut, Cutter, Settings, check
-from data_prep.recordings.notes import NOTES
 from data_prep.recordings.sources import Recording, find_recordings
-from data_prep.recordings.table import TABLE
+from data_prep.recordings.summary import print_summary
 from data_prep.rows import BadRow
 from modeling.whisper import MAX_SECONDS
 from training.command_line import option, run_command
-from trainyard.errors import UserError
+from trainyard import UserError
 from trainyard.terminal import printable
 
 Item = TypeVar("Item")
@@ -75,34 +74,6 @@ def for_each(
 def check_and_identify(recording: Recording) -> str:
     check(recording)
     return recording.audio_digest
-
-
-def print_summary(outcome: Outcome, jobs: Sequence[Job], copies: int, output: Path) -> None:
-    table = outcome.table
-    rows = [row for row in table.rows if table.clip(row)]
-    doubtful = sum(bool(table.cell(row, "doubt")) for row in rows)
-    sources = outcome.ledger.sources
-    left_out = sum(len(source.left_out) for source in sources.values())
-    known = [job.source.stem for job in jobs if job.source]
-    current = {clip for stem in known for clip, written in sources[stem].clips.items() if not written.is_outdated}
-    deleted = len(current.difference(map(table.clip, rows)))
-
-    print(f"Wrote {outcome.new_clips} clips to {output}, which now has {len(rows)}")
-    if known:
-        print(f"{len(known)} recording(s) were in it already")
-    if copies:
-        print(f"{copies} recording(s) are exact copies of others, and are used once")
-    if deleted:
-        print(f"{deleted} of their rows were deleted from {TABLE}, and stay out. --overwrite true brings them back")
-    if outcome.kept_table:
-        print(f"The edited table is kept as {outcome.kept_table}")
-    if doubtful:
-        print(
-            f"{doubtful} clips have a `doubt` in {output / TABLE}, and stay out of training until you empty that "
-            "cell. Listen to them, and correct their text first"
-        )
-    if left_out:
-        print(f"{left_out} stretches became no clip. {output / NOTES} lists them")
 
 
 def prepare(options: Options, output: Path) -> None:

@@ -6,12 +6,11 @@ python scripts/synthesize_cosyvoice.py --model FunAudioLLM/CosyVoice2-0.5B --inp
 """
 
 import itertools
-import json
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,27 +19,18 @@ import trainyard.quick_imports
 import numpy as np
 import torch
 
-from data_prep.rows import BadRow
 from data_prep.speech.audio import AUDIO_SUFFIXES, Clip, write_wav
-from data_prep.speech.utterance import as_speech_tokens
 from inference.cosyvoice.renderer import Pieces, Rendered
-from inference.cosyvoice.voices import tokens_of_recording
-from inference.read_files import check_none_is_replaced, files_of_checkpoint, files_of_model
-from inference.speech import Synthesizer, check_prompt, check_text
-from modeling.cosyvoice.config import CODES_PER_SECOND, FROM_DATA
-from modeling.cosyvoice.flow.config import SAMPLE_RATE
-from modeling.cosyvoice.folder import MODEL_FILES, CosyVoiceFolder
-from modeling.cosyvoice.parts import Parts
-from modeling.cosyvoice.speakers import Voice
-from modeling.devices import best_device
+from inference.cosyvoice.token_files import read_speech_tokens, write_speech_tokens
+from inference.read_files import check_none_is_replaced, files_of_checkpoint
+from inference.speech import Manner, Synthesizer, check_prompt, check_text
+from modeling.cosyvoice import CODES_PER_SECOND, SAMPLE_RATE
 from training.command_line import option, run_command
-from trainyard import atomic_files
-from trainyard.errors import UserError
+from trainyard import UserError
 from trainyard.fingerprints import fingerprint_files
 from trainyard.outputs import Progress, check_free, resuming, writing
-from trainyard.text_files import read_lines, read_text
+from trainyard.text_files import read_lines
 
-MAX_SPEECH_TOKENS = 3600 * CODES_PER_SECOND
 STANDARD_OUTPUT = "-"
 NOT_HEARD = ("output", "overwrite", "input", "batch_size", "cuda_graph")
 """The options that may change when a job on --input goes on."""
@@ -127,12 +117,7 @@ def check_against_model(options: Options, synthesizer: Synthesizer) -> None:
         print("This model has no vocoder, so Griffin-Lim stands in. train_vocoder.py trains one", file=sys.stderr)
 
 
-def makes_audio(source: CosyVoiceFolder, parts: Parts | None = None) -> bool:
-    return source.codec is not None or (parts or Parts.in_folder(source.path)).has_flow
-
-
-def output_path(options: Options, source: CosyVoiceFolder, parts: Parts | None = None) -> Path:
-    has_audio = makes_audio(source, parts)
+def output_path(options: Options, has_audio: bool) -> Path:
     path = Path(options.output or ("speech.wav" if has_audio else "speech.json")).expanduser()
     if path.suffix.lower() in AUDIO_SUFFIXES and not has_audio:
         path = path.with_suffix(".json")
@@ -144,49 +129,43 @@ def output_path(options: Options, source: CosyVoiceFolder, parts: Parts | None =
     return path
 
 
-def tokens_path(job: Job, options: Options, parts: Parts) -> Path | None:
+def tokens_path(job: Job, options: Options, synthesizer: Synthesizer) -> Path | None:
     """The tokens lie beside a flow's audio, unless that is where they came from."""
     if job.path.suffix.lower() != ".wav":
         return job.path
     beside = job.path.with_suffix(".json")
     is_the_input = options.speech_tokens and beside.exists() and beside.samefile(options.speech_tokens)
-    return beside if parts.has_flow and not is_the_input else None
+    return beside if synthesizer.parts.has_flow and not is_the_input else None
 
 
-def plan_jobs(options: Options, source: CosyVoiceFolder, parts: Parts) -> list[Job]:
+def plan_jobs(options: Options, synthesizer: Synthesizer) -> list[Job]:
     """Each line of --input is named after its number."""
     if options.output == STANDARD_OUTPUT:
         return [Job(Path(STANDARD_OUTPUT), options.text)]
-    jobs = (
-        jobs_of_file(options, makes_audio(source, parts))
-        if options.input
-        else [Job(output_path(options, source, parts), options.text)]
-    )
+    if options.input:
+        jobs = jobs_of_file(options, synthesizer.makes_audio)
+    else:
+        jobs = [Job(output_path(options, synthesizer.makes_audio), options.text)]
     inputs: dict[str, Iterable[str | Path | None]] = {
-        "--model": [*model_files(source, parts), *files_of_checkpoint(options.model)],
+        "--model": [*synthesizer.list_files(), *files_of_checkpoint(options.model)],
         "--input": [options.input],
         "--prompt_audio": [options.prompt_audio],
         "--source_audio": [options.source_audio],
         "--speech_tokens": [options.speech_tokens],
     }
-    check_none_is_replaced((path for job in jobs for path in files_of(job, options, parts)), inputs)
+    check_none_is_replaced((path for job in jobs for path in files_of(job, options, synthesizer)), inputs)
     return jobs
 
 
-def files_of(job: Job, options: Options, parts: Parts) -> list[Path]:
+def files_of(job: Job, options: Options, synthesizer: Synthesizer) -> list[Path]:
     mel = Path(options.save_mel).expanduser() if options.save_mel else None
-    return [path for path in (job.path, tokens_path(job, options, parts), mel) if path]
-
-
-def model_files(source: CosyVoiceFolder, parts: Parts) -> list[Path]:
-    weights = source.weights_file or parts.path
-    return files_of_model(weights, MODEL_FILES) if weights else []
+    return [path for path in (job.path, tokens_path(job, options, synthesizer), mel) if path]
 
 
 def what_is_heard(options: Options, synthesizer: Synthesizer) -> dict[str, Any]:
     """All that decides how a line sounds. Files count by their content."""
     decisive = {f"--{name}": value for name, value in asdict(options).items() if name not in NOT_HEARD}
-    decisive["--model"] = fingerprint_files(model_files(synthesizer.source, synthesizer.parts))
+    decisive["--model"] = fingerprint_files(synthesizer.list_files())
     if options.prompt_audio:
         decisive["--prompt_audio"] = fingerprint_files([Path(options.prompt_audio)])
     return decisive
@@ -209,61 +188,33 @@ def jobs_of_file(options: Options, has_audio: bool) -> list[Job]:
     return jobs
 
 
-def read_speech_tokens(path: Path, source: CosyVoiceFolder) -> list[int]:
-    try:
-        stored = json.loads(read_text(path))
-        if not isinstance(stored, dict) or "speech_tokens" not in stored:
-            raise BadRow('expected {"speech_tokens": [...]}')
-        tokens = as_speech_tokens(stored["speech_tokens"])
-    except json.JSONDecodeError as error:
-        raise UserError(f"{path}:{error.lineno}: not JSON: {error.msg}") from None
-    except (BadRow, RecursionError) as error:
-        raise UserError(f"{path}: {error}") from None
-    size = source.config.speech_token_size
-    if not 0 < len(tokens) <= MAX_SPEECH_TOKENS or not 0 <= min(tokens) <= max(tokens) < size:
-        raise UserError(f"{path}: expected 1 to {MAX_SPEECH_TOKENS:,} speech tokens, each from 0 to {size - 1}")
-    # Where one side lacks the checksum, the names alone are compared.
-    theirs = str(stored.get("speech_tokenizer") or FROM_DATA)
-    ours = source.config.speech_tokenizer
-    if FROM_DATA not in (theirs, ours) and not (theirs.startswith(ours) or ours.startswith(theirs)):
-        raise UserError(f"{path}: these tokens are from {theirs}, but the model's are from {ours}")
-    return tokens
-
-
 class Speaker:
     """Carries out the jobs."""
 
     def __init__(self, options: Options, synthesizer: Synthesizer, makes_sound: bool) -> None:
-        source = synthesizer.source
         self._options = options
         self._synthesizer = synthesizer
-        prompt_audio = Clip(Path(options.prompt_audio)) if options.prompt_audio else None
-        voice = synthesizer.voice(options.speaker, prompt_audio, options.prompt_text)
-        self._voice = Voice(voice.flow) if options.cross_lingual else voice
-        self._given_tokens: list[int] = []
-        if options.speech_tokens:
-            self._given_tokens = read_speech_tokens(Path(options.speech_tokens), source)
-        elif options.source_audio:
-            self._given_tokens = tokens_of_recording(Clip(Path(options.source_audio)), source, "--source_audio")
-        sampling = source.config.sampling
-        source.config.sampling = replace(
-            sampling, top_p=options.top_p or sampling.top_p, top_k=options.top_k or sampling.top_k
-        )
-        self._writer = synthesizer.writer if options.writes_tokens else None
-        self._renderer = synthesizer.renderer if makes_sound else None
+        self._makes_sound = makes_sound
         self._progress: Progress | None = None
 
-    def _instructed(self, job: Job) -> str:
-        return self._synthesizer.instructed(job.text, self._options.instruct)
+        prompt_audio = Clip(Path(options.prompt_audio)) if options.prompt_audio else None
+        voice = synthesizer.voice(options.speaker, prompt_audio, options.prompt_text, options.cross_lingual)
+        self._manner = Manner(voice, options.instruct, options.speed, options.seed)
+        self._given_tokens: list[int] = []
+        if options.speech_tokens:
+            self._given_tokens = read_speech_tokens(Path(options.speech_tokens), synthesizer.source.config)
+        elif options.source_audio:
+            self._given_tokens = synthesizer.tokenize(Clip(Path(options.source_audio)), "--source_audio")
+        synthesizer.set_sampling(options.top_p, options.top_k)
+        synthesizer.loaded(for_tokens=options.writes_tokens, for_audio=makes_sound)
 
     def speak_file(self, jobs: Sequence[Job]) -> None:
         """Goes on where the same command has stopped. Nothing is made until all the names are known to be free."""
         options = self._options
-        parts = self._synthesizer.parts
         folder = jobs[0].path.parent
         with resuming(folder, what_is_heard(options, self._synthesizer), options.overwrite, is_folder=True) as progress:
             self._progress = progress
-            files = {job: files_of(job, options, parts) for job in jobs}
+            files = {job: files_of(job, options, self._synthesizer) for job in jobs}
             for job in jobs:
                 for path in files[job]:
                     progress.check_free(path, job.text)
@@ -278,20 +229,18 @@ class Speaker:
 
     def speak(self, jobs: Sequence[Job]) -> None:
         spoken: Sequence[Pieces] = [[self._given_tokens]]
-        if self._writer:
-            texts = [self._instructed(job) for job in jobs]
-            spoken = self._writer.write(texts, self._voice, self._options.seed)
+        if self._options.writes_tokens:
+            spoken = self._synthesizer.write_tokens([job.text for job in jobs], self._manner)
         rendered: Sequence[Rendered | None] = [None] * len(jobs)
-        if self._renderer:
-            rendered = self._renderer.render(spoken, self._voice.flow, self._options.speed)
+        if self._makes_sound:
+            rendered = self._synthesizer.render(spoken, self._manner)
         for job, pieces, speech in zip(jobs, spoken, rendered, strict=True):
             self._save(job, list(itertools.chain(*pieces)), speech)
 
     def stream(self, job: Job) -> None:
-        assert self._renderer is not None
         pieces: Iterable[Iterable[int]] = [self._given_tokens]
-        if self._writer:
-            pieces = self._writer.stream(self._instructed(job), self._voice, self._options.seed)
+        if self._options.writes_tokens:
+            pieces = self._synthesizer.stream_tokens(job.text, self._manner)
         tokens: list[int] = []
 
         def noted(piece: Iterable[int]) -> Iterator[int]:
@@ -299,7 +248,7 @@ class Speaker:
                 tokens.append(token)
                 yield token
 
-        chunks = timed(self._renderer.stream(map(noted, pieces), self._voice.flow))
+        chunks = timed(self._synthesizer.render_stream(map(noted, pieces), self._manner))
         if self._options.output == STANDARD_OUTPUT:
             write_raw(chunks)
         else:
@@ -310,13 +259,10 @@ class Speaker:
 
     def _save(self, job: Job, tokens: list[int], speech: Rendered | None) -> None:
         seconds = len(tokens) / CODES_PER_SECOND
-        path = tokens_path(job, self._options, self._synthesizer.parts)
+        path = tokens_path(job, self._options, self._synthesizer)
         if path:
-            tokenizer = self._synthesizer.source.config.speech_tokenizer
             with self._writing(path, job) as draft:
-                atomic_files.write_json(
-                    draft, {"text": job.text, "speech_tokenizer": tokenizer, "speech_tokens": tokens}
-                )
+                write_speech_tokens(draft, job.text, tokens, self._synthesizer.source.config)
         if speech:
             seconds = len(speech.samples) / speech.sample_rate
             with self._writing(job.path, job) as draft:
@@ -349,12 +295,12 @@ def write_raw(chunks: Iterable[torch.Tensor]) -> None:
 def main(options: Options) -> None:
     synthesizer = Synthesizer.open(options.model, options.writes_tokens, options.cuda_graph)
     check_against_model(options, synthesizer)
-    jobs = plan_jobs(options, synthesizer.source, synthesizer.parts)
+    jobs = plan_jobs(options, synthesizer)
     if not options.input and options.output != STANDARD_OUTPUT:
-        for path in files_of(jobs[0], options, synthesizer.parts):
+        for path in files_of(jobs[0], options, synthesizer):
             check_free(path, options.overwrite, "--save_mel" if path.suffix.lower() == ".npy" else "--output")
     speaker = Speaker(options, synthesizer, makes_sound=options.stream or jobs[0].path.suffix.lower() == ".wav")
-    with torch.autocast(best_device().type, torch.bfloat16, enabled=options.precision == "bf16"):
+    with torch.autocast(synthesizer.device.type, torch.bfloat16, enabled=options.precision == "bf16"):
         if options.stream:
             speaker.stream(jobs[0])
         elif options.input:

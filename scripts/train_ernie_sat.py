@@ -2,9 +2,12 @@
 
 accelerate launch scripts/train_ernie_sat.py        # a small model on the built-in sample
 accelerate launch scripts/train_ernie_sat.py --config recipes/ernie_sat/small.yaml --train_data my_corpus
+
+The network is a conformer over an utterance's mel frames, followed by its phones. It learns from recordings whose
+phones are aligned with them. The frames of whole phones are masked, and the loss is the L1 error of those frames.
+With `--text_masking`, the names of some other phones are hidden and predicted too.
 """
 
-import logging
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -12,162 +15,27 @@ from typing import Any
 
 import trainyard.quick_imports
 
-import numpy as np
 import torch
 
-from data_prep.ernie_sat.drawing import draw_alignment, draw_mels
-from data_prep.ernie_sat.masking import Collator, Masking, log_mel_of
-from data_prep.ernie_sat.prepare import SAMPLE, DataSettings, prepare
-from data_prep.prepared import PreparedData
+from data_prep.ernie_sat.masking import Collator, Masking
+from data_prep.ernie_sat.speech_data import AlignmentOptions, fit_to_data, prepare_alignments, show_alignment
 from exporting.on_demand import as_starting_model
-from modeling.ernie_sat.config import ErnieSatConfig, Features, Stack
-from modeling.ernie_sat.flops import training_flops
-from modeling.ernie_sat.folder import ErnieSatFolder
-from modeling.ernie_sat.losses import masked_l1_loss, phone_loss
-from modeling.ernie_sat.model import ErnieSat, pack
-from modeling.ernie_sat.phones import new_phone_list
-from modeling.ernie_sat.statistics import Statistics
-from modeling.model_source import check_new_shape
-from training.command_line import option
-from training.options import NEW_MODEL_GROUP, TrainingOptions
+from inference.ernie_sat.preview import preview_infilling
+from modeling.ernie_sat import (
+    ErnieSat,
+    ErnieSatConfig,
+    ErnieSatFolder,
+    Features,
+    Stack,
+    masked_l1_loss,
+    phone_loss,
+    training_flops,
+)
+from training.options import NEW_MODEL_GROUP, option
 from training.run import Run, run_script
-from training.task import Batch, Split, Sums, Task, Weights
+from training.task import Batch, Split, Sums, Task
 from training.train import train
-from trainyard.errors import UserError
-
-logger = logging.getLogger(__name__)
-_new_model = partial(option, group=NEW_MODEL_GROUP, at_least=1)
-_data = partial(option, group="model and data")
-FEATURES = asdict(Features())
-NEW_MODEL = {
-    "hidden_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "intermediate_size": 192,
-    "postnet_channels": 64,
-    "phones_on_frames": True,
-}
-DEMO = {"num_train_epochs": 10.0, "eval_steps": 100}
-
-
-@dataclass
-class Options(TrainingOptions):
-    text_masking: bool | None = option(None, "Also hide phones and predict them (default: the model's own, or false)")
-    mlm_prob: float = option(0.8, "Share of the phones whose frames are masked", at_least=0.01, at_most=1)
-    mean_phn_span: int = option(8, "Mean length of a masked span, in phones; 0: mask by frame", at_least=0)
-    dropout: float | None = option(None, "Default: the model's own, or 0; published: 0.2", at_least=0, at_most=0.9)
-
-    alignments: list[str] = _data(
-        [], "TextGrid folders or durations.txt, if elsewhere", is_path=True, sets_course=False
-    )
-    lexicon: list[str] = _data([], "More words for aligning plain transcripts", is_path=True, sets_course=False)
-    cut_sil: bool = _data(True, "Remove the silence at both ends of each utterance")
-    max_seconds: float = _data(30.0, "Leave out longer recordings", at_least=0, at_most=600)
-
-    hidden_size: int | None = _new_model(None, "Width of the conformer (default: 96)")
-    num_hidden_layers: int | None = _new_model(None, "Blocks in the encoder, and in the decoder (default: 2)")
-    num_attention_heads: int | None = _new_model(None, "Attention heads (default: 2)")
-    intermediate_size: int | None = _new_model(None, "Width of the feed-forward layers (default: 192)")
-    postnet_channels: int | None = _new_model(None, "Width of the postnet (default: 64)")
-    phones_on_frames: bool | None = _new_model(
-        None, "Add phones to their frames; upstream does not (default: true)", at_least=None
-    )
-
-    sample_rate: int | None = _new_model(None, "Audio is resampled to this (default: 24000)", at_most=192000)
-    n_fft: int | None = _new_model(None, "Size of the Fourier transform (default: 2048)", at_most=2**15)
-    hop_length: int | None = _new_model(None, "Samples per frame (default: 300)")
-    win_length: int | None = _new_model(None, "Samples in the Hann window (default: 1200)")
-    n_mels: int | None = _new_model(None, "Mel bins (default: 80)", at_most=512)
-    fmin: float | None = _new_model(None, "Lowest frequency (default: 80)", at_least=0)
-    fmax: float | None = _new_model(None, "Highest frequency (default: 7600)")
-
-    columns: list[str] = _data(
-        [], "What a table's columns hold, such as words=text or 2=text; NAME=_ ignores one", sets_course=False
-    )
-    audio_dir: str | None = _data(None, "Where a table's recordings are, if elsewhere", is_path=True, sets_course=False)
-
-    @classmethod
-    def defaults_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        if "model" in given:
-            return {"global_batch_tokens": 2000}
-        defaults = {**NEW_MODEL, **FEATURES, "global_batch_tokens": 1000, "learning_rate": 3e-3, "warmup_ratio": 0.05}
-        if not given.get("train_data"):
-            defaults.update(DEMO)
-        return defaults
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_new_shape(self.model, {name: getattr(self, name) for name in (*NEW_MODEL, *FEATURES)})
-
-
-def new_config(options: Any) -> ErnieSatConfig:
-    features = Features(**{name: getattr(options, name) for name in FEATURES})
-    if not features.hop_length <= features.win_length / 2 <= features.n_fft / 2:
-        raise UserError("--win_length must be at least twice --hop_length, and at most --n_fft")
-    if not features.fmin < features.fmax <= features.sample_rate / 2:
-        raise UserError("--fmax must be above --fmin, and at most half of --sample_rate")
-    encoder = Stack(options.num_hidden_layers, options.num_attention_heads, options.intermediate_size)
-    decoder = replace(encoder, convolution_kernel=31, attention_dropout=0.0)
-    config = ErnieSatConfig(features, options.hidden_size, encoder, decoder, postnet_channels=options.postnet_channels)
-    config.phones_on_frames = options.phones_on_frames
-    config.set_dropout(0.0)
-    return config
-
-
-def open_source(options: Options) -> ErnieSatFolder:
-    """The model to start from, without its weights yet. A new model gets its phones once the data is read."""
-    source = (
-        ErnieSatFolder.open(as_starting_model(options.model, options.eval_only))
-        if options.model
-        else ErnieSatFolder(new_config(options), phones=[])
-    )
-    if options.text_masking is not None:
-        source.config.text_masking = options.text_masking
-    if options.dropout is not None:
-        source.config.set_dropout(options.dropout)
-    if source.config.text_masking and (options.mlm_prob == 1 or options.mean_phn_span == 0):
-        raise UserError(
-            "--text_masking hides phones that are heard, so it needs --mlm_prob below 1 and --mean_phn_span"
-        )
-    return source
-
-
-def data_settings(options: Options, source: ErnieSatFolder) -> DataSettings:
-    return DataSettings.from_options(
-        options,
-        lambda: SAMPLE,
-        features=source.config.features,
-        alignments=options.alignments,
-        lexicon=options.lexicon,
-        cut_sil=options.cut_sil,
-        max_seconds=options.max_seconds,
-        known_phones=source.phones,
-        columns=options.columns,
-        audio_dir=options.audio_dir,
-    )
-
-
-def fit_to_data(source: ErnieSatFolder, data: PreparedData, trains: bool) -> None:
-    """Gives the model what it lacks of the data's phones, their mean durations, and the statistics of the mel."""
-    measured = Statistics.load(data.folder, source.config.features.n_mels)
-    if source.statistics.mel is None:
-        if source.weights_file:
-            logger.warning("--model has no speech_stats.npy, so the mel is standardised by this data's own statistics")
-        source.statistics.mel = measured.mel
-    if not source.weights_file:
-        source.phones = new_phone_list(measured.durations)
-    elif trains:
-        added = source.add_phones(list(measured.durations))
-        if added:
-            logger.warning("The model gets %d new, untrained phone(s): %s", len(added), " ".join(added))
-    source.statistics.durations.update(measured.durations)
-
-
-def build_model(source: ErnieSatFolder, options: Options) -> ErnieSat:
-    model = source.build_model()
-    if options.gradient_checkpointing:
-        model.recompute_blocks()
-    return model
+from trainyard import UserError
 
 
 def compute_loss(model: ErnieSat, batch: Batch) -> Sums:
@@ -190,47 +58,97 @@ def compute_loss(model: ErnieSat, batch: Batch) -> Sums:
     return sums
 
 
-def show_example(row: dict[str, Any], features: Features) -> dict[str, Any]:
-    """The picture shows whether the phones lie on their sounds. Where the alignment has no words, they are the text."""
-    return {
-        "text": row.get("text") or " ".join(row["phones"]),
-        "seconds": round(sum(row["durations"]) / features.frames_per_second, 3),
-        "labels": row["phones"],
-        "image": draw_alignment(log_mel_of(row), row["phones"], row["durations"]),
-    }
+_new_model = partial(option, group=NEW_MODEL_GROUP, at_least=1)
+FEATURES = asdict(Features())
+NEW_MODEL = {
+    "hidden_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 192,
+    "postnet_channels": 64,
+    "phones_on_frames": True,
+}
+DEMO = {"num_train_epochs": 10.0, "eval_steps": 100}
 
 
-def row_to_preview(data: PreparedData) -> dict[str, Any]:
-    """A rather long evaluation row, since a short one has little to fill in."""
-    if data.eval is None:
-        return {}
-    by_length = np.argsort(data.eval.lengths)
-    upper_quartile = by_length[len(by_length) * 3 // 4]
-    return data.eval.rows[int(upper_quartile)]
+@dataclass
+class Options(AlignmentOptions):
+    text_masking: bool | None = option(None, "Also hide phones and predict them (default: the model's own, or false)")
+    mlm_prob: float = option(0.8, "Share of the phones whose frames are masked", at_least=0.01, at_most=1)
+    mean_phn_span: int = option(8, "Mean length of a masked span, in phones; 0: mask by frame", at_least=0)
+    dropout: float | None = option(None, "Default: the model's own, or 0; published: 0.2", at_least=0, at_most=0.9)
+
+    hidden_size: int | None = _new_model(None, "Width of the conformer (default: 96)")
+    num_hidden_layers: int | None = _new_model(None, "Blocks in the encoder, and in the decoder (default: 2)")
+    num_attention_heads: int | None = _new_model(None, "Attention heads (default: 2)")
+    intermediate_size: int | None = _new_model(None, "Width of the feed-forward layers (default: 192)")
+    postnet_channels: int | None = _new_model(None, "Width of the postnet (default: 64)")
+    phones_on_frames: bool | None = _new_model(
+        None, "Add phones to their frames; upstream does not (default: true)", at_least=None
+    )
+
+    sample_rate: int | None = _new_model(None, "Audio is resampled to this (default: 24000)", at_most=192000)
+    n_fft: int | None = _new_model(None, "Size of the Fourier transform (default: 2048)", at_most=2**15)
+    hop_length: int | None = _new_model(None, "Samples per frame (default: 300)")
+    win_length: int | None = _new_model(None, "Samples in the Hann window (default: 1200)")
+    n_mels: int | None = _new_model(None, "Mel bins (default: 80)", at_most=512)
+    fmin: float | None = _new_model(None, "Lowest frequency (default: 80)", at_least=0)
+    fmax: float | None = _new_model(None, "Highest frequency (default: 7600)")
+
+    @classmethod
+    def defaults_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        if "model" in given:
+            return {"global_batch_tokens": 2000}
+        defaults = {**NEW_MODEL, **FEATURES, "global_batch_tokens": 1000, "learning_rate": 3e-3, "warmup_ratio": 0.05}
+        if not given.get("train_data"):
+            defaults.update(DEMO)
+        return defaults
 
 
-@torch.no_grad()
-def preview(source: ErnieSatFolder, collator: Collator, row: dict[str, Any], weights: Weights) -> Weights:
-    """Draws the row's mel, what the model gets of it, and what the model makes of that."""
-    utterance = collator.mask(row, np.random.default_rng(0))
-    model = source.build_model(weights).eval()
-    predicted_mels, _ = model(pack([utterance]))
+def new_config(options: Any) -> ErnieSatConfig:
+    features = Features(**{name: getattr(options, name) for name in FEATURES})
+    if not features.hop_length <= features.win_length / 2 <= features.n_fft / 2:
+        raise UserError("--win_length must be at least twice --hop_length, and at most --n_fft")
+    if not features.fmin < features.fmax <= features.sample_rate / 2:
+        raise UserError("--fmax must be above --fmin, and at most half of --sample_rate")
+    encoder = Stack(options.num_hidden_layers, options.num_attention_heads, options.intermediate_size)
+    decoder = replace(encoder, convolution_kernel=31, attention_dropout=0.0)
+    config = ErnieSatConfig(features, options.hidden_size, encoder, decoder, postnet_channels=options.postnet_channels)
+    config.phones_on_frames = options.phones_on_frames
+    config.set_dropout(0.0)
+    return config
 
-    target = utterance.speech  # [frames, bins]
-    is_masked = utterance.masked_frames[:, None]
-    masked = target.masked_fill(is_masked, torch.nan)
-    rebuilt = torch.where(is_masked, predicted_mels[-1], target)
-    return {"target_masked_rebuilt": draw_mels([source.statistics.restore(mel) for mel in (target, masked, rebuilt)])}
+
+def open_start(options: Options) -> ErnieSatFolder:
+    """The model to start from, without its weights yet. A new model gets its phones once the data is read."""
+    source = (
+        ErnieSatFolder.open(as_starting_model(options.model, options.eval_only))
+        if options.model
+        else ErnieSatFolder(new_config(options), phones=[])
+    )
+    if options.text_masking is not None:
+        source.config.text_masking = options.text_masking
+    if options.dropout is not None:
+        source.config.set_dropout(options.dropout)
+    if source.config.text_masking and (options.mlm_prob == 1 or options.mean_phn_span == 0):
+        raise UserError(
+            "--text_masking hides phones that are heard, so it needs --mlm_prob below 1 and --mean_phn_span"
+        )
+    return source
+
+
+def build_model(source: ErnieSatFolder, options: Options) -> ErnieSat:
+    model = source.build_model()
+    if options.gradient_checkpointing:
+        model.recompute_blocks()
+    return model
 
 
 def main(run: Run[Options]) -> None:
     options = run.options
-    source = run.fetch(lambda: open_source(options))
+    source = run.fetch(lambda: open_start(options))
     config = source.config
-
-    workers = options.preprocessing_num_workers
-    folder = run.prepare(lambda: prepare(data_settings(options, source), options.cache_dir, workers))
-    data = PreparedData.open(folder)
+    data = prepare_alignments(run, source)
     fit_to_data(source, data, trains=not options.eval_only)
     collator = Collator(source, Masking(options.mlm_prob, options.mean_phn_span, config.text_masking))
 
@@ -242,9 +160,9 @@ def main(run: Run[Options]) -> None:
         train=Split.of(data.train),
         eval=Split.of(data.eval),
         data_report=data.report,
-        show_example=partial(show_example, features=config.features),
+        show_example=partial(show_alignment, features=config.features),
         collate=collator,
-        build_model=partial(build_model, source, options),
+        build_model=lambda: build_model(source, options),
         compute_loss=compute_loss,
         loss_weights=loss_weights,
         blocks=ErnieSat.blocks,
@@ -252,7 +170,7 @@ def main(run: Run[Options]) -> None:
         skeleton=source.skeleton,
         export=source.export,
         export_kit=partial(source.export, {}),
-        preview=partial(preview, source, collator, row_to_preview(data)),
+        preview=partial(preview_infilling, source, collator, data),
         description="An ERNIE-SAT model, which edits and continues recorded speech with `edit_speech`.",
     )
     train(run, task)

@@ -23,6 +23,8 @@ def _allows_bistream(row: Row, speech_column: str, config: CosyVoiceConfig) -> b
 
 @dataclass
 class Collator:
+    """Draws each row's layout, packs the rows end to end, and counts their targets."""
+
     config: CosyVoiceConfig
     bistream_prob: float
 

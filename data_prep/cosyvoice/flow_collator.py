@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from data_prep.cosyvoice.flow_rows import mel_of, speaker_of
+from modeling.cosyvoice.config import CODES_PER_SECOND
 from modeling.cosyvoice.flow.config import FRAMES_PER_TOKEN
 
 Row = dict[str, Any]
@@ -17,6 +18,8 @@ _LONGEST_PROMPT_SHARE = 0.3
 
 @dataclass
 class FlowCollator:
+    """Gives the `mel` and its `noise` as [frames, 80], each frame's time, and the three conditions."""
+
     streaming_prob: float
     guidance_dropout: float
     speaker_means: Mapping[str, torch.Tensor]
@@ -50,10 +53,18 @@ class FlowCollator:
         }
 
 
-def crop(row: Row, generator: np.random.Generator, most_tokens: int) -> Row:
-    spare = len(row["speech_tokens"]) - most_tokens
-    if spare <= 0:
-        return row
-    first = int(generator.integers(spare + 1))
-    mel = mel_of(row)[FRAMES_PER_TOKEN * first : FRAMES_PER_TOKEN * (first + most_tokens)]
-    return {**row, "speech_tokens": row["speech_tokens"][first : first + most_tokens], "mel": mel.numpy().tobytes()}
+class RandomCrop:
+    """Cuts a longer clip down to a random piece of so many seconds, for `Task.augment`."""
+
+    def __init__(self, seconds: float) -> None:
+        self._tokens = round(seconds * CODES_PER_SECOND)
+        self.frames = FRAMES_PER_TOKEN * self._tokens
+
+    def __call__(self, row: Row, generator: np.random.Generator) -> Row:
+        spare = len(row["speech_tokens"]) - self._tokens
+        if spare <= 0:
+            return row
+        first = int(generator.integers(spare + 1))
+        mel = mel_of(row)[FRAMES_PER_TOKEN * first :][: self.frames]
+        tokens = row["speech_tokens"][first : first + self._tokens]
+        return {**row, "speech_tokens": tokens, "mel": mel.numpy().tobytes()}

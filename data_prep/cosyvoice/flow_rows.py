@@ -14,6 +14,7 @@ from data_prep.cosyvoice.passes import DataSettings, Preparation, model_identity
 from data_prep.cosyvoice.speaker_vectors import SpeakerVectors
 from data_prep.data_warnings import collecting_warnings, warn
 from data_prep.parallel import Workers
+from data_prep.prepared import PreparedSplit
 from data_prep.preparing import Report, prepare_once
 from data_prep.rows import BadRow
 from data_prep.speech.audio import within_full_scale
@@ -21,7 +22,7 @@ from data_prep.speech.utterance import Utterance
 from data_prep.splits import storable
 from modeling.cosyvoice.config import CODES_PER_SECOND
 from modeling.cosyvoice.flow.config import FRAMES_PER_TOKEN, MEL_BINS, SAMPLE_RATE, mel_scale
-from modeling.cosyvoice.flow.sampling import FlowPrompt
+from modeling.cosyvoice.flow.prompt import FlowPrompt
 from modeling.cosyvoice.folder import CosyVoiceFolder
 from modeling.cosyvoice.parts import Parts
 from modeling.cosyvoice.speakers import ENCODER_FILE, STORED_FILE
@@ -29,6 +30,7 @@ from modeling.cosyvoice.text_tokenizer import split_instruction
 from trainyard.fingerprints import fingerprint_files
 
 FORMAT_VERSION = 1
+_SAMPLED_ROWS = 2048
 _SCHEMA = pa.schema(
     {
         "id": pa.string(),
@@ -111,6 +113,16 @@ def speaker_of(row: dict[str, Any]) -> torch.Tensor:
     return torch.tensor(np.frombuffer(row["speaker_vector"], np.float32))
 
 
-def show_example(row: dict[str, Any]) -> dict[str, Any]:
+def sample_of_mels(split: PreparedSplit | None) -> tuple[torch.Tensor, torch.Tensor]:
+    """The tokens of rows from all over the split, as [tokens], and their mels, as [tokens, 2, 80]."""
+    assert split is not None
+    positions = np.unique(np.linspace(0, len(split.rows) - 1, _SAMPLED_ROWS, dtype=int))
+    rows = [split.rows[int(position)] for position in positions]
+    tokens = torch.tensor([token for row in rows for token in row["speech_tokens"]])
+    return tokens, torch.cat([mel_of(row) for row in rows]).unflatten(0, (-1, FRAMES_PER_TOKEN))
+
+
+def show_clip(row: dict[str, Any]) -> dict[str, Any]:
+    """A line of `preview.jsonl`."""
     shown = {name: row[name] for name in ("text", "speaker", "audio") if row[name]}
     return {**shown, "seconds": len(row["speech_tokens"]) / CODES_PER_SECOND}

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 from modeling.cosyvoice.config import CODES_PER_SECOND
 
 
-def show_example(row: dict[str, Any], text_tokenizer: Tokenizer) -> dict[str, Any]:
+def show_tokens(row: dict[str, Any], text_tokenizer: Tokenizer) -> dict[str, Any]:
     """A line of `preview.jsonl`. The text is decoded from its tokens, so it is what the model gets."""
     shown = {
         "text": text_tokenizer.decode(row["text_tokens"], skip_special_tokens=False),

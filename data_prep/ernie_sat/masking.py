@@ -31,6 +31,8 @@ def span_mask(length: int, rate: float, mean_span: float, generator: np.random.G
 
 @dataclass
 class Masking:
+    """Masks the frames of a share of the phones, in spans. With `text`, it also hides the names of some others."""
+
     rate: float = 0.8
     mean_span: int = 8
     """In phones. 0 masks by frame instead."""
@@ -57,6 +59,8 @@ def log_mel_of(row: dict[str, Any]) -> torch.Tensor:
 
 
 class Collator:
+    """Standardises and masks each row, packs the rows end to end, and counts what is hidden."""
+
     def __init__(self, source: ErnieSatFolder, masking: Masking) -> None:
         self._statistics = source.statistics
         self._phones = source.phones

@@ -162,7 +162,8 @@ class _ByNumber:
         else:
             # A cell that the user has given another part is no candidate.
             taken = {int(name) for name in reading.columns if name.isdecimal()}
-            chosen = choose_text_cell(listing.path, (_without(taken, line) for line in _sound_lines(listing)))
+            lines = (_without(taken, line) for line in _sound_lines(listing))
+            chosen = choose_text_cell(listing.path, lines, reading.needs_text)
             self._text = replace(chosen, width=max([chosen.width, *taken]))
         columns = {str(self._audio): "audio", str(self._text.number): "text"}
         if self._text.is_normalized:

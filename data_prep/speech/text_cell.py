@@ -12,6 +12,7 @@ from pathlib import Path
 
 from data_prep.speech.reading import flag_for
 from data_prep.speech.utterance import excerpt
+from trainyard import data_rules
 from trainyard.errors import DataError
 
 WRITTEN, NORMALIZED = 2, 3
@@ -26,6 +27,7 @@ _SENTENCE_END = re.compile("[.!?…\u3002\uff01\uff1f][\"'”»)]*$")
 _NUMBER = re.compile(r"[-+]?[0-9]+([.,][0-9]+)?")
 _MOST_DISTINCT = 10_000
 _INSPECTED_CHARACTERS = 500
+_MOST_LINES_OF_ONE_TEXT = 200
 
 
 @dataclass
@@ -78,7 +80,7 @@ class _Cell:
         return len(self.distinct) < _MOST_DISTINCT and len(self.distinct) <= self.filled / 2
 
 
-def choose_text_cell(path: Path, lines: Iterable[list[str]]) -> TextCell:
+def choose_text_cell(path: Path, lines: Iterable[list[str]], needs_text: bool) -> TextCell:
     """`lines` are the cells of each line, of which the first names the recording."""
     cells: dict[int, _Cell] = defaultdict(_Cell)
     line_count = 0
@@ -104,11 +106,22 @@ def choose_text_cell(path: Path, lines: Iterable[list[str]]) -> TextCell:
     is_normalized = alike > unlike or (NORMALIZED in cells and NORMALIZED not in usual and unlike == 0)
     if is_normalized and WRITTEN in usual:
         usual.pop(NORMALIZED, None)
-        number = _likeliest(path, usual)
-        if number == WRITTEN:
-            return TextCell(NORMALIZED, max(width, NORMALIZED), is_normalized=True)
-        return TextCell(number, width)
-    return TextCell(_likeliest(path, usual), width)
+    number = _likeliest(path, usual)
+    if needs_text and not data_rules.is_earlier_run():
+        _refuse_one_text(path, number, cells[number])
+    if is_normalized and WRITTEN in usual and number == WRITTEN:
+        return TextCell(NORMALIZED, max(width, NORMALIZED), is_normalized=True)
+    return TextCell(number, width)
+
+
+def _refuse_one_text(path: Path, number: int, cell: _Cell) -> None:
+    """Such a list is nearly always `id|speaker`. A short one only gets a warning, once its rows are read."""
+    if cell.filled > _MOST_LINES_OF_ONE_TEXT and not cell.varies:
+        raise DataError(
+            f"{path}: cell {number} holds {excerpt(cell.example)} on all {cell.filled:,} lines, so it is more likely a "
+            f"speaker than the text. Give a list with the transcripts. If every clip does say that, give "
+            f"{flag_for(str(number), 'text')}"
+        )
 
 
 def choose_speaker_cell(lines: Iterable[list[str]], taken: Collection[int]) -> int | None:

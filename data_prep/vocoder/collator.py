@@ -7,12 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from data_prep.prepared import PreparedSplit
 from data_prep.vocoder.prepare import samples_of
 from modeling.hift.source import NOISE_SAMPLES
+from training.task import Split
 
 
 @dataclass
 class CropCollator:
+    """Gives `audio` as [rows, samples], its `mel` as [rows, frames, bins], and its `f0` as [rows, frames]."""
+
     log_mel: Callable[[torch.Tensor], torch.Tensor]
     """From [samples] to [frames, bins], as the model that will use the vocoder makes it."""
     frames: int
@@ -24,6 +28,12 @@ class CropCollator:
         crops = [self._crop(row, generator) for row, generator in zip(rows, generators, strict=True)]
         batch = {name: torch.stack([crop[name] for crop in crops]) for name in crops[0]}
         return {**batch, "counts": dict.fromkeys(self.counted, len(rows))}
+
+    def split_of(self, prepared: PreparedSplit | None) -> Split | None:
+        """Every row costs one crop, however long its clip is."""
+        if prepared is None:
+            return None
+        return Split(prepared.rows, np.full_like(prepared.lengths, self.frames), prepared.fingerprint)
 
     def _crop(self, row: dict[str, Any], generator: np.random.Generator) -> dict[str, torch.Tensor]:
         f0 = np.frombuffer(row["f0"], np.float32)

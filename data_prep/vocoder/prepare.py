@@ -98,7 +98,8 @@ def samples_of(row: dict[str, Any]) -> np.ndarray:
     return np.frombuffer(row["samples"], np.int16).astype(np.float32) / FULL_SCALE
 
 
-def show_example(row: dict[str, Any], sample_rate: int) -> dict[str, Any]:
+def show_pitch(row: dict[str, Any], sample_rate: int) -> dict[str, Any]:
+    """A line of `preview.jsonl`."""
     f0 = np.frombuffer(row["f0"], np.float32)
     voiced = f0[f0 > 0]
     return {

@@ -1,37 +1,91 @@
-"""Lets a language model that is still training speak prepared rows, for TensorBoard and for the scores."""
+"""Lets a network that is still training speak prepared rows: for TensorBoard, the scores and `sample.wav`.
 
-from collections.abc import Mapping, Sequence
+The networks are loaded for each call, so that they take no memory while the run trains.
+"""
+
+import itertools
+import logging
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from data_prep.cosyvoice.flow_rows import mel_of, speaker_of
+from data_prep.cosyvoice.speech_data import SpeechData
+from data_prep.speech.audio import write_wav
 from inference.cosyvoice.decoding import Request, generate_many
+from inference.cosyvoice.flow_sampling import make_mels
 from inference.cosyvoice.renderer import Renderer
-from inference.cosyvoice.scoring import Sentence
-from modeling.cosyvoice.flow.sampling import FlowPrompt
+from inference.cosyvoice.scoring import Sentence, SpeechScorer
+from modeling import exported
+from modeling.cosyvoice.flow.config import FlowConfig
+from modeling.cosyvoice.flow.model import Flow
+from modeling.cosyvoice.flow.prompt import FlowPrompt
 from modeling.cosyvoice.folder import CosyVoiceFolder
 from modeling.cosyvoice.model import CosyVoiceLM
 from modeling.cosyvoice.parts import Parts
+from modeling.cosyvoice.speakers import read_speaker_vectors
 from modeling.cosyvoice.text_tokenizer import split_instruction
+from modeling.whisper import find_whisper
+from training.run import Run
+from training.task import Audio, Weights
+from trainyard.errors import UserError
+from trainyard.run_folder import FINAL
 
+logger = logging.getLogger(__name__)
+Row = dict[str, Any]
+_SAMPLE_FILE = "sample.wav"
 _BATCH_SIZE = 16
 _LONGEST_SHARE = 2  # of the recording's length, since an untrained model may never stop
 
 
-class SampleSynthesizer:
-    """The networks are loaded for each call, so that they take no memory while the run trains."""
+def fetch_whisper(run: Run[Any], name: str | None) -> Path | None:
+    """The folder of the Whisper model that transcribes the samples, if the run has one."""
+    return run.fetch(lambda: find_whisper(name) if name else None)
 
-    def __init__(self, source: CosyVoiceFolder, speakers: Mapping[str, torch.Tensor], device: torch.device) -> None:
+
+class SpeechSamples:
+    """The language model reads texts. Of the run's options, this takes `eval_sentences` and `asr_language`."""
+
+    def __init__(self, run: Run[Any], source: CosyVoiceFolder, data: SpeechData, whisper: Path | None) -> None:
+        self._run = run
         self._source = source
+        self._device = run.world.device
         self._parts = Parts.in_folder(source.path)
-        self._speakers = speakers
-        self._device = device
+        self._speakers = data.speakers or read_speaker_vectors(source.path)
+        self._rows = _heard_rows(data, run.options.eval_sentences)
+        first_split = data.train or data.eval
+        assert first_split is not None
+        self._sample_row = first_split.rows[0]
 
-    @property
-    def can_speak(self) -> bool:
-        return self._parts.has_flow or self._source.codec is not None
+        encoder_file = self._parts.speaker_encoder_file if self._parts.has_flow else None
+        self._scorer = SpeechScorer(whisper, run.options.asr_language, encoder_file)
+        self.can_speak = self._parts.has_flow or source.codec is not None
+        if run.options.eval_sentences and not self.can_speak:
+            raise UserError("the scores need audio, and this model has neither a flow nor the built-in codec")
+        if run.options.eval_sentences and not self._scorer.has_any:
+            raise UserError("--eval_sentences needs --asr_model, or a --model with a speaker encoder")
 
-    def speak(self, weights: Mapping[str, torch.Tensor], rows: Sequence[Mapping[str, Any]]) -> list[Sentence]:
+    def preview(self, weights: Weights) -> dict[str, Audio]:
+        (sentence,) = self._speak(weights, self._rows[:1])
+        return {"speech": Audio(sentence.speech.samples, sentence.speech.sample_rate)}
+
+    def measure(self, weights: Weights) -> dict[str, float]:
+        """The word error rate, and the similarity to each row's speaker."""
+        return self._scorer.score(self._speak(weights, self._rows), self._device)
+
+    def write_sample(self, weights: Weights, folder: Path) -> None:
+        if self.can_speak:
+            (sentence,) = self._speak(weights, [self._sample_row])
+            write_wav(folder / _SAMPLE_FILE, sentence.speech.samples, sentence.speech.sample_rate)
+
+    def point_to_sample(self) -> None:
+        if self._run.folder.finished and self.can_speak:
+            text = self._source.text_tokenizer.decode(self._sample_row["text_tokens"])
+            logger.info('Listen to %s: "%s"', self._run.path / FINAL / _SAMPLE_FILE, text)
+
+    def _speak(self, weights: Weights, rows: Sequence[Row]) -> list[Sentence]:
         """Each row in its own speaker's voice. A speaker who is not known gets the first voice, and is not scored."""
         spoken_tokens = self._tokens(weights, rows)
         renderer = Renderer.load(self._parts, self._source.codec, self._device)
@@ -46,7 +100,7 @@ class SampleSynthesizer:
             sentences.append(Sentence(speech, text, speaker))
         return sentences
 
-    def _tokens(self, weights: Mapping[str, torch.Tensor], rows: Sequence[Mapping[str, Any]]) -> list[list[int]]:
+    def _tokens(self, weights: Weights, rows: Sequence[Row]) -> list[list[int]]:
         model = CosyVoiceLM.from_weights(self._source.config, weights).to(self._device).eval()
         requests = [
             Request(
@@ -59,3 +113,43 @@ class SampleSynthesizer:
         ]
         batches = [requests[first : first + _BATCH_SIZE] for first in range(0, len(requests), _BATCH_SIZE)]
         return [tokens for batch in batches for tokens in generate_many(model, batch)]
+
+
+class FlowSamples:
+    """The flow makes rows anew from their tokens. It takes the same options as `SpeechSamples`."""
+
+    def __init__(self, run: Run[Any], parts: Parts, config: FlowConfig, data: SpeechData, whisper: Path | None) -> None:
+        self._parts = parts
+        self._config = config
+        self._device = run.world.device
+        self._rows = _heard_rows(data, run.options.eval_sentences)
+        self._scorer = SpeechScorer(whisper, run.options.asr_language, parts.speaker_encoder_file)
+
+    def preview(self, weights: Weights) -> dict[str, Audio]:
+        row = self._rows[0]
+        (speech,) = self._load(weights).render([[row["speech_tokens"]]], FlowPrompt(speaker_of(row)))
+        return {"speech": Audio(speech.samples, speech.sample_rate)}
+
+    def measure(self, weights: Weights) -> dict[str, float]:
+        """The mel's mean absolute error, and the scores of its audio."""
+        renderer = self._load(weights)
+        assert renderer.flow is not None
+        errors = []
+        sentences = []
+        for row in self._rows:
+            (mel,) = make_mels(renderer.flow, [row["speech_tokens"]], FlowPrompt(speaker_of(row)))
+            errors.append((mel.cpu() - mel_of(row)).abs())
+            if self._scorer.has_any:
+                sentences.append(Sentence(renderer.from_mels([mel]), row["text"], speaker_of(row)))
+        return {"mel_error": torch.cat(errors).mean().item(), **self._scorer.score(sentences, self._device)}
+
+    def _load(self, weights: Weights) -> Renderer:
+        flow = exported.with_weights(lambda: Flow(self._config), weights, "the flow")
+        return Renderer.load(self._parts, None, self._device, flow)
+
+
+def _heard_rows(data: SpeechData, count: int) -> list[Row]:
+    """They are held out, if any rows are. There is always one for the preview."""
+    split = data.eval or data.train
+    assert split is not None
+    return list(itertools.islice(split.rows, max(count, 1)))

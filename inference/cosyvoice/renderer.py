@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import torch
 
+from inference.cosyvoice.flow_sampling import make_mels, stream_mel
 from inference.vocoding import stream_audio, vocode
 from modeling.cosyvoice.codec import MelCodec
 from modeling.cosyvoice.flow.config import SAMPLE_RATE
 from modeling.cosyvoice.flow.model import Flow
-from modeling.cosyvoice.flow.sampling import FlowPrompt, make_mels, stream_mel
+from modeling.cosyvoice.flow.prompt import FlowPrompt
 from modeling.cosyvoice.parts import Parts
 from modeling.hift.files import for_inference
 from modeling.hift.generator import Hift

@@ -23,7 +23,7 @@ class Sentence:
 
 @dataclass
 class SpeechScorer:
-    """They are loaded for each evaluation, so that they take no memory in between."""
+    """Whisper and the encoder are loaded for each evaluation, so that they take no memory in between."""
 
     whisper_folder: Path | None
     language: str | None
@@ -38,8 +38,8 @@ class SpeechScorer:
         scores = {}
         with_text = [(clip, each.text) for clip, each in zip(clips, sentences, strict=True) if each.text]
         if self.whisper_folder and with_text:
-            listener = whisper.Whisper(self.whisper_folder, device, self.language)
-            heard = listener.transcribe([clip for clip, _ in with_text])
+            recognizer = whisper.Whisper(self.whisper_folder, device, self.language)
+            heard = recognizer.transcribe([clip for clip, _ in with_text])
             references = [text for _, text in with_text]
             scores["word_error_rate"] = whisper.word_error_rate(references, [each.text for each in heard])
 

@@ -106,17 +106,7 @@ class TokenWriter:
             yield token
 
 
-def speak(
-    model: CosyVoiceLM,
-    tokenizer: Tokenizer,
-    text: str,
-    seed: int,
-    prompt_text: str = "",
-    prompt_speech: Sequence[int] = (),
-    on_cut_off: Callable[[str], None] | None = None,
-) -> list[int]:
-    """All the speech tokens of one text. Unlike `TokenWriter`, this keeps the prompt beside an instruction."""
-    instruction, spoken = split_instruction(text)
-    voice = Voice(transcript=encode_text(tokenizer, instruction + prompt_text), speech=prompt_speech)
-    (pieces,) = TokenWriter(model, tokenizer, on_cut_off=on_cut_off).write([spoken], voice, seed)
+def speak(model: CosyVoiceLM, tokenizer: Tokenizer, text: str, seed: int) -> list[int]:
+    """All the speech tokens of one text, without a prompt."""
+    (pieces,) = TokenWriter(model, tokenizer).write([text], Voice(), seed)
     return [token for piece in pieces for token in piece]

@@ -9,7 +9,7 @@ from data_prep.rows import BadRow, blaming
 from data_prep.speech.audio import Clip
 from modeling.cosyvoice.config import CODES_PER_SECOND
 from modeling.cosyvoice.flow.config import SAMPLE_RATE
-from modeling.cosyvoice.flow.sampling import FlowPrompt
+from modeling.cosyvoice.flow.prompt import FlowPrompt
 from modeling.cosyvoice.folder import CosyVoiceFolder
 from modeling.cosyvoice.parts import Parts
 from modeling.cosyvoice.speakers import ENCODER_FILE, ENCODER_SAMPLE_RATE, SpeakerEncoder, Voice, read_voices

@@ -18,10 +18,8 @@ from llm_training.generation.static_cache import sample_with_static_cache
 from llm_training.probe import choose_forward
 from modeling.cosyvoice.config import OFFICIAL_CODES, CosyVoiceConfig
 from modeling.cosyvoice.model import CosyVoiceLM
-from modeling.decoder_flops import DecoderFlops
 from modeling.devices import on_device
 from modeling.llm.forward import pack
-from training.self_check import plain_kernels
 from training.task import Batch, Split, Sums, Task
 
 Shape = dict[str, int]
@@ -73,7 +71,7 @@ def speech_task(shape: Shape, tokens: int, compiles: bool = False) -> Task:
         compute_loss=_cross_entropy,
         export=lambda _weights, _folder: None,
         blocks=lambda model: model.backbone.layers,
-        flops=DecoderFlops.of(skeleton.backbone.layers, skeleton.llm_decoder, skeleton.backbone.config),
+        flops=skeleton.count_flops(),
     )
 
 
@@ -98,8 +96,7 @@ def speaking(shape: Shape, device: torch.device) -> Work:
 def scoring_text(shape: Shape, device: torch.device, dtype: torch.dtype) -> Work:
     """Rows of uneven length, which are packed or else padded."""
     model = _language_model(shape, device, dtype)
-    with plain_kernels():
-        forward, attention = choose_forward(model, None)
+    forward, attention = choose_forward(model, None)
     model.set_attn_implementation(attention)
     rows = [np.random.default_rng(length).integers(shape["vocab_size"], size=length) for length in range(40, 200, 20)]
     batch = on_device(pack(rows, [np.ones(len(row), dtype=bool) for row in rows]), device)

@@ -13,12 +13,14 @@ from modeling.cosyvoice import official
 from modeling.cosyvoice.codec import FILE_NAME as CODEC_FILE
 from modeling.cosyvoice.codec import MelCodec
 from modeling.cosyvoice.config import BUILT_IN_CODEC, FROM_DATA, OFFICIAL_TOKENIZERS, CosyVoiceConfig, Sampling
+from modeling.cosyvoice.descriptions import DESCRIPTIONS
 from modeling.cosyvoice.model import CosyVoiceLM
 from modeling.cosyvoice.official_tokenizer import OfficialSpeechTokenizer
 from modeling.cosyvoice.text_tokenizer import byte_tokenizer, official_tokenizer
 from modeling.exported import CONFIG, WEIGHTS
 from modeling.model_source import find_model
 from trainyard.errors import UserError
+from trainyard.fingerprints import fingerprint_files
 
 FORMAT_VERSION = 1
 MODEL_TYPE = "trainyard_cosyvoice2"
@@ -129,6 +131,11 @@ class CosyVoiceFolder:
         """The folder that the model was opened from, in which its flow and its vocoder lie."""
         return self.weights_file.parent if self.weights_file else None
 
+    @property
+    def description(self) -> str:
+        """Markdown for the model card."""
+        return DESCRIPTIONS[self.config.speech_tokenizer_kind]
+
     def speech_tokenizer(self) -> MelCodec | OfficialSpeechTokenizer | None:
         """What turns audio into this model's speech tokens, if it has that."""
         return OfficialSpeechTokenizer(self.onnx_file) if self.onnx_file else self.codec
@@ -140,6 +147,15 @@ class CosyVoiceFolder:
             return CosyVoiceLM.from_weights(self.config, official.read_weights(self.weights_file))
         weights = exported.read_weights(self.weights_file)
         return CosyVoiceLM.from_weights(self.config, official.to_our_names(weights))
+
+    def skeleton(self) -> CosyVoiceLM:
+        """The model without weights, on the meta device."""
+        with torch.device("meta"):
+            return CosyVoiceLM(self.config)
+
+    def fingerprint_weights(self) -> str:
+        assert self.weights_file is not None
+        return fingerprint_files([self.weights_file])
 
     def export(self, weights: Mapping[str, torch.Tensor], folder: Path) -> None:
         exported.write(folder, MODEL_TYPE, FORMAT_VERSION, asdict(self.config), official.to_their_names(weights))

@@ -43,21 +43,21 @@ def lay_out(
     blocks = len(text) // text_block if bistream else 0
     start_table, start = _marker(START, config)
     task_table, task = _marker(TASK, config)
-    laid = TokenSequence(
+    sequence = TokenSequence(
         [start_table] + [TEXT] * len(instruction), [start, *instruction], [IGNORED] * (1 + len(instruction))
     )
 
     def add(lead_tables: list[int], lead: list[int], spoken: Sequence[int], closing: int) -> None:
-        laid.tables += lead_tables + [SPEECH] * len(spoken)
-        laid.inputs += [*lead, *spoken]
-        laid.targets += [IGNORED] * (len(lead) - 1) + [*spoken, closing]
+        sequence.tables += lead_tables + [SPEECH] * len(spoken)
+        sequence.inputs += [*lead, *spoken]
+        sequence.targets += [IGNORED] * (len(lead) - 1) + [*spoken, closing]
 
     for block in range(blocks):
         lead = list(text[block * text_block : (block + 1) * text_block])
         add([TEXT] * text_block, lead, speech[block * speech_block : (block + 1) * speech_block], config.fill_token)
     rest = text[blocks * text_block :]
     add([TEXT] * len(rest) + [task_table], [*rest, task], speech[blocks * speech_block :], config.end_token)
-    return laid
+    return sequence
 
 
 def pack(sequences: Sequence[TokenSequence]) -> dict[str, Any]:

@@ -7,14 +7,17 @@ import torch
 from torch import nn
 from transformers import Qwen2Config, Qwen2Model
 
+from modeling import exported
 from modeling.cosyvoice.config import CosyVoiceConfig
 from modeling.cosyvoice.fused_layer import FusedLayer
+from modeling.decoder_flops import DecoderFlops
 from modeling.packed_attention import PACKED, Packing
-from modeling.token_scores import PlainSumGuess, TokenScores, label_smoothing_loss, score_tokens
-from trainyard.errors import UserError
+from modeling.token_scores import PlainSumGuess, TokenScores, score_tokens
 
 
 class CosyVoiceLM(nn.Module):
+    """A loss calls `score`. There is no `forward`, since whole logits are never made."""
+
     def __init__(self, config: CosyVoiceConfig) -> None:
         super().__init__()
         self.config = config
@@ -39,16 +42,14 @@ class CosyVoiceLM(nn.Module):
 
     @classmethod
     def from_weights(cls, config: CosyVoiceConfig, weights: Mapping[str, torch.Tensor]) -> "CosyVoiceLM":
-        with torch.device("meta"):
-            model = cls(config)
-        try:
-            model.load_state_dict({name: tensor.float() for name, tensor in weights.items()}, assign=True)
-        except RuntimeError as error:
-            cause = " ".join(str(error).split())[:600]
-            raise UserError(f"--model: the weights do not fit their config. {cause}") from None
+        model = exported.with_weights(lambda: cls(config), weights, "the language model", copy=False)
         # The rotary tables are not stored, so they are still on the meta device.
         model.backbone.rotary_emb = type(model.backbone.rotary_emb)(model.backbone.config)
         return model
+
+    def count_flops(self) -> DecoderFlops:
+        """For `Task.flops`. Ask a skeleton, since ZeRO-3 hides the shapes of the model that trains."""
+        return DecoderFlops.of(self.backbone.layers, self.llm_decoder, self.backbone.config)
 
     def embed(self, batch: Mapping[str, Any]) -> torch.Tensor:
         """[1, positions, width] for a batch from `layout.pack`."""
@@ -73,10 +74,3 @@ class CosyVoiceLM(nn.Module):
             with_means=with_means,
             guess=self.guess,
         )
-
-    def forward(self, batch: Mapping[str, Any], smoothing: float = 0.0) -> tuple[torch.Tensor, torch.Tensor]:
-        """Upstream's summed loss, and the hits. The loss that trains is `compute_loss` in train_cosyvoice.py."""
-        scores = self.score(batch, with_means=smoothing > 0)
-        if smoothing:
-            return label_smoothing_loss(scores, smoothing, self.config.speech_vocabulary).sum(), scores.hits.sum()
-        return -scores.log_probs.sum(), scores.hits.sum()

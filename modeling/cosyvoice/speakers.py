@@ -11,7 +11,7 @@ import torch
 
 from modeling import exported
 from modeling.cosyvoice.flow.config import MEL_BINS, SPEAKER_WIDTH
-from modeling.cosyvoice.flow.sampling import FlowPrompt
+from modeling.cosyvoice.flow.prompt import FlowPrompt
 from modeling.onnx_graph import open_graph
 from modeling.torch_files import read_dict, write_dict
 

@@ -16,6 +16,8 @@ SILENCE, SHORT_PAUSE, LONG_PAUSE = PAUSES = ("sil", "sp", "spl")
 
 @dataclass(frozen=True)
 class Features:
+    """How audio becomes a log-mel."""
+
     sample_rate: int = 24000
     n_fft: int = 2048
     hop_length: int = 300
@@ -61,6 +63,8 @@ class Stack:
 
 @dataclass
 class ErnieSatConfig:
+    """The shape of the network, and the mel that it works on."""
+
     features: Features = field(default_factory=Features)
     hidden_size: int = 384
     encoder: Stack = field(default_factory=Stack)

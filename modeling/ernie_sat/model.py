@@ -112,6 +112,8 @@ class Postnet(nn.Module):
 
 
 class ErnieSat(nn.Module):
+    """A conformer over an utterance's frames and phones together, with a postnet on the mel that it predicts."""
+
     def __init__(self, config: ErnieSatConfig, vocabulary: int) -> None:
         super().__init__()
         width = config.hidden_size

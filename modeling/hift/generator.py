@@ -16,6 +16,8 @@ _LARGEST_MAGNITUDE = 100
 
 
 class Hift(nn.Module):
+    """The generator, with the parameter names of the official `hift.pt`."""
+
     def __init__(self, config: HiftConfig) -> None:
         super().__init__()
         self.config = config

@@ -17,6 +17,7 @@ def least_squares_loss(judged: list[Features], target: float) -> torch.Tensor:
 
 
 def feature_matching_loss(real: list[Features], generated: list[Features]) -> torch.Tensor:
+    """[rows]. The L1 distance between what the discriminators' layers make of the two."""
     distances = [
         (real_map - generated_map).abs().mean(1, dtype=torch.float32)
         for real_maps, generated_maps in zip(real, generated, strict=True)

@@ -14,11 +14,11 @@ from data_prep.ernie_sat.alignment import Timed, fitted, with_named_pauses
 from data_prep.ernie_sat.lexicon import Lexicon
 from data_prep.ernie_sat.masking import log_mel_of
 from data_prep.ernie_sat.prepare import SAMPLE, DataSettings, prepare
+from data_prep.ernie_sat.speech_data import show_alignment
 from data_prep.ernie_sat.textgrid import read_textgrid
 from data_prep.prepared import PreparedData
 from modeling.ernie_sat.config import Features
 from modeling.ernie_sat.statistics import Statistics
-from scripts.train_ernie_sat import show_example
 from tests.aligned_files import PHONES, textgrid, write_aligned
 from tests.speech_files import write_clips, write_jsonl
 from trainyard.errors import DataError, UserError
@@ -258,9 +258,9 @@ def test_a_dump_of_useless_mels_is_refused(value, cause, tmp_path):
 
 def test_an_example_is_shown_with_its_words_and_its_phones_drawn(tmp_path):
     (row,) = prepared(write_aligned(tmp_path)).train.rows
-    shown = show_example(row, Features())
+    shown = show_alignment(row, Features())
     assert (shown["text"], shown["labels"], shown["seconds"]) == ('bee "sh" ah', EXPECTED[0], 0.9)
     is_line = (np.asarray(shown["image"])[10] == (0, 191, 255)).all(axis=1)
     assert (np.flatnonzero(is_line) / 3).tolist() == [0, 8, 24, 32, 40, 56]
     del row["text"]  # The first release prepared none.
-    assert show_example(row, Features())["text"] == " ".join(EXPECTED[0])
+    assert show_alignment(row, Features())["text"] == " ".join(EXPECTED[0])

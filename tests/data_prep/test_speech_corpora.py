@@ -280,3 +280,14 @@ def test_texts_that_teach_nothing_stay_out(tmp_path):
     assert not Read.of(table, needs_text=False).left_out
     write_files(tmp_path, {"same.csv": [f"{index}|anna" for index in range(10)]})
     assert Read.of(tmp_path / "same.csv").warned_of("same text") == ["same.csv"]
+
+
+def test_a_long_list_of_one_text_must_name_its_text_column(tmp_path):
+    lines = [f"{index}|anna" for index in range(201)]
+    lists = {"long": lines, "short": lines[:200], "named": ["id|text", *lines], "varied": [*lines, "201|ben"]}
+    write_files(tmp_path, {f"{name}.csv": content for name, content in lists.items()})
+    with pytest.raises(DataError, match=r'long\.csv: cell 2 holds "anna" on all 201 lines.* --columns 2=text'):
+        Read.of(tmp_path / "long.csv")
+    assert len(Read.of(tmp_path / "long.csv", "2=text").rows) == 201
+    assert len(Read.of(tmp_path / "long.csv", needs_text=False).rows) == 201
+    assert [len(Read.of(tmp_path / f"{name}.csv").rows) for name in ("short", "named", "varied")] == [200, 201, 202]

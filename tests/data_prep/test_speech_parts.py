@@ -18,9 +18,9 @@ from data_prep.prepared import PreparedData
 from data_prep.speech.column_names import SPEAKER_PARTS
 from data_prep.vocoder import prepare as vocoder
 from modeling.cosyvoice.config import COSYVOICE3_TOKENIZER
+from modeling.cosyvoice.descriptions import DESCRIPTIONS
 from modeling.cosyvoice.folder import CosyVoiceFolder
 from modeling.cosyvoice.parts import Parts
-from scripts.train_cosyvoice import DESCRIPTIONS
 from tests.aligned_files import write_aligned
 from tests.launching import COSYVOICE, ROOT, run
 from tests.speech_files import Read, tone, whole_official_folder, write_files, write_jsonl

@@ -11,14 +11,14 @@ from safetensors.torch import load_file
 
 from inference import vocoding
 from inference.cosyvoice.decoding import Request, generate, generate_many
+from inference.cosyvoice.flow_sampling import make_mels, noise_table, stream_mel
 from inference.cosyvoice.renderer import Renderer
 from inference.cosyvoice.synthesis import without_long_silences
 from modeling.cosyvoice import official
 from modeling.cosyvoice.config import COSYVOICE3_TOKENIZER, CosyVoiceConfig, Sampling
-from modeling.cosyvoice.flow import sampling
 from modeling.cosyvoice.flow.config import COSYVOICE3, FlowConfig, mel_scale
 from modeling.cosyvoice.flow.model import Flow
-from modeling.cosyvoice.flow.sampling import FlowPrompt, make_mels, stream_mel
+from modeling.cosyvoice.flow.prompt import FlowPrompt
 from modeling.cosyvoice.folder import CosyVoiceFolder
 from modeling.cosyvoice.layout import allows_bistream, lay_out, pack
 from modeling.cosyvoice.model import CosyVoiceLM
@@ -32,7 +32,7 @@ from modeling.hift.generator import Hift
 from modeling.hift.source import frame_cycles, source_noise
 from modeling.recomputing import set_recomputing
 from modeling.resampling import sinc_resample
-from scripts import train_cosyvoice_flow, train_vocoder
+from scripts import train_cosyvoice, train_cosyvoice_flow, train_vocoder
 from tests.launching import AUDIO_GOLDEN, ROWS
 
 EXPECTED = json.loads((AUDIO_GOLDEN / "expected.json").read_text())
@@ -136,7 +136,7 @@ def test_the_stream_gives_upstreams_streaming_mel(version):
 
 
 def test_a_late_piece_of_a_stream_costs_what_an_early_one_does(version, monkeypatch):
-    monkeypatch.setattr(sampling, "REMEMBERED_FRAMES", 20)
+    monkeypatch.setattr("inference.cosyvoice.flow_sampling.REMEMBERED_FRAMES", 20)
     model = Flow(replace(version.parts.flow, euler_steps=1)).eval()
     attend = torch.nn.functional.scaled_dot_product_attention
     pairs = []
@@ -282,7 +282,9 @@ def gan_batch(version, rows=slice(None)):
 def gan(version, discriminators, monkeypatch):
     noise = version.hift["noise"].reshape(2, -1, 9)
     monkeypatch.setattr(train_vocoder, "source_noise", lambda config, rows, *_, **named: noise[rows])
-    return train_vocoder.Gan(version.parts.load_vocoder(), discriminators)
+    model = train_vocoder.Gan(version.parts.load_vocoder(), discriminator_channels=1)
+    model.discriminator = discriminators
+    return model
 
 
 @pytest.mark.parametrize("turn", ["discriminator", "generator"])
@@ -385,11 +387,11 @@ def test_the_features_of_a_tone_are_upstreams():
 
 
 def test_building_and_sampling_leave_the_global_generator_alone(version):
-    sampling.noise_table.cache_clear()
+    noise_table.cache_clear()
     before = torch.get_rng_state()
     Renderer.load(version.parts, None, torch.device("cpu")).render([[version.tokens[:3]]], version.prompt)
     assert torch.equal(torch.get_rng_state(), before)
-    assert_near(sampling.noise_table(torch.device("cpu"))[:46].T, version.flow["noise"][0, :, :46], 0)
+    assert_near(noise_table(torch.device("cpu"))[:46].T, version.flow["noise"][0, :, :46], 0)
 
 
 @pytest.fixture(scope="module")
@@ -416,7 +418,7 @@ def test_cosyvoice3_has_upstreams_loss_for_each_row(cosyvoice3, layout):
         bistream = layout == "bistream" and allows_bistream(len(text), len(speech), model.config)
         batch = pack([lay_out(text, speech, bistream, model.config, expected["instruction_ids"])])
         assert len(batch["targets"]) == wanted[layout]["positions"]
-        loss, _ = model(batch)
+        loss = train_cosyvoice.compute_loss(model, batch, smoothing=0)["loss"]
         assert loss.item() == pytest.approx(wanted[layout]["loss_sum"], rel=1e-5)
         (loss / positions).backward()
     assert gradient_norm(model) == pytest.approx(expected["corpus"][layout]["grad_norm"], rel=1e-4)

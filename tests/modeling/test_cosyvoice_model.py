@@ -18,6 +18,7 @@ from modeling.cosyvoice.layout import allows_bistream, lay_out, pack
 from modeling.cosyvoice.model import CosyVoiceLM
 from modeling.cosyvoice.text_tokenizer import byte_tokenizer, encode_text
 from modeling.token_scores import PlainSumGuess, label_smoothing_loss, score_tokens
+from scripts.train_cosyvoice import compute_loss
 from tests.launching import GOLDEN, ROWS
 
 EXPECTED = json.loads((GOLDEN / "expected.json").read_text())
@@ -49,9 +50,9 @@ def test_text_tokens_are_upstreams(source):
 
 
 def test_the_bistream_layout_by_hand():
-    laid = lay_out(range(101, 108), range(1, 25), True, CosyVoiceConfig({}))
-    assert laid.inputs == [0, *range(101, 106), *range(1, 16), 106, 107, 1, *range(16, 25)]
-    assert laid.targets == [-1] * 5 + [*range(1, 16), 6563, -1, -1, *range(16, 25), 6561]
+    sequence = lay_out(range(101, 108), range(1, 25), True, CosyVoiceConfig({}))
+    assert sequence.inputs == [0, *range(101, 106), *range(1, 16), 106, 107, 1, *range(16, 25)]
+    assert sequence.targets == [-1] * 5 + [*range(1, 16), 6563, -1, -1, *range(16, 25), 6561]
     assert [allows_bistream(5, length, CosyVoiceConfig({})) for length in (15, 16)] == [False, True]
 
 
@@ -59,15 +60,18 @@ def test_the_bistream_layout_by_hand():
 def test_every_row_has_upstreams_loss(layout, source, model):
     for row, expected in zip(UTTERANCES, EXPECTED["utterances"], strict=True):
         batch = pack([laid_out(source, row, layout == "bistream")])
-        loss, hits = model(batch)
-        assert (len(batch["targets"]), hits.item()) == (expected[layout]["positions"], expected[layout]["hits"])
-        assert loss.item() == pytest.approx(expected[layout]["loss_sum"], rel=1e-5)
+        sums = compute_loss(model, batch, smoothing=0)
+        assert (len(batch["targets"]), sums["accuracy"].item()) == (
+            expected[layout]["positions"],
+            expected[layout]["hits"],
+        )
+        assert sums["loss"].item() == pytest.approx(expected[layout]["loss_sum"], rel=1e-5)
 
 
 def assert_packed_equals_alone(source, model):
     sequences = [laid_out(source, row, index % 2) for index, row in enumerate(UTTERANCES)]
-    packed = model(pack(sequences), 0.1)[0]
-    alone = sum(model(pack([sequence]), 0.1)[0] for sequence in sequences)
+    packed = compute_loss(model, pack(sequences), 0.1)["loss"]
+    alone = sum(compute_loss(model, pack([sequence]), 0.1)["loss"] for sequence in sequences)
     torch.testing.assert_close(packed, alone, rtol=1e-5, atol=0)
     for ours, theirs in zip(*(torch.autograd.grad(loss, model.parameters()) for loss in (packed, alone)), strict=True):
         assert torch.dist(ours, theirs) <= 1e-4 * theirs.norm()
@@ -96,7 +100,8 @@ def test_the_flash_call_is_laid_out_as_its_kernel_expects(source, model, monkeyp
     batch = pack([laid_out(source, row, False) for row in UTTERANCES])
     monkeypatch.setattr(packed_attention, "varlen_attn", plain_varlen)
     monkeypatch.setattr(packed_attention, "_has_flash_kernel", lambda *_: True)
-    assert model(batch)[0].item() == pytest.approx(EXPECTED["corpus"]["unistream"]["loss_sum"], rel=1e-5)
+    loss = compute_loss(model, batch, smoothing=0)["loss"]
+    assert loss.item() == pytest.approx(EXPECTED["corpus"]["unistream"]["loss_sum"], rel=1e-5)
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])

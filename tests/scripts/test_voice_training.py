@@ -236,7 +236,7 @@ def mean_log_prob(source, model, pair, column):
     instruction, mark, text = pair["text"].partition("<|endofprompt|>")
     encoded = [encode_text(source.text_tokenizer, part) for part in (text, instruction + mark)]
     batch = pack([lay_out(encoded[0], pair[column], False, source.config, encoded[1])])
-    return -model(batch)[0].item() / len(batch["targets"])
+    return model.score(batch).log_probs.mean().item()
 
 
 def test_dpo_follows_its_formula_on_any_layout_and_after_a_kill(pairs, zero3_without_reuse, tmp_path):

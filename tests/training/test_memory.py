@@ -15,7 +15,7 @@ from llm_training.options import LanguageModelOptions
 from modeling.cosyvoice.folder import CosyVoiceFolder
 from modeling.cosyvoice.layout import lay_out, pack
 from modeling.cosyvoice.parts import Parts
-from scripts.train_cosyvoice import count_flops
+from scripts.train_cosyvoice import compute_loss
 from tests import faults
 from tests.launching import AUDIO_GOLDEN, COSYVOICE, GOLDEN, ROWS, TOY, assert_layout, assert_same_run, run
 from training import loader, token_limit, update
@@ -121,10 +121,10 @@ def test_a_decoders_arithmetic_equals_torchs_count():
     model = source.build_model()
     batch = pack([lay_out(range(text), range(3 * text), False, source.config) for text in (30, 7)])
     with FlopCounterMode(display=False) as counter:
-        model(batch)[0].backward()
+        compute_loss(model, batch, smoothing=0)["loss"].backward()
     products = sum(flops for name, flops in counter.get_flop_counts()["Global"].items() if "mm" in str(name))
     attention = sum(3 * 2 * 2 * 128 * 2 * length * (length + 1) / 2 for length in batch["lengths"])
-    assert count_flops(model)(batch) == pytest.approx(products + attention, rel=0.001)
+    assert model.count_flops()(batch) == pytest.approx(products + attention, rel=0.001)
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,8 @@ def mel_scale(highest_frequency: float | None) -> HifiGanMel:
 
 @dataclass(frozen=True)
 class FlowConfig:
+    """The shape of a flow, and how it samples."""
+
     estimator: Estimator = "unet"
     """CosyVoice2 has a token encoder and a U-Net. CosyVoice3 has no encoder, and a diffusion transformer (DiT)."""
     speech_token_size: int = OFFICIAL_CODES
@@ -60,6 +62,37 @@ class FlowConfig:
     @property
     def mel(self) -> HifiGanMel:
         return mel_scale(self.highest_frequency)
+
+    @classmethod
+    def small(
+        cls,
+        estimator: Estimator,
+        hidden_size: int,
+        num_hidden_layers: int,
+        num_attention_heads: int,
+        guidance: float,
+        temperature: float,
+    ) -> "FlowConfig":
+        """A flow that learns from little data, with all its sizes in proportion to the estimator's width."""
+        return cls(
+            estimator=estimator,
+            token_width=MEL_BINS if estimator == "dit" else FRAMES_PER_TOKEN * MEL_BINS,
+            lookahead_width=2 * hidden_size,
+            encoder_heads=2,
+            encoder_feed_forward=2 * hidden_size,
+            encoder_blocks=1,
+            upsampled_blocks=1,
+            width=hidden_size,
+            heads=num_attention_heads,
+            head_width=hidden_size // num_attention_heads,
+            feed_forward_multiple=2,
+            depth=num_hidden_layers,
+            blocks_per_stage=1,
+            guidance=guidance,
+            guidance_dropout=cls.guidance_dropout if guidance else 0.0,
+            temperature=temperature,
+            content_error=0.25,
+        )
 
 
 COSYVOICE3 = FlowConfig(

@@ -13,8 +13,8 @@ class CausalConv(nn.Conv1d):
     def forward(self, hidden: torch.Tensor, rows: Rows) -> torch.Tensor:  # type: ignore[override]
         reach = self.kernel_size[0] - 1
         padded = rows.pad(hidden)
-        if rows.past:
-            padded = rows.past.before_convolution(self, padded, reach)
+        if rows.cache:
+            padded = rows.cache.before_convolution(self, padded, reach)
         else:
             padded = nn.functional.pad(padded, (0, 0, reach, 0))
         return rows.pack(super().forward(padded.mT).mT)
@@ -56,10 +56,10 @@ def into_heads(padded: torch.Tensor, heads: int) -> torch.Tensor:
 def padded_heads(
     layer: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, heads: int, rows: Rows
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Gives each as [rows, heads, positions, head width]. In a stream, the keys and values include the past."""
+    """Gives each as [rows, heads, positions, head width]. In a stream, the keys and values include the cached ones."""
     keys_and_values = rows.pad(torch.cat([key, value], dim=-1))
-    if rows.past:
-        keys_and_values = rows.past.before_attention(layer, keys_and_values)
+    if rows.cache:
+        keys_and_values = rows.cache.before_attention(layer, keys_and_values)
     key, value = keys_and_values.chunk(2, dim=-1)
     return into_heads(rows.pad(query), heads), into_heads(key, heads), into_heads(value, heads)
 

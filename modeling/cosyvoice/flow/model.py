@@ -51,6 +51,27 @@ class Flow(nn.Module):
             self.pre_lookahead_layer = Lookahead(config.token_width, config.lookahead_width)
             self.decoder = nn.ModuleDict({"estimator": DiT(config, dropout)})
 
+    @classmethod
+    def skeleton(cls, config: FlowConfig) -> "Flow":
+        """The model without weights, on the meta device."""
+        with torch.device("meta"):
+            return cls(config)
+
+    @torch.no_grad()
+    def start_from_mean_mels(self, tokens: torch.Tensor, mels: torch.Tensor) -> None:
+        """Each token's embedding begins as the mean of its frames, so that tokens which sound alike lie close.
+
+        `tokens` is [tokens], and `mels` is [tokens, 2, 80].
+        """
+        table = self.input_embedding.weight
+        counts = torch.bincount(tokens, minlength=len(table)).clamp_min(1)
+        frames = self.standardise(mels).flatten(1)
+        means = frames.new_zeros(len(table), frames.shape[1]).index_add_(0, tokens, frames) / counts[:, None]
+        table.copy_(means[:, : table.shape[1]])  # A DiT's table has room for one frame.
+        last_layer = "final_proj" if self.config.estimator == "unet" else "proj_out"
+        for parameter in self.decoder["estimator"].get_submodule(last_layer).parameters():
+            parameter.zero_()  # The estimator begins without a correction.
+
     @property
     def device(self) -> torch.device:
         return self.input_embedding.weight.device
@@ -65,13 +86,13 @@ class Flow(nn.Module):
     def to_log_mel(self, standardised: torch.Tensor) -> torch.Tensor:
         return standardised * self.config.mel_std + self.config.mel_mean
 
-    def token_rows(self, lengths: Sequence[int], streaming: Sequence[bool], past: StreamCache | None = None) -> Rows:
-        return Rows.of(lengths, streaming, self.config.chunk_tokens, self.device, self._dtype, past)
+    def token_rows(self, lengths: Sequence[int], streaming: Sequence[bool], cache: StreamCache | None = None) -> Rows:
+        return Rows.of(lengths, streaming, self.config.chunk_tokens, self.device, self._dtype, cache)
 
-    def frame_rows(self, lengths: Sequence[int], streaming: Sequence[bool], past: StreamCache | None = None) -> Rows:
+    def frame_rows(self, lengths: Sequence[int], streaming: Sequence[bool], cache: StreamCache | None = None) -> Rows:
         """`lengths` counts tokens here too."""
         frames = [FRAMES_PER_TOKEN * length for length in lengths]
-        return Rows.of(frames, streaming, FRAMES_PER_TOKEN * self.config.chunk_tokens, self.device, self._dtype, past)
+        return Rows.of(frames, streaming, FRAMES_PER_TOKEN * self.config.chunk_tokens, self.device, self._dtype, cache)
 
     def content(
         self, token_ids: torch.Tensor, tokens: Rows, frames: Rows, following_ids: torch.Tensor | None = None

@@ -55,8 +55,8 @@ class Rows:
 
     All layers share it. Of a boolean one, or one of another dtype or with odd strides, each would keep its own copy.
     """
-    past: StreamCache | None = None
-    """With a past, all rows are equally long, and they start at the edge of a chunk."""
+    cache: StreamCache | None = None
+    """With a cache, all rows are equally long, and they start at the edge of a chunk."""
 
     @classmethod
     def of(
@@ -66,7 +66,7 @@ class Rows:
         chunk: int,
         device: torch.device,
         dtype: torch.dtype,
-        past: StreamCache | None,
+        cache: StreamCache | None,
     ) -> "Rows":
         """`dtype` is the one that attention computes in."""
         longest = max(lengths)
@@ -86,7 +86,7 @@ class Rows:
             position_of_cell=to_device(position_of_cell, device),
             cell_of_position=to_device(np.flatnonzero(is_filled), device),
             mask=mask[..., :longest],
-            past=past,
+            cache=cache,
         )
 
     def pad(self, packed: torch.Tensor) -> torch.Tensor:
@@ -103,7 +103,7 @@ class Rows:
         return per_row.float().index_select(0, self.row_of_position)
 
     def mask_among(self, keys: int) -> torch.Tensor:
-        """[rows, 1, longest, keys]. The keys of the past come first, and every query sees them."""
-        if self.past is None:
+        """[rows, 1, longest, keys]. The cached keys come first, and every query sees them."""
+        if self.cache is None:
             return self.mask
         return nn.functional.pad(self.mask, (keys - self.mask.shape[-1], 0))

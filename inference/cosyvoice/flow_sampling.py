@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import cache
 
 import torch
 
-from modeling.cosyvoice.flow.config import FRAMES_PER_TOKEN, LOOKAHEAD_TOKENS, MEL_BINS, SPEAKER_WIDTH
+from modeling.cosyvoice.flow.config import FRAMES_PER_TOKEN, LOOKAHEAD_TOKENS, MEL_BINS
 from modeling.cosyvoice.flow.model import Flow
+from modeling.cosyvoice.flow.prompt import FlowPrompt
 from modeling.cosyvoice.flow.rows import Rows, StreamCache
 from modeling.devices import without_cudnn_attention
 from modeling.host_values import to_device
@@ -19,23 +19,6 @@ REMEMBERED_FRAMES = 500
 """A stream attends to its first ten seconds and to its last ten, so a late piece costs what an early one does."""
 MOST_WHOLE_TOKENS = 2250
 """Longer utterances (90 seconds, with the prompt) are made as a stream, since whole ones cost their length squared."""
-
-
-@dataclass
-class FlowPrompt:
-    """The voice to speak in. The tokens and their mel may be empty."""
-
-    speaker: torch.Tensor = field(default_factory=lambda: torch.zeros(SPEAKER_WIDTH))
-    """[192]"""
-    tokens: Sequence[int] = ()
-    mel: torch.Tensor = field(default_factory=lambda: torch.zeros(0, MEL_BINS))
-    """[2 * tokens, 80]"""
-
-    @classmethod
-    def aligned(cls, speaker: torch.Tensor, tokens: Sequence[int], mel: torch.Tensor) -> "FlowPrompt":
-        """Trims the tokens and the mel of one clip to exactly two frames a token."""
-        count = min(len(tokens), len(mel) // FRAMES_PER_TOKEN)
-        return cls(speaker, tokens[:count], mel[: FRAMES_PER_TOKEN * count])
 
 
 @cache
@@ -141,10 +124,10 @@ class _Stream:
         self._prompt = prompt
         self._frames_done = 0
         remembered_tokens = REMEMBERED_FRAMES // FRAMES_PER_TOKEN
-        self._token_past = StreamCache(remembered_tokens, remembered_tokens)
-        self._frame_past = StreamCache(REMEMBERED_FRAMES, REMEMBERED_FRAMES)
-        # The estimator sees other inputs at each Euler step, so each step has a past of its own.
-        self._step_pasts = [StreamCache(REMEMBERED_FRAMES, REMEMBERED_FRAMES) for _ in range(model.config.euler_steps)]
+        self._token_cache = StreamCache(remembered_tokens, remembered_tokens)
+        self._frame_cache = StreamCache(REMEMBERED_FRAMES, REMEMBERED_FRAMES)
+        # The estimator sees other inputs at each Euler step, so each step has a cache of its own.
+        self._step_caches = [StreamCache(REMEMBERED_FRAMES, REMEMBERED_FRAMES) for _ in range(model.config.euler_steps)]
 
     @torch.no_grad()
     @without_cudnn_attention()
@@ -153,8 +136,8 @@ class _Stream:
         device = model.device
         length = len(tokens)
         count = FRAMES_PER_TOKEN * length
-        token_rows = model.token_rows([length], [True], self._token_past)
-        frame_rows = model.frame_rows([length], [True], self._frame_past)
+        token_rows = model.token_rows([length], [True], self._token_cache)
+        frame_rows = model.frame_rows([length], [True], self._frame_cache)
         following_ids = None if following is None else to_device(following, device)
 
         content = model.content(to_device(tokens, device), token_rows, frame_rows, following_ids)
@@ -163,7 +146,7 @@ class _Stream:
         conditions = torch.cat([content, speaker, _known(model, prompt_mel, count)], dim=-1)
 
         def rows_at_step(step: int) -> Rows:
-            return model.frame_rows([length] * _passes(model), [True] * _passes(model), self._step_pasts[step])
+            return model.frame_rows([length] * _passes(model), [True] * _passes(model), self._step_caches[step])
 
         mel = _solve(model, _noise(self._frames_done, count, device), conditions, rows_at_step)
         self._frames_done += count
