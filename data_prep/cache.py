@@ -5,6 +5,8 @@ import hashlib
 import json
 import os
 import shutil
+import stat
+import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -20,6 +22,7 @@ _INPUTS = "inputs.jsonl"
 _CONTENTS = ".contents.json"
 _ABANDONED_SECONDS = 7 * 24 * 3600
 Watch = Callable[[Path], None]
+Signature = list[int] | None
 
 
 def ignore(_path: Path) -> None:
@@ -83,6 +86,19 @@ def shard_folder(cache_dir: str | None, name: str, settings: Mapping[str, Any]) 
 
 
 @contextmanager
+def scratch_folder(shards: Path) -> Iterator[Path]:
+    """A private folder beside a `shard_folder`, which every rank therefore sees."""
+    with writing_to_cache(shards.parent):
+        shards.parent.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix=".", suffix=".partial", dir=shards.parent))
+    _remove_abandoned_drafts(shards.parent)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
 def writing_to_cache(root: Path) -> Iterator[None]:
     try:
         yield
@@ -97,17 +113,19 @@ def _key(name: str, settings: Mapping[str, Any]) -> str:
     return f"{name}-{digest[:16]}"
 
 
-def _signature(path: str) -> list[int] | None:
-    """What changes when the file does, or None if there is no such file."""
+def file_signature(path: str | Path, follows_folders: bool = True) -> Signature:
+    """What changes when the file does, or None if there is no such file. A folder's changes when it gains a file."""
     try:
         status = os.stat(path)  # noqa: PTH116 (this runs for every clip)
     except (OSError, ValueError):
         return None
+    if not follows_folders and stat.S_ISDIR(status.st_mode):
+        return []
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def _note(inputs: TextIO, path: Path) -> None:
-    inputs.write(json.dumps([str(path), _signature(str(path))]) + "\n")
+    inputs.write(json.dumps([str(path), file_signature(path)]) + "\n")
 
 
 def _has_its_files(entry: Path) -> bool:
@@ -122,7 +140,7 @@ def _has_its_files(entry: Path) -> bool:
 def _is_current(entry: Path) -> bool:
     try:
         with (entry / _INPUTS).open() as inputs:
-            return all(_signature(path) == signature for path, signature in map(json.loads, inputs))
+            return all(file_signature(path) == signature for path, signature in map(json.loads, inputs))
     except (OSError, ValueError):
         return False
 

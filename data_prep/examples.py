@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
+from data_prep.blocks import Block
 from data_prep.data_warnings import collecting_warnings
 from data_prep.holdout import Side, hold_out
 from data_prep.parallel import Workers
@@ -16,7 +17,7 @@ from data_prep.parts import Entry
 from data_prep.prepared import SPLITS
 from data_prep.preparing import Report, Sources
 from data_prep.rows import ALSO_EVALUATED, LeftOut
-from data_prep.shards import Block, Shard, map_shards
+from data_prep.shards import Shard, map_shards
 from data_prep.splits import Splits, storable
 from trainyard import data_rules
 from trainyard.errors import DataError

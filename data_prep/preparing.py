@@ -8,13 +8,13 @@ from typing import Any, Self
 
 from data_prep.cache import Watch, find_entry, make_entry, shard_folder
 from data_prep.data_warnings import collecting_warnings, log_warnings
+from data_prep.earlier_entries import entry_to_resume, identity_as_the_run_began
 from data_prep.parallel import Workers, start_workers
 from data_prep.parts import Entry
-from data_prep.prepared import REPORT, SPLITS, has_report, read_report, train_fingerprint
+from data_prep.prepared import REPORT, SPLITS, has_report, read_report
 from data_prep.rows import log_summary
 from trainyard import atomic_files, data_rules
 from trainyard.errors import DataError, UserError
-from trainyard.fingerprints import resumed_data
 
 logger = logging.getLogger(__name__)
 Report = dict[str, Any]
@@ -79,8 +79,7 @@ def prepare_once(
     The `identity` is JSON with every setting that the result depends on. `added_settings` are those of its keys
     that the first release did not have, each with the value that stands for how that release behaved.
     """
-    if data_rules.is_earlier_run():  # so that it finds the entry that it began with
-        identity = {key: value for key, value in identity.items() if key != "train_on_eval_data"}
+    identity = identity_as_the_run_began(identity)
     versioned = {**identity, "reading_version": data_rules.version()}
     row_settings = {key: value for key, value in versioned.items() if key not in _ABOUT_THE_WHOLE}
 
@@ -91,8 +90,7 @@ def prepare_once(
         atomic_files.write_json(folder / REPORT, report)
 
     folder = find_entry(cache_dir, name, versioned, has_report)
-    if resumed_data.get() and not _is_resumed(folder):
-        folder = _entry_of_first_release(cache_dir, name, identity, added_settings or {}) or folder
+    folder = entry_to_resume(folder, cache_dir, name, identity, added_settings or {})
     if folder is None:
         folder = make_entry(cache_dir, name, versioned, build)
 
@@ -102,28 +100,6 @@ def prepare_once(
         if split in report:
             log_summary(split, report[split])
     log_warnings(report.get("warnings", []))
-    return folder
-
-
-def _is_resumed(folder: Path | None) -> bool:
-    return folder is not None and train_fingerprint(folder) in resumed_data.get()
-
-
-def _entry_of_first_release(
-    cache_dir: str | None, name: str, identity: Mapping[str, Any], added_settings: Mapping[str, Any]
-) -> Path | None:
-    """That release misread some files. A run that it began must go on with the same examples all the same."""
-    released = dict(identity)
-    for key, value in added_settings.items():
-        if released.get(key) == value:
-            del released[key]
-    folder = find_entry(cache_dir, name, released, has_report)
-    if not _is_resumed(folder):
-        return None
-    logger.info(
-        "This run began with an earlier release, and goes on with the examples that it prepared. "
-        "A run in a new --output_dir reads the files anew"
-    )
     return folder
 
 

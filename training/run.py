@@ -10,14 +10,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Generic, NoReturn, TypeVar
 
+import torch.distributed as dist
+
 from training.engines.verdicts import Verdicts
 from training.engines.zero_engine import start_deepspeed
 from training.launch.deepspeed_config import DeepSpeedConfig
 from training.launch.earlier_runs import rules_of, stored_specs
 from training.launch.failures import explain, lost_a_peer
 from training.launch.folder import Ending, Folder, claim
+from training.launch.host_memory import local_world_size
 from training.launch.launcher import check_deepspeed_flags_apply, check_launch, tell_supervisor
-from training.launch.spare_ranks import SpareRanks
 from training.launch.startup import check_ranks_agree, check_trackers, resolve_options
 from training.launch.stopping import REASONS, StopRequests
 from training.launch.watchdog import Watchdog
@@ -26,6 +28,7 @@ from training.options import TrainingOptions
 from trainyard import atomic_files, data_rules, logs, quick_imports, run_folder
 from trainyard.errors import DataError, ExplainedError, UserError
 from trainyard.fingerprints import resumed_data
+from trainyard.idle_ranks import IdleRanks
 from trainyard.launcher_flags import flag_value
 
 logger = logging.getLogger(__name__)
@@ -122,7 +125,7 @@ class Run(Generic[Options]):
 
         self.watchdog.also_check = stop_if_asked
         try:
-            return self._with_spare_ranks(work_and_report)
+            return self._with_idle_ranks(work_and_report)
         finally:
             self.watchdog.also_check = None
 
@@ -131,20 +134,21 @@ class Run(Generic[Options]):
             return []
         return stored_specs(Path(self.options.output_dir), self.options.resume_from_checkpoint)
 
-    def _with_spare_ranks(self, work: Callable[[], T]) -> T:
+    def _with_idle_ranks(self, work: Callable[[], T]) -> T:
         world = self.world
         if world.store is None or world.size == 1:
             return self.on_main(work)
         self._preparations += 1
-        spare_ranks = SpareRanks(world.store, world.rank, world.size, self._preparations)
+        store = dist.PrefixStore(f"preparation/{self._preparations}", world.store)
+        idle_ranks = IdleRanks(store, world.rank, world.size, local_world_size())
 
         def work_with_help() -> T:
-            with spare_ranks.at_work():
+            with idle_ranks.at_work():
                 return work()
 
         if not world.is_main:
             with self.watchdog.paused():
-                spare_ranks.serve()
+                idle_ranks.serve()
         return self.on_main(work_with_help)
 
     def fetch(self, work: Callable[[], T]) -> T:

@@ -83,12 +83,13 @@ class Encoder:
             ids, trained = self._tokenize(passage)
             if example.images:
                 try:
-                    ids, trained = self._with_image_tokens(passage, ids, trained, example.images)
+                    expanded, trained = self._with_image_tokens(passage, ids.tolist(), trained, example.images)
+                    ids = np.array(expanded, dtype=np.int32)
                 except ValueError as error:  # This is how a processor refuses an image, such as a very thin one.
                     return LeftOut(place, f"the model's processor fails on the row: {str(error)[:300]}")
-            elif self._image_tokens and not self._image_tokens.isdisjoint(ids):
+            elif self._image_tokens and not self._image_tokens.isdisjoint(ids.tolist()):
                 return LeftOut(place, "the row has the model's token for an image, but no image")
-            rows.append(TokenRow(np.array(ids, dtype=np.int32), trained))
+            rows.append(TokenRow(ids, trained))
         highest = max((int(row.tokens.max(initial=0)) for row in rows), default=0)
         if highest >= self._settings.embeddings:
             token = self._tokenizer.convert_ids_to_tokens(highest)
@@ -110,7 +111,7 @@ class Encoder:
             if count > len(pictures):
                 raise ValueError(f"its text holds {processor.placeholder}, which is the model's token for an image")
             if count == 0:
-                return self._tokenize(Passage(text, []))[0]
+                return self._tokenize(Passage(text, []))[0].tolist()
             return processor.process([text], [pictures[:count]])["input_ids"][0].tolist()
 
         expanded = tokens_up_to(len(passage.text))

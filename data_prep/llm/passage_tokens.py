@@ -1,16 +1,17 @@
 """Tokenizes a passage, and turns its trained ranges of characters into ranges of tokens."""
 
 import bisect
-import itertools
 import json
 import os
 import unicodedata
 from typing import Any
 
+import numpy as np
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
 from data_prep.llm.chat.template import Passage
+from data_prep.llm.word_tokens import WordTokens, keeps_words_apart
 
 Ranges = list[tuple[int, int]]
 
@@ -21,10 +22,14 @@ class PassageTokenizer:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._byte_counts = None
+        self._words = None
         if tokenizer.is_fast and spells_out_bytes(tokenizer.backend_tokenizer):
-            self._byte_counts = _ByteCounts(tokenizer.backend_tokenizer)
+            backend = tokenizer.backend_tokenizer
+            self._byte_counts = _ByteCounts(backend)
+            if keeps_words_apart(backend, _steps(backend.pre_tokenizer, "pretokenizers")):
+                self._words = WordTokens(backend)
 
-    def __call__(self, passage: Passage) -> tuple[list[int], Ranges]:
+    def __call__(self, passage: Passage) -> tuple[np.ndarray, Ranges]:
         if not self._tokenizer.is_fast:
             ids, trained = self._by_prefixes(passage)
         elif not passage.trained:
@@ -33,28 +38,30 @@ class PassageTokenizer:
             ids, trained = self._by_byte_counts(passage) or self._by_offsets(passage)
         return ids, [(max(1, first), last) for first, last in trained]
 
-    def _ids_alone(self, text: str) -> list[int]:
-        """A tokenizer spends a third of its time on offsets, which this call leaves out."""
+    def _ids_alone(self, text: str) -> np.ndarray:
+        if self._words is not None:
+            return self._words.ids(text)
+        # A tokenizer spends a third of its time on offsets, which this call leaves out.
         (encoding,) = self._tokenizer.backend_tokenizer.encode_batch_fast([text], add_special_tokens=False)
-        return encoding.ids
+        return np.array(encoding.ids, np.int32)
 
-    def _by_byte_counts(self, passage: Passage) -> tuple[list[int], Ranges] | None:
+    def _by_byte_counts(self, passage: Passage) -> tuple[np.ndarray, Ranges] | None:
         """None unless the tokens are exactly the text's bytes, in which case their sizes say where each one lies."""
         text = passage.text
         if self._byte_counts is None or not unicodedata.is_normalized("NFC", text):
             return None
         ids = self._ids_alone(text)
-        bytes_before = list(itertools.accumulate(map(self._byte_counts.__getitem__, ids), initial=0))
-        if bytes_before[-1] != len(text.encode()):  # The vocabulary lacks one of the bytes, say.
+        ends = self._byte_counts(ids).cumsum()  # of each token, in bytes
+        if len(ids) == 0 or ends[-1] != len(text.encode()):  # The vocabulary lacks one of the bytes, say.
             return None
         trained = []
         for start, end in passage.trained:
-            first = bisect.bisect_right(bytes_before, len(text[:start].encode())) - 1
-            last = bisect.bisect_left(bytes_before, len(text[:end].encode()))
+            first = int(ends.searchsorted(len(text[:start].encode()), "right"))
+            last = int(ends.searchsorted(len(text[:end].encode()))) + 1 if end else 0
             trained.append((first, last))
         return ids, trained
 
-    def _by_offsets(self, passage: Passage) -> tuple[list[int], Ranges]:
+    def _by_offsets(self, passage: Passage) -> tuple[np.ndarray, Ranges]:
         (encoding,) = self._tokenizer.backend_tokenizer.encode_batch([passage.text], add_special_tokens=False)
 
         def start_of(token: int) -> int:
@@ -70,9 +77,9 @@ class PassageTokenizer:
             first = bisect.bisect_right(tokens, start, key=end_of)
             last = bisect.bisect_left(tokens, end, key=start_of)
             trained.append((first, last))
-        return encoding.ids, trained
+        return np.array(encoding.ids, np.int32), trained
 
-    def _by_prefixes(self, passage: Passage) -> tuple[list[int], Ranges]:
+    def _by_prefixes(self, passage: Passage) -> tuple[np.ndarray, Ranges]:
         """For a tokenizer that is written in Python, and has no offsets."""
         ids = self._tokenizer.encode(passage.text, add_special_tokens=False)
 
@@ -80,22 +87,31 @@ class PassageTokenizer:
             prefix = self._tokenizer.encode(passage.text[:character], add_special_tokens=False)
             return len(os.path.commonprefix([prefix, ids]))  # noqa: RUF071 (these are not paths)
 
-        return ids, [(tokens_before(start), tokens_before(end)) for start, end in passage.trained]
+        return np.array(ids, np.int32), [(tokens_before(start), tokens_before(end)) for start, end in passage.trained]
 
 
-class _ByteCounts(dict[int, int]):
-    """By token id. It is filled as tokens turn up, since a large vocabulary would delay a small job."""
+class _ByteCounts:
+    """The size of each token. It is filled in as tokens turn up, since a large vocabulary would delay a small job."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        added = tokenizer.get_added_tokens_decoder()
-        super().__init__({token_id: len(token.content.encode()) for token_id, token in added.items()})
         self._tokenizer = tokenizer
+        self._added = tokenizer.get_added_tokens_decoder()
+        self._by_id = np.zeros(0, np.int64)
 
-    def __missing__(self, token_id: int) -> int:
-        token = self._tokenizer.id_to_token(token_id)
-        assert token is not None
-        self[token_id] = len(token)  # Each of its characters stands for a byte.
-        return self[token_id]
+    def __call__(self, ids: np.ndarray) -> np.ndarray:
+        try:
+            counts = self._by_id.take(ids)
+        except IndexError:
+            self._by_id = np.pad(self._by_id, (0, int(ids.max()) + 1))
+            counts = self._by_id.take(ids)
+        if counts.all():
+            return counts
+        for token_id in set(ids[counts == 0].tolist()):
+            if token_id in self._added:
+                self._by_id[token_id] = len(self._added[token_id].content.encode())
+            else:  # Each of its characters stands for a byte.
+                self._by_id[token_id] = len(self._tokenizer.id_to_token(token_id) or "")
+        return self._by_id.take(ids)
 
 
 def spells_out_bytes(tokenizer: Tokenizer) -> bool:

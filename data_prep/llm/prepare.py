@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from data_prep.blocks import Block
 from data_prep.cache import Watch
 from data_prep.data_warnings import collecting_warnings, log_warnings
 from data_prep.llm import self_cognition, shard_steps
@@ -30,9 +31,8 @@ from data_prep.parallel import Workers
 from data_prep.prepared import SPLITS
 from data_prep.preparing import Report, Sources, prepare_once
 from data_prep.rows import LeftOut
-from data_prep.shards import Block, Shard, map_shards
+from data_prep.shards import Shard, map_shards
 from data_prep.splits import Splits
-from trainyard import data_rules
 from trainyard.errors import DataError
 from trainyard.text_files import unpacked_suffix
 
@@ -83,7 +83,7 @@ def prepare(
     added_settings = {"template_version": template.version, "file_warnings": file_warnings}
     identity = {
         "format": FORMAT_VERSION,
-        **_identity_of(settings),
+        **asdict(settings),
         "files": [source.files for source in all_sources],
         "tokenizer": [hashlib.sha256(vocabulary.encode()).hexdigest(), repr(tokenizer.special_tokens_map)],
         "template": template.source,
@@ -106,16 +106,6 @@ def prepare(
         return _Preparation(settings, encoder, pool, folder, watch, image_folders).write(sources)
 
     return prepare_once("llm", identity, write, cache_dir, workers, added_settings=added_settings)
-
-
-def _identity_of(settings: DataSettings) -> dict[str, Any]:
-    identity = asdict(settings)
-    has_earlier_settings = settings.keeps_doubtful_rows and settings.encoding.trains_empty_thought
-    if data_rules.is_earlier_run() and has_earlier_settings:  # It finds its entry by the settings that there were.
-        del identity["keeps_doubtful_rows"]
-        del identity["encoding"]["window"]
-        del identity["encoding"]["trains_empty_thought"]
-    return identity
 
 
 def _resolve_all(

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from data_prep.blocks import Block
 from data_prep.data_warnings import collecting_warnings, warn
 from data_prep.llm.mixture import Draw, draw_rows, is_among
 from data_prep.llm.shard_steps import PARTS, Batch, row_places
@@ -15,7 +16,6 @@ from data_prep.parts import Entry, Part, part_named
 from data_prep.prepared import SPLITS
 from data_prep.preparing import Sources
 from data_prep.rows import ALSO_EVALUATED, LeftOut
-from data_prep.shards import Block
 from data_prep.splits import Splits
 from trainyard import data_rules
 from trainyard.errors import DataError

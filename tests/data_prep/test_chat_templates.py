@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import pytest
 
@@ -41,6 +42,37 @@ def encode(prepared):
         return [text.replace(END, "$") for text in result.marked]
 
     return marked
+
+
+HEADER = "{% if add_generation_prompt %}{{ 'A:' }}{% endif %}"
+
+
+@pytest.mark.parametrize(
+    ("answer", "header", "question", "renderings", "expected"),
+    [
+        pytest.param("A:" + TEXT, HEADER, "a", 1, "[a]A:« b$»", id="plain"),
+        pytest.param("A:{{ m.content | trim }}", HEADER, "a", 2, "[a]A:«b$»", id="changes this answer"),
+        pytest.param("A:<note>" + TEXT, HEADER, "a", 2, "[a]A:«<note> b$»", id="opens every answer"),
+        pytest.param(
+            "A:" + TEXT,
+            "{% if add_generation_prompt %}{{ 'A:' + ('<hurry>' if '!' in messages[0].content else '') }}{% endif %}",
+            "a!",
+            4,
+            "[a!]A:« b$»",
+            id="its header depends on the question",
+        ),
+    ],
+)
+def test_a_row_is_rendered_once_if_its_answer_is_simply_appended(answer, header, question, renderings, expected):
+    turn = f"{{% if m.role == 'assistant' %}}{answer}{END}{{% else %}}[{TEXT}]{{% endif %}}"
+    tokenizer = make_tokenizer(f"{{% for m in messages %}}{turn}{{% endfor %}}{header}")
+    chat_template = ChatTemplate(tokenizer)
+    chat_template.passages(chat("another", "row"), None, "default")
+    with mock.patch.object(tokenizer, "apply_chat_template", wraps=tokenizer.apply_chat_template) as render:
+        (passage,) = chat_template.passages(chat(question, " b"), None, "default")
+    ((start, end),) = passage.trained
+    assert f"{passage.text[:start]}«{passage.text[start:end]}»".replace(END, "$") == expected
+    assert render.call_count == renderings
 
 
 def test_a_second_call_that_the_template_would_drop_is_refused(encode):

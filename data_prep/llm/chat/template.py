@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from data_prep.llm.chat import traits
+from data_prep.llm.chat.answer_frames import AnswerFrames
 from data_prep.llm.chat.call_ids import with_call_ids
 from data_prep.llm.chat.families import is_own_family
 from data_prep.llm.chat.traits import ANSWER, QUESTION, Message, opens_thought
@@ -102,6 +103,7 @@ class ChatTemplate:
             self._traits = traits.find_first_version_traits(self._try_render)
         else:
             self._traits = traits.find_traits(self._try_render, self.source, markers)
+        self._frames = AnswerFrames(self.source, self._try_render)
         self.call_end_token: str = self._traits.call_end_token or self.end_token
         if system and "`system`" in self._traits.dropped:
             raise UserError(f"--system: the template ({self.name}) has no place for a system prompt")
@@ -226,8 +228,9 @@ class ChatTemplate:
     def _up_to_answer(self, messages: list[Message], tools: list[Any] | None) -> tuple[str, int]:
         """The text through the last answer's end token, and where that answer starts."""
         *history, answer = messages
-        prompt = self.render(history, tools, as_prompt=True)
         text = self.render(messages, tools)
+        start = None if tools else self._frames.answer_start(text, messages)
+        prompt = self.render(history, tools, as_prompt=True) if start is None else text[:start]
         start = len(prompt)
         if not text.startswith(prompt):
             text, start = self._joined(prompt, history, answer, tools)
