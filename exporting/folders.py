@@ -12,7 +12,8 @@ from exporting.from_export_kit import copy_model_files
 from exporting.mean import MeanWeights, Weights
 from exporting.request import Request, converted
 from llm_training.model_files import write_tensors
-from llm_training.model_writing import GENERATION_CONFIG, copy_tokenizer, save_merged
+from llm_training.model_writing import save_merged
+from llm_training.tokenizer_files import GENERATION_CONFIG, copy_tokenizer
 from modeling import exported
 from modeling.llm import base_files
 from modeling.llm.source import ADAPTER_CONFIG, ModelSource

@@ -18,6 +18,7 @@ from modeling.devices import on_device
 from modeling.llm.forward import Forward, pack, plain_head
 from modeling.llm.vision import packed_image_inputs, set_attention
 from modeling.packed_attention import PACKED
+from training.self_check import plain_kernels
 from trainyard import fast_paths
 from trainyard.errors import UserError
 from trainyard.fast_paths import PACKED_ROWS
@@ -28,6 +29,7 @@ _TINY = 2.0**-10  # No cap bends a logit of this size, so it shows the scale.
 _HUGE = 2.0**40  # Any cap cuts this one off.
 
 
+@plain_kernels()
 def choose_forward(model: Any, attention: str | None, with_images: dict[str, Any] | None = None) -> tuple[Forward, str]:
     """The settings, and the attention implementation that goes with them. `attention` is the user's choice.
 

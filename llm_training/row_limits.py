@@ -5,10 +5,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from llm_training import earlier_runs
 from llm_training.options import LanguageModelOptions
-from llm_training.run_models import models_of
 from modeling.llm.source import ModelSource
-from training.run import Run
 from trainyard import data_rules
 from trainyard.errors import DataError, UserError
 
@@ -19,14 +18,15 @@ _SHORTEST = 4
 _CONTEXT_SETTINGS = ("max_position_embeddings", "max_seq_len", "seq_length")
 
 
-def max_length(run: Run[Any], source: ModelSource, room: int = 0) -> int:
-    """`room` is for the tokens that will follow a row. Call this once the script has opened all its models."""
+def max_length(options: LanguageModelOptions, sources: Mapping[str, ModelSource], room: int = 0) -> int:
+    """`sources` are the run's models, by option. `room` is for the tokens that will follow a row."""
+    source = sources["model"]
     context = max(0, source.setting("max_position_embeddings") or 0)
-    length = run.options.max_length
+    length = options.max_length
     if not length and data_rules.is_earlier_run():
-        length = max(_SHORTEST, min(context - room, MODEST_LENGTH)) if context else MODEST_LENGTH
+        length = earlier_runs.default_max_length(context, room)
     elif not length:
-        length = _default_length({**models_of(run).sources, "model": source}, room)
+        length = _default_length(sources, room)
     if context and length + room > context:
         wanted = f"--max_length {length}"
         if room:

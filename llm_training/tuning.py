@@ -3,7 +3,9 @@
 import importlib.util
 import logging
 import re
-from contextlib import nullcontext
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,7 +19,7 @@ from llm_training.options import LanguageModelOptions
 from llm_training.tuners.galore import GaLore, projected_weights
 from llm_training.tuners.lisa import Lisa
 from llm_training.tuners.llamapro import deepen
-from modeling.llm.adapters import with_base_values
+from modeling.llm.adapters import merged, with_base_values
 from modeling.llm.blocks import find_blocks, freeze
 from modeling.llm.deferred import CPU, posing_as_loaded
 from modeling.llm.forward import is_reward_model
@@ -130,6 +132,22 @@ def apply_tuner(
     return model
 
 
+def with_adapter_merged(model: Any, source: ModelSource, device: torch.device = CPU) -> Any:
+    """`device` does the arithmetic for a model with deferred parameters."""
+    if source.adapter is None:
+        return model
+    with quiet_peft():
+        return merged(source.with_adapter(model, device=device), device)
+
+
+@contextmanager
+def quiet_peft() -> Iterator[None]:
+    """peft warns of what it has set right by itself, and of ties that the export takes care of."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="peft")
+        yield
+
+
 def apply_liger(base: Any) -> None:
     """Liger also replaces classes in transformers, so a model that is built after this can run on a GPU only."""
     from liger_kernel.transformers import _apply_liger_kernel_to_instance
@@ -187,11 +205,6 @@ def _check_names(model: Any, options: LanguageModelOptions) -> None:
             if name != "all-linear" and not any(full.endswith(f".{name}") for full in known):
                 ends = dict.fromkeys(name.split(".")[-2] for name in known if name.endswith(".weight"))
                 raise UserError(f"--{flag} {name} is not in this model, which has: {', '.join(ends)}")
-
-
-def has_frozen_parts(source: ModelSource, options: LanguageModelOptions) -> bool:
-    trains_all_of_vision = source.sees_images and not options.freeze_vit and not options.freeze_aligner
-    return options.has_frozen_parts or (source.needs_vision_class and not trains_all_of_vision)
 
 
 def frozen_vision_modules(model: Any, source: ModelSource, options: LanguageModelOptions) -> set[torch.nn.Module]:

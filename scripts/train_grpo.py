@@ -1,24 +1,36 @@
 """GRPO: samples a group of completions for each prompt, and moves towards those that beat their group's reward.
 
+Any transformers language model trains, in full or with an adapter. A row is a prompt, with columns for the rewards.
+
 accelerate launch scripts/train_grpo.py        # a small model on the built-in sample
 accelerate launch scripts/train_grpo.py --model outputs/sft/final --train_data problems.jsonl --reward_funcs accuracy
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import trainyard.quick_imports
 
-from llm_training.export import export_fields
-from llm_training.generation.options import OnlineOptions
-from llm_training.generation.rollouts import Rollouts, collate_prompts, load_prompts, metric_counts, metric_sums
-from llm_training.generation.scoring import RewardScorer
-from llm_training.loading import open_source
-from llm_training.model import TunedModel
+from torch import nn
+
+from exporting.on_demand import as_starting_model
+from llm_training.api import LanguageModel, Policy, open_sources
+from llm_training.generation.api import (
+    CompletionLog,
+    OnlineOptions,
+    RewardScorer,
+    Sampler,
+    collate_prompts,
+    load_prompts,
+    metric_counts,
+    metric_sums,
+    plan_policy,
+    reference_log_probs,
+)
 from modeling.llm.policy_losses import clipped_policy_loss, group_advantages, kl_estimate
-from training.command_line import option
+from training.options import option
 from training.run import Run, run_script
 from training.task import Batch, MicroBatch, Sums, Task
 from training.train import train
@@ -39,63 +51,75 @@ class Options(OnlineOptions):
     scale_rewards: bool = option(True, "Divide advantages by their group's standard deviation")
 
 
+def grpo_loss(model: LanguageModel, batch: Batch, options: Options) -> Sums:
+    logps = model.log_probs(batch, options.temperature)  # [targets]
+    # With one iteration, the policy that sampled is the one that is being updated.
+    old_logps = batch.get("old_logps", logps.detach())
+    epsilon_high = options.epsilon if options.epsilon_high is None else options.epsilon_high
+    policy_losses = clipped_policy_loss(logps, old_logps, batch["advantages"], options.epsilon, epsilon_high)
+
+    sums = {"policy_loss": policy_losses.sum()}
+    if options.beta:
+        sums["kl_loss"] = kl_estimate(logps, batch["ref_logps"]).sum()
+        sums["kl"] = sums["kl_loss"]  # The log shows a loss term times its weight, and this one as it is.
+    return {**sums, **metric_sums(batch)}
+
+
 @dataclass
 class GRPO:
     options: Options
-    tuned: TunedModel
-    rollouts: Rollouts
+    policy: Policy
+    scorer: RewardScorer
+    log: CompletionLog
+    sampler: Sampler = field(init=False)
+
+    def build_model(self) -> nn.Module:
+        module = self.policy.build()
+        self.sampler = Sampler(self.policy)
+        return module
 
     def step(self, trainer: Trainer, prompts: list[MicroBatch]) -> None:
         rollouts = list(self.collect(trainer, prompts))
         for _ in range(self.options.num_iterations):
-            trainer.update(self.loss, rollouts)
+            trainer.update(trainer.task.compute_loss, rollouts)
 
     def collect(self, trainer: Trainer, prompts: Iterable[MicroBatch]) -> Iterable[MicroBatch]:
         for micro_batch in prompts:
             yield trainer.map(partial(self.roll_out, trainer=trainer), micro_batch)
 
-    def roll_out(self, model: Any, prompts: Batch, trainer: Trainer) -> Batch:
+    def roll_out(self, module: nn.Module, prompts: Batch, trainer: Trainer) -> Batch:
         options = self.options
-        batch = self.rollouts.generate(model, prompts, trainer)
-        rewards = batch["rewards"].view(-1, options.num_generations)  # [prompts, completions]
+        group_size = options.num_generations
+        completions = self.sampler.sample(module, prompts, group_size, is_rehearsal=trainer.mode == "rehearsal")
+        batch = completions.batch_with(rewards=self.scorer(self.policy, completions))
+        self.log.show(trainer.step, completions, batch["metrics"])
+
+        rewards = batch["rewards"].view(-1, group_size)  # [prompts, completions]
         advantages = group_advantages(rewards, options.scale_rewards).flatten()
         batch["advantages"] = advantages.repeat_interleave(batch["completion_lengths"])  # [targets]
+        if options.beta:
+            batch["ref_logps"] = reference_log_probs(self.policy, batch, options.temperature)
         if options.num_iterations > 1:
-            batch["old_logps"], _, _ = self.rollouts.log_probs(model, batch)
+            batch["old_logps"] = self.policy.bind(module).log_probs(batch, options.temperature)
 
         # A group whose rewards are all the same has no advantages, so the model learns nothing from it.
         is_tied = (rewards == rewards[:, :1]).all(1)
-        batch["metrics"]["tied_groups"] = is_tied.repeat_interleave(options.num_generations)
+        batch["metrics"]["tied_groups"] = is_tied.repeat_interleave(group_size)
 
         num_targets = len(batch["targets"])
-        batch["counts"] = {"policy_loss": num_targets, **metric_counts(batch), **self.tuned.side_counts(batch)}
+        batch["counts"].update(metric_counts(batch), policy_loss=num_targets)
         if options.beta:
             batch["counts"].update(kl_loss=num_targets, kl=num_targets)
         return batch
 
-    def loss(self, model: Any, batch: Batch) -> Sums:
-        options = self.options
-        logps, _, router_loss = self.rollouts.log_probs(model, batch)  # [targets]
-        # With one iteration, the policy that sampled is the one that is being updated.
-        old_logps = batch.get("old_logps", logps.detach())
-        epsilon_high = options.epsilon if options.epsilon_high is None else options.epsilon_high
-        policy_losses = clipped_policy_loss(logps, old_logps, batch["advantages"], options.epsilon, epsilon_high)
-
-        sums = {"policy_loss": policy_losses.sum()}
-        if options.beta:
-            sums["kl_loss"] = kl_estimate(logps, batch["ref_logps"]).sum()
-            sums["kl"] = sums["kl_loss"]  # The log shows a loss term times its weight, and this one as it is.
-        return {**sums, **metric_sums(batch), **self.tuned.side_losses(model, batch, router_loss)}
-
 
 def main(run: Run[Options]) -> None:
     options = run.options
-    scorer = RewardScorer(run)
-    source = open_source(run)
-    tuned = TunedModel(run, source, without_dropout=True)
-    rollouts = Rollouts(run, tuned, scorer, options.num_generations, with_reference=options.beta > 0)
-    data = load_prompts(run, source, scorer, options.num_generations)
-    grpo = GRPO(options, tuned, rollouts)
+    sources = open_sources(run, as_starting_model, with_reference=options.beta > 0)
+    scorer = RewardScorer(options, sources)
+    data = load_prompts(run, sources, scorer, copies=options.num_generations)
+    policy = plan_policy(run, sources, data, copies=options.num_generations)
+    grpo = GRPO(options, policy, scorer, CompletionLog(run))
 
     loss_weights = {"policy_loss": 1.0}
     if options.beta:
@@ -104,17 +128,16 @@ def main(run: Run[Options]) -> None:
         train=data.train,
         eval=data.eval,
         data_report=data.report,
-        show_example=data.show_example,
         collate=collate_prompts,
+        build_model=grpo.build_model,
         step=grpo.step,
         prepare_evaluation=grpo.collect,
-        compute_loss=grpo.loss,
-        loss_weights={**loss_weights, **tuned.side_loss_weights},
+        compute_loss=partial(grpo_loss, options=options),
+        loss_weights=loss_weights,
         throughput_unit="samples",
-        **tuned.building_fields(data, partial(rollouts.build_policy, data.template), options.num_generations),
-        **export_fields(tuned, data.template),
+        export=policy.export,
     )
-    train(run, task)
+    train(run, policy.complete(task))  # It adds the tuner's optimizer, and the side losses of experts and AdaLoRA.
 
 
 if __name__ == "__main__":

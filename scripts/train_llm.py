@@ -1,5 +1,7 @@
 """Pre-trains or fine-tunes any transformers language or vision-language model, in full or with an adapter.
 
+The model learns to predict the next token: of documents, or of the assistant's turns in conversations.
+
 accelerate launch scripts/train_llm.py        # a small model on the built-in sample
 accelerate launch scripts/train_llm.py --model HuggingFaceTB/SmolLM2-135M-Instruct --train_data my_chats.jsonl
 """
@@ -7,7 +9,7 @@ accelerate launch scripts/train_llm.py --model HuggingFaceTB/SmolLM2-135M-Instru
 import logging
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
@@ -16,20 +18,38 @@ import trainyard.quick_imports
 import numpy as np
 
 from data_prep.llm.chat.template import LossScale
-from llm_training.data import TextData, load_data
-from llm_training.export import export_fields
-from llm_training.loading import open_source
-from llm_training.model import TunedModel
-from llm_training.options import LanguageModelOptions
-from modeling.llm.source import ModelSource
-from training.command_line import option
+from exporting.on_demand import as_starting_model
+from llm_training.api import LanguageModel, LanguageModelOptions, Policy, Sources, TextData, load_data, open_sources
+from training.options import option
 from training.run import Run, run_script
 from training.task import Batch, Sums, Task
 from training.train import train
-from trainyard.errors import UserError
+from trainyard import UserError
 from trainyard.run_folder import FINAL
 
 logger = logging.getLogger(__name__)
+
+
+def cross_entropy(model: LanguageModel, batch: Batch) -> Sums:
+    """Gives sums over the micro-batch. Those that `loss_weights` names are optimised, and the others only logged."""
+    scores = model.score(batch)  # Each field of `scores` is [targets].
+    return {
+        "loss": -scores.log_probs.sum(),
+        "accuracy": scores.hits.sum(),
+    }
+
+
+def collate_with_counts(rows: list[dict[str, Any]], _: list[np.random.Generator], policy: Policy) -> Batch:
+    """Each sum of the loss needs a count here. The loop divides it by that count over the whole global batch."""
+    batch = policy.collate(rows)
+    num_targets = len(batch["targets"])
+    batch["counts"] = {
+        "loss": num_targets,
+        "accuracy": num_targets,
+    }
+    return batch
+
+
 _self_cognition = partial(option, group="self-cognition")
 DEMO = {"num_train_epochs": 30.0, "global_batch_size": 8, "eval_steps": 150}
 
@@ -63,42 +83,14 @@ class Options(LanguageModelOptions):
                     raise UserError(f"self-cognition needs --{flag}: one value, or two for Chinese and English")
 
 
-def loss_name(tuned: TunedModel) -> str:
-    """In the log, "loss" is the total of all terms. The cross-entropy needs another name if it is not the only one."""
-    return "token_loss" if tuned.has_side_losses else "loss"
-
-
-def collate_with_counts(rows: list[dict[str, Any]], _: list[np.random.Generator], tuned: TunedModel) -> Batch:
-    """Each sum of `compute_loss` needs a count here. The loop divides it by that count over the whole global batch."""
-    batch = tuned.collate(rows)
-    num_targets = len(batch["targets"])
-    batch["counts"] = {
-        loss_name(tuned): num_targets,
-        "accuracy": num_targets,
-        **tuned.side_counts(batch),
-    }
-    return batch
-
-
-def compute_loss(model: Any, batch: Batch, tuned: TunedModel, neftune_alpha: float) -> Sums:
-    """Gives sums over the micro-batch. Those that `loss_weights` names are optimised, and the others only logged."""
-    forward = replace(tuned.forward, neftune_alpha=neftune_alpha)
-    scores, router_loss = forward.score(model, batch)  # Each field of `scores` is [targets].
-    return {
-        loss_name(tuned): -scores.log_probs.sum(),
-        "accuracy": scores.hits.sum(),
-        **tuned.side_losses(model, batch, router_loss),
-    }
-
-
-def load_text(run: Run[Options], source: ModelSource) -> TextData:
+def load_text(run: Run[Options], sources: Sources) -> TextData:
     options = run.options
     loss_scale: LossScale = "all" if options.stage == "pt" else options.loss_scale
     if options.eval_only and options.eval_data:  # Self-cognition rows are mixed into training data only.
-        return load_data(run, source, "text", loss_scale)
+        return load_data(run, sources, "text", loss_scale)
     return load_data(
         run,
-        source,
+        sources,
         "text",
         loss_scale,
         model_name=options.model_name,
@@ -109,22 +101,21 @@ def load_text(run: Run[Options], source: ModelSource) -> TextData:
 
 def main(run: Run[Options]) -> None:
     options = run.options
-    source = open_source(run)
-    tuned = TunedModel(run, source)
-    data = load_text(run, source)
+    sources = open_sources(run, as_starting_model)
+    data = load_text(run, sources)
+    policy = Policy.plan(run, sources, data, neftune_alpha=options.neftune_noise_alpha)
     task = Task(
         train=data.train,
         eval=data.eval,
         data_report=data.report,
-        show_example=data.show_example,
-        collate=partial(collate_with_counts, tuned=tuned),
-        compute_loss=partial(compute_loss, tuned=tuned, neftune_alpha=options.neftune_noise_alpha),
-        loss_weights={loss_name(tuned): 1.0, **tuned.side_loss_weights},
-        flops=tuned.flops,
-        **tuned.building_fields(data),
-        **export_fields(tuned, data.template),
+        collate=partial(collate_with_counts, policy=policy),
+        build_model=policy.build,
+        compute_loss=cross_entropy,
+        loss_weights={"loss": 1.0},
+        flops=policy.flops,
+        export=policy.export,
     )
-    train(run, task)
+    train(run, policy.complete(task))  # It adds the tuner's optimizer, and the side losses of experts and AdaLoRA.
     if run.folder.finished:
         logger.info("Try it with: generate_text.py --model %s", shlex.quote(str(run.path / FINAL)))
 

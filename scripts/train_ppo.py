@@ -1,12 +1,14 @@
 """PPO: samples completions, and trains the policy and a value head on them for a few passes. That is one step.
 
+Any transformers language model trains, in full or with an adapter. A row is a prompt, with columns for the rewards.
+
 accelerate launch scripts/train_ppo.py        # a small model on the built-in sample
 accelerate launch scripts/train_ppo.py --model sft/final --train_data prompts.jsonl --reward_model rm/final
 """
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar
 
@@ -15,22 +17,29 @@ import trainyard.quick_imports
 import torch
 from torch import nn
 
-from data_prep.llm.chat.template import ChatTemplate
-from llm_training.export import export_fields
-from llm_training.generation.options import OnlineOptions
-from llm_training.generation.rollouts import Rollouts, collate_prompts, load_prompts, metric_counts, metric_sums
-from llm_training.generation.scoring import RewardScorer
-from llm_training.loading import open_source
-from llm_training.model import TunedModel
-from modeling.llm.forward import by_row, plain_head, scalar_outputs
+from exporting.on_demand import as_starting_model
+from llm_training.api import LanguageModel, Policy, by_row, open_sources
+from llm_training.generation.api import (
+    CompletionLog,
+    OnlineOptions,
+    RewardScorer,
+    Sampler,
+    add_value_head,
+    collate_prompts,
+    load_prompts,
+    log_probs_and_values,
+    metric_counts,
+    metric_sums,
+    plan_policy,
+    reference_log_probs,
+)
 from modeling.llm.policy_losses import clipped_policy_loss, clipped_value_loss, generalized_advantages, kl_estimate
-from training.command_line import option
+from training.options import option
 from training.run import Run, run_script
 from training.task import Batch, MicroBatch, Sums, Task
 from training.train import train
 from training.trainer import Trainer, split_into
-from trainyard import data_rules
-from trainyard.errors import UserError
+from trainyard import UserError, data_rules
 
 DEMO = {
     "num_generations": 32,
@@ -57,82 +66,33 @@ class Options(OnlineOptions):
     missing_eos_penalty: float = option(0.0, "Taken from the reward of a completion that is cut off", at_least=0)
 
 
-@dataclass
-class PPO:
-    options: Options
-    tuned: TunedModel
-    rollouts: Rollouts
+def ppo_loss(model: LanguageModel, batch: Batch, options: Options) -> Sums:
+    logps, values = log_probs_and_values(model, batch, options.temperature)  # Both are [targets].
+    clip = options.cliprange
+    policy_losses = clipped_policy_loss(logps, batch["old_logps"], batch["advantages"], clip, clip)
+    value_losses = clipped_value_loss(values, batch["old_values"], batch["returns"], options.cliprange_value)
 
-    def build_model(self, template: ChatTemplate | None) -> Any:
-        """Gives the policy a value head, which reads its last hidden states."""
-        model = self.rollouts.build_policy(template)
-        head = plain_head(model)
-        if head is None or self.tuned.forward.logit_shape is None:
-            raise UserError("PPO needs a model whose head is a plain linear layer, without an adapter on it")
-        value_head = nn.Linear(head.in_features, 1)
-        nn.init.zeros_(value_head.weight)
-        nn.init.zeros_(value_head.bias)
-        model.companions["value"] = value_head
-        return model
+    sums = {"policy_loss": policy_losses.sum(), "value_loss": value_losses.sum()}
+    if options.kl_coef:
+        sums["kl"] = kl_estimate(batch["old_logps"], batch["ref_logps"]).sum()
+    return {**sums, **metric_sums(batch)}
 
-    def step(self, trainer: Trainer, prompts: list[MicroBatch]) -> None:
-        rollouts = self.collect(trainer, prompts)
-        for _ in range(self.options.num_ppo_epochs):
-            for minibatch in split_into(rollouts, self.options.num_mini_batches):
-                trainer.update(self.loss, minibatch)
 
-    def collect(self, trainer: Trainer, prompts: Iterable[MicroBatch]) -> list[MicroBatch]:
-        rollouts = [trainer.map(partial(self.roll_out, trainer=trainer), micro_batch) for micro_batch in prompts]
-        whiten_advantages(trainer, rollouts)
-        return rollouts
+def token_advantages(batch: Batch, options: Options) -> torch.Tensor:
+    """Gives [targets]. Each token pays for its KL, and the last one of a completion gets the reward."""
+    lengths = batch["completion_lengths"]
+    if options.kl_coef:
+        rewards = -options.kl_coef * (batch["old_logps"] - batch["ref_logps"])
+    else:
+        rewards = torch.zeros_like(batch["old_logps"])
+    last_tokens = lengths.cumsum(0) - 1
+    penalties = torch.where(batch["has_ended"], 0.0, options.missing_eos_penalty)
+    rewards[last_tokens] += batch["rewards"] - penalties
 
-    def roll_out(self, model: Any, prompts: Batch, trainer: Trainer) -> Batch:
-        options = self.options
-        batch = self.rollouts.generate(model, prompts, trainer)
-        batch["old_logps"], batch["old_values"], _ = self.logps_and_values(model, batch)
-        batch["advantages"] = self.advantages(batch)
-        batch["returns"] = batch["advantages"] + batch["old_values"]
-
-        num_targets = len(batch["targets"])
-        counts = {"policy_loss": num_targets, "value_loss": num_targets}
-        if options.kl_coef:
-            counts["kl"] = num_targets
-        batch["counts"] = {**counts, **metric_counts(batch), **self.tuned.side_counts(batch)}
-        return batch
-
-    def advantages(self, batch: Batch) -> torch.Tensor:
-        """Gives [targets]. Each token pays for its KL, and the last one of a completion gets the reward."""
-        options = self.options
-        lengths = batch["completion_lengths"]
-        if options.kl_coef:
-            rewards = -options.kl_coef * (batch["old_logps"] - batch["ref_logps"])
-        else:
-            rewards = torch.zeros_like(batch["old_logps"])
-        last_tokens = lengths.cumsum(0) - 1
-        penalties = torch.where(batch["has_ended"], 0.0, options.missing_eos_penalty)
-        rewards[last_tokens] += batch["rewards"] - penalties
-
-        values = by_row(batch["old_values"], batch)  # [completions, longest]
-        advantages = generalized_advantages(by_row(rewards, batch), values, options.gamma, options.lam)
-        is_token = torch.arange(values.shape[1], device=values.device) < lengths[:, None]
-        return advantages[is_token]
-
-    def logps_and_values(self, model: Any, batch: Batch) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Both are [targets]. The third result is the experts' balance loss."""
-        logps, states, router_loss = self.rollouts.log_probs(model, batch)
-        return logps, scalar_outputs(model.companions["value"], states), router_loss
-
-    def loss(self, model: Any, batch: Batch) -> Sums:
-        options = self.options
-        logps, values, router_loss = self.logps_and_values(model, batch)
-        clip = options.cliprange
-        policy_losses = clipped_policy_loss(logps, batch["old_logps"], batch["advantages"], clip, clip)
-        value_losses = clipped_value_loss(values, batch["old_values"], batch["returns"], options.cliprange_value)
-
-        sums = {"policy_loss": policy_losses.sum(), "value_loss": value_losses.sum()}
-        if options.kl_coef:
-            sums["kl"] = kl_estimate(batch["old_logps"], batch["ref_logps"]).sum()
-        return {**sums, **metric_sums(batch), **self.tuned.side_losses(model, batch, router_loss)}
+    values = by_row(batch["old_values"], batch)  # [completions, longest]
+    advantages = generalized_advantages(by_row(rewards, batch), values, options.gamma, options.lam)
+    is_token = torch.arange(values.shape[1], device=values.device) < lengths[:, None]
+    return advantages[is_token]
 
 
 def whiten_advantages(trainer: Trainer, rollouts: list[MicroBatch]) -> None:
@@ -149,6 +109,51 @@ def whiten_advantages(trainer: Trainer, rollouts: list[MicroBatch]) -> None:
         rollout.batch["advantages"] = (rollout.batch["advantages"] - mean) / math.sqrt(variance + 1e-8)
 
 
+@dataclass
+class PPO:
+    options: Options
+    policy: Policy
+    scorer: RewardScorer
+    log: CompletionLog
+    sampler: Sampler = field(init=False)
+
+    def build_model(self) -> nn.Module:
+        module = self.policy.build()
+        self.sampler = Sampler(self.policy)
+        return add_value_head(module, self.policy.bind(module).has_plain_head)
+
+    def step(self, trainer: Trainer, prompts: list[MicroBatch]) -> None:
+        rollouts = self.collect(trainer, prompts)
+        for _ in range(self.options.num_ppo_epochs):
+            for minibatch in split_into(rollouts, self.options.num_mini_batches):
+                trainer.update(trainer.task.compute_loss, minibatch)
+
+    def collect(self, trainer: Trainer, prompts: Iterable[MicroBatch]) -> list[MicroBatch]:
+        rollouts = [trainer.map(partial(self.roll_out, trainer=trainer), micro_batch) for micro_batch in prompts]
+        whiten_advantages(trainer, rollouts)
+        return rollouts
+
+    def roll_out(self, module: nn.Module, prompts: Batch, trainer: Trainer) -> Batch:
+        options = self.options
+        copies = options.num_generations
+        completions = self.sampler.sample(module, prompts, copies, is_rehearsal=trainer.mode == "rehearsal")
+        batch = completions.batch_with(rewards=self.scorer(self.policy, completions))
+        self.log.show(trainer.step, completions, batch["metrics"])
+
+        if options.kl_coef:
+            batch["ref_logps"] = reference_log_probs(self.policy, batch, options.temperature)
+        model = self.policy.bind(module)
+        batch["old_logps"], batch["old_values"] = log_probs_and_values(model, batch, options.temperature)
+        batch["advantages"] = token_advantages(batch, options)
+        batch["returns"] = batch["advantages"] + batch["old_values"]
+
+        num_targets = len(batch["targets"])
+        batch["counts"].update(metric_counts(batch), policy_loss=num_targets, value_loss=num_targets)
+        if options.kl_coef:
+            batch["counts"]["kl"] = num_targets
+        return batch
+
+
 def check_mini_batches(options: Options, processes: int) -> None:
     """A step would otherwise make fewer updates than were asked for, and the layout would decide how many."""
     if options.num_mini_batches == 1 or not options.global_batch_size or data_rules.is_earlier_run():
@@ -163,29 +168,28 @@ def check_mini_batches(options: Options, processes: int) -> None:
 def main(run: Run[Options]) -> None:
     options = run.options
     check_mini_batches(options, run.world.size)
-    scorer = RewardScorer(run)
-    source = open_source(run)
-    tuned = TunedModel(run, source, without_dropout=True)
-    rollouts = Rollouts(run, tuned, scorer, options.num_generations, with_reference=options.kl_coef > 0)
-    data = load_prompts(run, source, scorer, options.num_generations)
-    ppo = PPO(options, tuned, rollouts)
+    sources = open_sources(run, as_starting_model, with_reference=options.kl_coef > 0)
+    scorer = RewardScorer(options, sources)
+    data = load_prompts(run, sources, scorer, copies=options.num_generations)
+    policy = plan_policy(run, sources, data, copies=options.num_generations)
+    ppo = PPO(options, policy, scorer, CompletionLog(run))
 
     task = Task(
         train=data.train,
         eval=data.eval,
         data_report=data.report,
-        show_example=data.show_example,
         collate=collate_prompts,
+        build_model=ppo.build_model,
+        skeleton=lambda: add_value_head(policy.skeleton()),
         step=ppo.step,
         minibatches=options.num_mini_batches,
         prepare_evaluation=ppo.collect,
-        compute_loss=ppo.loss,
-        loss_weights={"policy_loss": 1.0, "value_loss": options.vf_coef, **tuned.side_loss_weights},
+        compute_loss=partial(ppo_loss, options=options),
+        loss_weights={"policy_loss": 1.0, "value_loss": options.vf_coef},
         throughput_unit="samples",
-        **tuned.building_fields(data, partial(ppo.build_model, data.template), options.num_generations),
-        **export_fields(tuned, data.template),
+        export=policy.export,
     )
-    train(run, task)
+    train(run, policy.complete(task))  # It adds the tuner's optimizer, and the side losses of experts and AdaLoRA.
 
 
 if __name__ == "__main__":

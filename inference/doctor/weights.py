@@ -62,8 +62,8 @@ def _check_logits(generator: Generator, text: str) -> Finding:
         )
 
     rows = [np.array(generator.tokenizer.encode(f"{text} " * copies)) for copies in (1, 4, 2)]
+    forward, attention = choose_forward(base, None)
     with plain_kernels():
-        forward, attention = choose_forward(base, None)
         theirs = torch.cat([model(torch.tensor(row[None], device=model.device)).logits[0, :-1] for row in rows])
     set_attention(base, attention)
     ours, _ = forward.states(model, on_device(pack(rows, [np.ones(len(row), bool) for row in rows]), model.device))

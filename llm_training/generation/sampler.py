@@ -8,17 +8,21 @@ from typing import Any
 
 import psutil
 import torch
-import torch.distributed as dist
 
 from llm_training.generation.compiled_decoding import GROUPED_SDPA, CompiledCall
+from llm_training.generation.completions import Completions
 from llm_training.generation.dynamic_cache import Sampling, sample_completions
 from llm_training.generation.options import OnlineOptions
 from llm_training.generation.sampling_copy import sampling_copy, weights_to_copy
 from llm_training.generation.static_cache import obstacle_to_static_cache, sample_with_static_cache
+from llm_training.policy import Policy
+from llm_training.tokenizer_files import end_token_ids
 from modeling.llm.forward import without_peft
+from training.engines.zero_engine import gather_parameter
 from training.launch.host_memory import local_world_size
 from training.options import DTYPES
 from training.run import Run
+from training.task import Batch
 from trainyard import fast_paths
 
 logger = logging.getLogger(__name__)
@@ -28,18 +32,34 @@ _MASTER_BYTES = 4
 
 
 class Sampler:
-    """Make it once the policy has its companions, and before ZeRO-3 hides the sizes of their weights."""
+    """Make it right after `policy.build()`, since ZeRO-3 then hides the sizes of the weights."""
 
-    def __init__(self, run: Run[Any], model: Any, attention: str, sampling: Sampling) -> None:
+    def __init__(self, policy: Policy) -> None:
+        run = policy.run
+        options: OnlineOptions = run.options
+        model = policy.built.model.module
+        end_tokens = end_token_ids(model.generation_config, policy.sources.model.tokenizer, policy.data.template)
+        self._policy = policy
         self._run = run
         self._world = run.world
-        self._attention = attention
-        self._sampling = sampling
+        self._attention = policy.built.cached_attention
+        self._sampling = Sampling(
+            options.max_completion_length, end_tokens, options.temperature, options.top_p, options.top_k
+        )
         self._dtype = DTYPES[run.options.precision or "fp32"]
         self._is_sharded = bool(run.deepspeed and run.deepspeed.stage == 3)
         self._copy_bytes = _copy_bytes(model, self._dtype, self._is_sharded)
         self._resident_bytes = _resident_bytes(run, model, self._dtype)
         self._has_chosen = False
+
+    def sample(self, model: Any, prompts: Batch, copies: int, is_rehearsal: bool) -> Completions:
+        """Completes each prompt `copies` times. All ranks must call this equally often."""
+        tokens = self(model, [row["tokens"] for row in prompts["rows"]], copies, is_rehearsal)
+        rows = [row for row in prompts["rows"] for _ in range(copies)]
+        if is_rehearsal:  # These have the full length, since the policy's may grow that long as it trains.
+            vocab_size = self._policy.sources.model.setting("vocab_size")
+            tokens = torch.randint(vocab_size, (len(rows), self._sampling.max_tokens)).tolist()
+        return Completions.of(self._policy, rows, tokens, self._sampling.end_tokens, is_rehearsal)
 
     def _choose_way(self, model: Any) -> None:
         """At the first rollout, when all ranks are there: one alone may build the model, to estimate its memory."""
@@ -75,7 +95,7 @@ class Sampler:
     def __call__(
         self, model: Any, prompts: Sequence[Sequence[int]], copies: int, is_rehearsal: bool = False
     ) -> list[list[int]]:
-        """`copies` completions for each prompt in turn. All ranks must call this equally often.
+        """The tokens of `copies` completions for each prompt in turn.
 
         A rehearsal takes the memory of a rollout and compiles its step, but stops at the first look for finished rows.
         """
@@ -89,7 +109,7 @@ class Sampler:
 
         with _generating(model, self._attention), ExitStack() as settings:
             if self._copies_weights:
-                gather = partial(_gather, device=self._world.device) if self._is_sharded else None
+                gather = partial(gather_parameter, device=self._world.device) if self._is_sharded else None
                 model = sampling_copy(model, self._dtype, gather)
             else:  # with a cache, the policy's compiled blocks would need a graph for each layer
                 settings.enter_context(fast_paths.paused(fast_paths.COMPILED_BLOCKS))
@@ -107,14 +127,6 @@ class Sampler:
 
     def _any_rank(self, mine: bool) -> bool:
         return bool(self._world.max([mine])[0])
-
-
-def _gather(parameter: Any, device: torch.device) -> torch.Tensor:
-    """Joins ZeRO-3's shards in a new tensor. DeepSpeed's own gathering would cross its prefetching."""
-    shard = parameter.ds_tensor.to(device)
-    whole = shard.new_empty(len(shard) * dist.get_world_size(parameter.ds_process_group))
-    dist.all_gather_into_tensor(whole, shard, parameter.ds_process_group)
-    return whole[: parameter.ds_numel].view(parameter.ds_shape)
 
 
 def _copy_bytes(model: Any, dtype: torch.dtype, is_sharded: bool) -> int:

@@ -9,7 +9,6 @@ import pytest
 from llm_training.generation.reward_functions import fingerprint_functions
 from llm_training.generation.rewards import accuracy
 from llm_training.row_limits import max_length
-from llm_training.run_models import models_of
 from scripts import train_ppo
 from tests.launching import GRPO, LLM, ROOT, run
 from tests.tiny_llms import chat, save_model, write_rows
@@ -18,10 +17,7 @@ from trainyard.errors import UserError
 pytestmark = pytest.mark.slow
 
 STORED = ROOT / "tests/stored/format-2/llm_defaults"
-
-
-class RunWithoutLimit:
-    options = SimpleNamespace(max_length=None)
+NO_LIMIT = SimpleNamespace(max_length=None)
 
 
 def model_with(**settings):
@@ -40,16 +36,17 @@ def model_with(**settings):
     ],
 )
 def test_the_row_limit_follows_the_context(settings, room, expected):
-    assert max_length(RunWithoutLimit(), model_with(**settings), room) == expected
+    assert max_length(NO_LIMIT, {"model": model_with(**settings)}, room) == expected
 
 
 def test_a_prompt_and_its_completion_must_fit_the_reward_model_too():
-    launch = RunWithoutLimit()
-    models_of(launch).sources["reward_model"] = model_with(max_position_embeddings=512)
-    policy = model_with(max_position_embeddings=32768)
-    assert max_length(launch, policy, 100) == 412
+    sources = {
+        "model": model_with(max_position_embeddings=32768),
+        "reward_model": model_with(max_position_embeddings=512),
+    }
+    assert max_length(NO_LIMIT, sources, 100) == 412
     with pytest.raises(UserError, match="512 positions of --reward_model"):
-        max_length(launch, policy, 512)
+        max_length(NO_LIMIT, sources, 512)
 
 
 def test_long_conversations_are_kept_or_stop_the_run_and_documents_keep_modest_windows(tmp_path):

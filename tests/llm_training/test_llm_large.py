@@ -13,10 +13,9 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from llm_training import model_files
 from llm_training.cut_down import cut_down
-from llm_training.loading import quiet_peft
 from llm_training.options import LanguageModelOptions
 from llm_training.probe import choose_forward
-from llm_training.tuning import apply_tuner
+from llm_training.tuning import apply_tuner, quiet_peft
 from modeling.llm.adapters import merged
 from modeling.llm.blocks import find_blocks
 from modeling.llm.deferred import CPU, deferred_parameters, reader_of

@@ -15,6 +15,7 @@ from llm_training.generation.compiled_decoding import GROUPED_SDPA, CompiledCall
 from llm_training.generation.dynamic_cache import Sampling, sample_completions
 from llm_training.generation.sampling_copy import sampling_copy, weights_to_copy
 from llm_training.generation.static_cache import StaticDecoder, obstacle_to_static_cache, sample_with_static_cache
+from tests.decoding_models import PROMPTS, decoding_model, with_adapter
 from tests.launching import GRPO, PPO, assert_layout, assert_same_run, run
 from tests.tiny_llms import chat, make_model, save_model, write_rows
 from training.compiling import compile_blocks
@@ -23,25 +24,8 @@ from trainyard import fast_paths
 pytestmark = pytest.mark.slow
 
 CPU = torch.device("cpu")
-PROMPTS = [list(range(10, 22)), [40], [7, 8, 9], [99, 5]]
 # Operations that bring a value to the host, whose result's shape depends on values, or that take a value from the host.
 WAITING = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "unique_dim", "equal", "lift_fresh"}
-
-
-def decoding_model(architecture="llama", **changes):
-    model = make_model(architecture, **changes).eval()
-    if architecture not in ("gemma2", "bloom"):
-        model.set_attn_implementation("sdpa")
-    return model
-
-
-def with_adapter(model, config=None):
-    config = config or peft.LoraConfig(r=2, target_modules="all-linear")
-    model = peft.get_peft_model(model, config).eval()
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data += 0.1 * torch.randn_like(parameter)
-    return model
 
 
 class Recorder(TorchDispatchMode):

@@ -16,6 +16,7 @@ from llm_training.generation.dynamic_cache import Sampling, sample_completions
 from llm_training.probe import choose_forward
 from modeling.llm import policy_losses
 from modeling.llm.forward import pack
+from modeling.llm.language_model import LanguageModel
 from scripts import train_grpo
 from tests import faults
 from tests.launching import GRPO, LLM, PPO, PREFERENCE, assert_layout, assert_same_run, run
@@ -236,10 +237,7 @@ def test_grpo_equals_trl(tmp_path):
     batch = pack(rows, [np.arange(len(row)) >= 5 for row in rows])
     batch.update(old_logps=old[mask], ref_logps=reference[mask], metrics={})
     batch["advantages"] = advantages.repeat_interleave(mask.sum(1))
-    log_probs = forward.log_probs(fast, forward.states(fast, batch)[0], batch["targets"], 0.7)
-    rollouts = SimpleNamespace(log_probs=lambda *_: (log_probs, None, None))
-    tuned = SimpleNamespace(side_losses=lambda *_: {})
-    sums = train_grpo.GRPO(SimpleNamespace(**shared), tuned, rollouts).loss(fast, batch)
+    sums = train_grpo.grpo_loss(LanguageModel(fast, forward), batch, SimpleNamespace(**shared))
     ours = (sums["policy_loss"] + 0.3 * sums["kl_loss"]) / mask.sum()
     results = (
         [loss, *torch.autograd.grad(loss, list(net.parameters()))] for loss, net in ((ours, fast), (theirs, model))

@@ -302,6 +302,15 @@ def test_an_sft_adapter_is_its_own_reference(settings, files, tmp_path):
     assert AutoModelForSequenceClassification.from_pretrained(tmp_path / "rm/final").score.weight.any()
 
 
+def test_a_checkpoint_is_a_reference_only_in_an_evaluation(settings, tmp_path):
+    checkpoint = run(PREFERENCE, tmp_path / "run", stop_at_step=2, **settings).path / "checkpoint-2"
+    options = {**settings, "model": checkpoint, "eval_only": True}
+    against_itself = run(PREFERENCE, tmp_path / "itself", ref_model=checkpoint, **options)
+    assert against_itself.series("eval_loss")[0] == pytest.approx(math.log(2), rel=1e-5)
+    assert run(PREFERENCE, tmp_path / "start", **options).series("eval_loss")[0] < 0.68
+    assert "is a checkpoint" in run(PREFERENCE, tmp_path / "new", ref_model=checkpoint, expect=2, **settings).console
+
+
 @pytest.mark.parametrize("options", [{"train_type": "full"}, {}, {"merge_lora": True}])
 def test_a_reward_model_gives_the_same_rewards_in_plain_transformers(options, settings, tmp_path):
     result = run(PREFERENCE, tmp_path, method="rm", **settings, **options)

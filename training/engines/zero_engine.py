@@ -63,6 +63,14 @@ def gather_whole_blocks(blocks: Iterable[nn.Module]) -> None:
         set_z3_leaf_module(block, True)
 
 
+def gather_parameter(parameter: Any, device: torch.device) -> torch.Tensor:
+    """Joins ZeRO-3's shards in a new tensor. DeepSpeed's own gathering would cross its prefetching."""
+    shard = parameter.ds_tensor.to(device)
+    whole = shard.new_empty(len(shard) * torch.distributed.get_world_size(parameter.ds_process_group))
+    torch.distributed.all_gather_into_tensor(whole, shard, parameter.ds_process_group)
+    return whole[: parameter.ds_numel].view(parameter.ds_shape)
+
+
 class StageZeroEngine(ReplicatedEngine):
     """DeepSpeed averages the gradients. It would not skip a NaN step, so the update stays ours."""
 

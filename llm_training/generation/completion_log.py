@@ -1,0 +1,43 @@
+"""Writes some completions of each logged step into the run folder, for a person to read."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from data_prep.llm.collator import extra
+from llm_training.generation.completions import Completions
+from training.run import Run
+from trainyard import atomic_files, run_folder
+
+_SHOWN_COMPLETIONS = 32
+
+
+class CompletionLog:
+    """Writes a file for each step, so that a resumed run repeats none."""
+
+    def __init__(self, run: Run[Any]) -> None:
+        self._run = run
+        self._shown_step = 0
+
+    def show(self, step: int, completions: Completions, metrics: Mapping[str, torch.Tensor]) -> None:
+        if completions.is_rehearsal or not self._is_due(step):
+            return
+        self._shown_step = step
+        lines = []
+        for index, row in enumerate(completions.prompts[:_SHOWN_COMPLETIONS]):
+            prompt = extra(row)["messages"][-1]["content"]
+            shown = {"id": row["id"], "prompt": prompt, "completion": completions.texts[index]}
+            shown.update({name: values[index].item() for name, values in metrics.items()})
+            lines.append(json.dumps(shown, ensure_ascii=False))
+        folder = self._run.path / run_folder.COMPLETIONS
+        folder.mkdir(exist_ok=True)
+        atomic_files.write_text(folder / f"step-{step}.jsonl", "\n".join(lines) + "\n")
+
+    def _is_due(self, step: int) -> bool:
+        is_evaluation = step == 0
+        if is_evaluation or step == self._shown_step or not self._run.world.is_main:
+            return False
+        interval = self._run.options.logging_steps
+        return step in (1, self._run.total_steps) or (interval > 0 and step % interval == 0)
