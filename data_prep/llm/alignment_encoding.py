@@ -51,7 +51,7 @@ class AnswerEncoder(Encoder):
                 return LeftOut(place, f"{too_long}, and a cut would leave no prompt, or no answer to tell apart", False)
             cut = f"{too_long}; cut on the {side}"
         if self._settings.purpose != "labelled":
-            return Encoded(place, [replace(rows[0], rival=rows[1], extra=example.extra)], cut)
+            return Encoded(place, [replace(rows[0], rejected=rows[1], extra=example.extra)], cut)
         labels = [example.extra["label"]] if len(rows) == 1 else [True, False]
         return Encoded(
             place, [replace(row, extra={"label": label}) for row, label in zip(rows, labels, strict=True)], cut

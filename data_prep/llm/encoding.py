@@ -31,7 +31,7 @@ MAX_CONVERSATION_CHARACTERS = 2**22
 class TokenRow:
     tokens: np.ndarray
     trained: list[tuple[int, int]]
-    rival: "TokenRow | None" = None
+    rejected: "TokenRow | None" = None
     """The rejected side of a pair."""
     extra: dict[str, Any] = field(default_factory=dict)
     images: list[bytes] = field(default_factory=list)

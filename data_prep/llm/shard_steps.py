@@ -114,7 +114,7 @@ def _rows_of(batch: Batch, reader: Reader) -> Iterable[Row]:
 
 
 def _record(place: str, position: int, example: TokenRow) -> dict[str, Any]:
-    sides = [example, example.rival] if example.rival else [example]
+    sides = [example, example.rejected] if example.rejected else [example]
     record = {
         "id": storable(place),
         "tokens": example.tokens,
@@ -126,8 +126,8 @@ def _record(place: str, position: int, example: TokenRow) -> dict[str, Any]:
         "trained_tokens": sum(end - start for side in sides for start, end in side.trained),
         "is_good": bool(example.extra.get("label")),
     }
-    if example.rival:
-        record.update(rival_tokens=example.rival.tokens, rival_trained=_flat_ranges(example.rival))
+    if example.rejected:
+        record.update(rival_tokens=example.rejected.tokens, rival_trained=_flat_ranges(example.rejected))
     return record
 
 
