@@ -9,7 +9,8 @@ from trainyard.shipped import shipped_names
 from webui.forms import Field, as_text
 from webui.words import Words
 
-MAIN, HARDWARE = "main", "hardware"
+MAIN = "main"
+HARDWARE = "hardware"
 # Even a hidden status of an output would slow all later events, as webui/parcel.py explains for inputs.
 QUIET: dict[str, Any] = {"show_progress": "hidden", "show_progress_on": [], "api_visibility": "undocumented"}
 _FIRST = ("Model", "New model", "Dataset", "Hyper-parameters", "RLHF", "LoRA", "Quantization")
@@ -48,11 +49,16 @@ def section_order(section: str) -> int:
 
 def look(script: str, field: Field, default: Any, words: Words) -> dict[str, Any]:
     """What may change about a control as the form is filled in. Its value never does."""
-    shown, info = as_text(default).replace("\n", ", "), words.help(script, field.name, field.help)
-    info = info.partition(" (default: ")[0] if shown else info  # the field shows the one that applies
-    if choices := field.choices or (shipped_names("ds_configs", ".json") if field.name == "deepspeed" else ()):
-        return {"info": info, "choices": [(words("default") + f" ({shown})" * bool(shown), ""), *choices]}
-    return {"info": info, "placeholder": shown or words("one a line") * field.is_list}
+    shown = as_text(default).replace("\n", ", ")
+    info = words.help(script, field.name, field.help)
+    if shown:
+        info = info.partition(" (default: ")[0]  # the field shows the one that applies
+    choices = shipped_names("ds_configs", ".json") if field.name == "deepspeed" else field.choices
+    if choices:
+        label = f"{words('default')} ({shown})" if shown else words("default")
+        return {"info": info, "choices": [(label, ""), *choices]}
+    hint = words("one a line") if field.is_list else ""
+    return {"info": info, "placeholder": shown or hint}
 
 
 def control(field: Field, prefix: str, appearance: dict[str, Any], visible: bool = True) -> gr.Textbox | gr.Dropdown:

@@ -28,6 +28,12 @@ class Field:
     is_path: bool = False
 
 
+def _choices_of(hint: Any) -> tuple[str, ...]:
+    if hint is bool:
+        return ("true", "false")
+    return typing.get_args(hint) if typing.get_origin(hint) is typing.Literal else ()
+
+
 def as_text(value: Any) -> str:
     if isinstance(value, list):
         return "\n".join(map(as_text, value))
@@ -42,19 +48,19 @@ class Form:
 
     @cached_property
     def fields(self) -> dict[str, Field]:
-        hints, fields = typing.get_type_hints(self.options), {}
+        hints = typing.get_type_hints(self.options)
+        fields = {}
         for name, declared in command_line.fields_of(self.options).items():
-            hint, about = command_line.without_none(hints[name]), declared.metadata
-            is_literal, is_list = (typing.get_origin(hint) is origin for origin in (typing.Literal, list))
-            choices = ("true", "false") if hint is bool else typing.get_args(hint) if is_literal else ()
+            hint = command_line.without_none(hints[name])
+            about = declared.metadata
             fields[name] = Field(
-                name,
-                about["help"],
-                about["group"],
-                choices,
-                is_list,
-                hint is str and not about["is_path"],
-                about["is_path"],
+                name=name,
+                help=about["help"],
+                group=about["group"],
+                choices=_choices_of(hint),
+                is_list=typing.get_origin(hint) is list,
+                is_text=hint is str and not about["is_path"],
+                is_path=about["is_path"],
             )
         return fields
 
@@ -62,7 +68,8 @@ class Form:
         """A list has an item a line."""
         flags = []
         for name, field in self.fields.items():
-            if not (text := texts.get(name) or "").strip():
+            text = texts.get(name) or ""
+            if not text.strip():
                 continue
             if field.is_list:
                 flags += [f"--{name}", *filter(None, map(str.strip, text.splitlines()))]
@@ -85,8 +92,11 @@ class TrainingForm(Form):
 
     def outlook(self, texts: Texts) -> tuple[dict[str, Any], set[str]]:
         """The defaults that go with what is typed so far, and the options that do not apply."""
-        typed = {name: text.strip() for name, text in texts.items() if name in self.fields and text and text.strip()}
-        given = {name: text == "true" if "true" in self.fields[name].choices else text for name, text in typed.items()}
+        given: dict[str, Any] = {}
+        for name, field in self.fields.items():
+            text = (texts.get(name) or "").strip()
+            if text:
+                given[name] = (text == "true") if "true" in field.choices else text
         defaults = self.defaults(given)
         return defaults, self.options.unused_with(defaults | given)
 
@@ -148,9 +158,10 @@ class Kind:
     """It holds the main options that the first form lacks."""
 
     def form_of(self, script: str) -> TrainingForm:
-        if not (forms := [form for form in self.forms if form.script == script]):
-            raise UserError(f"{script} is none of: {', '.join(form.script for form in self.forms)}")
-        return forms[0]
+        for form in self.forms:
+            if form.script == script:
+                return form
+        raise UserError(f"{script} is none of: {', '.join(form.script for form in self.forms)}")
 
     def read_recipe(self, recipe: str) -> tuple[TrainingForm, dict[str, Any]]:
         """It is for the script that its comments name, or else for the first that knows the most of its options."""

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
-from starlette.datastructures import MutableHeaders
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import HTTPConnection
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -15,8 +15,16 @@ from webui.login import Login
 
 # Gradio's routes to files, proxies, recordings and its editor are not among these.
 _ROUTES = re.compile(
-    r"(/zh)?(/|/config|/theme\.css|/favicon\.ico|/manifest\.json|/(assets|static|svelte)/.+"
-    r"|/gradio_api/(info|app_id|startup-events|cancel|upload|upload_progress|(queue|heartbeat|run|call)/[\w/-]+))?"
+    r"""
+    (/zh)?
+    (
+        / | /config | /theme\.css | /favicon\.ico | /manifest\.json
+        | /(assets|static|svelte)/.+
+        | /gradio_api/(info|app_id|startup-events|cancel|upload|upload_progress)
+        | /gradio_api/(queue|heartbeat|run|call)/[\w/-]+
+    )?
+    """,
+    re.VERBOSE,
 )
 _HEADERS = {
     # Gradio's scripts need the first two. With no other host allowed, the page cannot call home.
@@ -50,6 +58,7 @@ class Guard:
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = HTTPConnection(scope)
         refusal = self._refusal(request)
+        responder = refusal or self.app
         cookie = None if refusal else self.login.welcome(request)
 
         async def send_with_headers(message: Message) -> None:
@@ -60,25 +69,47 @@ class Guard:
                     headers.append("set-cookie", cookie)
             await send(message)
 
-        await (refusal or self.app)(scope, receive, send_with_headers)
+        await responder(scope, receive, send_with_headers)
 
     def _refusal(self, request: HTTPConnection) -> Response | None:
-        headers = request.headers
-        address = headers.get("host", "").lower()
-        host = re.sub(r":[0-9]+$", "", address).strip("[]")
-        if not (is_loopback(host) or host in self.hosts):
+        """None only for a request that passes every check."""
+        if not self._is_for_our_host(request.headers):
             return PlainTextResponse("Unknown host. If it is yours, add it with --allowed_hosts.", 403)
-        is_embedded = (
-            headers.get("sec-fetch-site") in ("cross-site", "same-site") and headers.get("sec-fetch-mode") != "navigate"
-        )
-        if is_embedded or headers.get("origin", f"http://{address}").lower() not in (
-            f"http://{address}",
-            f"https://{address}",
-        ):
+        if _is_embedded_in_another_site(request.headers) or _has_another_origin(request.headers):
             return PlainTextResponse("Requests from other sites are refused.", 403)
         if not self.login.admits(request):
             return self.login.refusal()
-        path = request.scope["path"]
-        if not _ROUTES.fullmatch(path) or ".." in path:
+        if not _is_route_of_the_page(request.scope["path"]):
             return PlainTextResponse("Not found.", 404)
         return None
+
+    def _is_for_our_host(self, headers: Headers) -> bool:
+        """Another site can point its own name at our address (DNS rebinding), but the browser then sends that name."""
+        without_port = re.sub(r":[0-9]+$", "", _address(headers))
+        host = without_port.strip("[]")  # an IPv6 address comes in brackets
+        return is_loopback(host) or host in self.hosts
+
+
+def _address(headers: Headers) -> str:
+    """The host and port that the browser asked for."""
+    return headers.get("host", "").lower()
+
+
+def _is_embedded_in_another_site(headers: Headers) -> bool:
+    """Another site may link to the page, but not load a part of it. To a browser, another port is "same-site"."""
+    is_from_another_site = headers.get("sec-fetch-site") in ("cross-site", "same-site")
+    is_navigation = headers.get("sec-fetch-mode") == "navigate"
+    return is_from_another_site and not is_navigation
+
+
+def _has_another_origin(headers: Headers) -> bool:
+    """A browser names the origin of each request that can change something."""
+    origin = headers.get("origin")
+    if origin is None:
+        return False
+    address = _address(headers)
+    return origin.lower() not in (f"http://{address}", f"https://{address}")
+
+
+def _is_route_of_the_page(path: str) -> bool:
+    return ".." not in path and _ROUTES.fullmatch(path) is not None

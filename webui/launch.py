@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from trainyard.errors import UserError
 from trainyard.shipped import ROOT
 
-CPU, PASSWORD = "cpu", "TRAINYARD_WEBUI_PASSWORD"
+CPU = "cpu"
+PASSWORD = "TRAINYARD_WEBUI_PASSWORD"
 _DEVICES = "CUDA_VISIBLE_DEVICES"
 _MOST_PROCESSES = 64
 _SECRET_NAME = re.compile(r"(?i)(^|_)(TOKEN|(API)?KEY|SECRET|PASS(WORD|WD)?|CREDENTIALS?|AUTH)(_|$)")
@@ -30,16 +31,8 @@ class Launch:
     @property
     def command(self) -> list[str]:
         # -P keeps the current folder off the import path.
-        return [
-            sys.executable,
-            "-P",
-            "-m",
-            "trainyard",
-            "--num_processes",
-            str(self.processes),
-            self.script,
-            *self.flags,
-        ]
+        trainyard = [sys.executable, "-P", "-m", "trainyard"]
+        return [*trainyard, "--num_processes", str(self.processes), self.script, *self.flags]
 
     @property
     def variables(self) -> dict[str, str]:
@@ -54,14 +47,11 @@ class Launch:
 
     def sbatch_line(self) -> str:
         """SLURM chooses the GPUs. The batch file needs the `trainyard` command on the PATH."""
-        variables = {
-            **(self.variables if CPU in self.devices else self.environment),
-            "PROCESSES_PER_NODE": str(self.processes),
-        }
-        gpus = [] if CPU in self.devices else ["--gpus-per-node", str(self.processes)]
-        return self._line(
-            variables, ["sbatch", "--nodes", "1", *gpus, str(ROOT / "slurm/train.sbatch"), self.script, *self.flags]
-        )
+        is_on_cpu = CPU in self.devices
+        variables = self.variables if is_on_cpu else self.environment
+        gpus = [] if is_on_cpu else ["--gpus-per-node", str(self.processes)]
+        command = ["sbatch", "--nodes", "1", *gpus, str(ROOT / "slurm/train.sbatch"), self.script, *self.flags]
+        return self._line({**variables, "PROCESSES_PER_NODE": str(self.processes)}, command)
 
     def _line(self, variables: Mapping[str, str], command: Sequence[str]) -> str:
         return f"cd {shlex.quote(self.directory)} && {_assigning(variables)} {shlex.join(command)}"
@@ -75,17 +65,16 @@ def gpu_names() -> list[str]:
     """As CUDA_VISIBLE_DEVICES spells them. Counting makes no CUDA context."""
     import torch
 
-    count, visible = torch.cuda.device_count(), os.environ.get(_DEVICES)
+    count = torch.cuda.device_count()
+    visible = os.environ.get(_DEVICES)
     return visible.replace(" ", "").split(",")[:count] if visible else [*map(str, range(count))]
 
 
 def count_processes(devices: Sequence[str], typed: str) -> int:
     if not devices or (CPU in devices and len(devices) > 1):
         raise UserError("choose either the CPU, or one or more GPUs")
-    if (
-        not re.fullmatch("[0-9]{1,3}", typed := typed.strip() or str(len(devices)))
-        or not 0 < int(typed) <= _MOST_PROCESSES
-    ):
+    typed = typed.strip() or str(len(devices))
+    if not re.fullmatch("[0-9]{1,3}", typed) or not 0 < int(typed) <= _MOST_PROCESSES:
         raise UserError(f"the number of processes must be from 1 to {_MOST_PROCESSES}")
     if CPU not in devices and int(typed) != len(devices):
         raise UserError(f"{typed} processes need as many GPUs, but {len(devices)} are chosen")
@@ -102,19 +91,24 @@ def split_words(text: str, what: str) -> list[str]:
 
 def read_variables(plain: str, secret: str) -> tuple[dict[str, str], dict[str, str]]:
     """The variables that may be shown, and the secrets. One that looks secret is one, wherever it was typed."""
-    shown, secrets = _assignments(plain, "environment"), _assignments(secret, "secrets")
-    secrets = {name: value for name, value in shown.items() if is_secret(name, value)} | secrets
-    return {name: value for name, value in shown.items() if name not in secrets}, secrets
+    typed = _assignments(plain, "environment")
+    secrets = {name: value for name, value in typed.items() if is_secret(name, value)}
+    secrets |= _assignments(secret, "secrets")
+    shown = {name: value for name, value in typed.items() if name not in secrets}
+    return shown, secrets
 
 
 def _assignments(text: str, what: str) -> dict[str, str]:
     variables = {}
-    for number, word in enumerate((word for word in split_words(text, what) if word != "export"), 1):
-        if not (found := re.fullmatch(r"([A-Za-z_][A-Za-z0-9_]*)=([^\0]*)", word)):
+    words = [word for word in split_words(text, what) if word != "export"]
+    for number, word in enumerate(words, 1):
+        found = re.fullmatch(r"([A-Za-z_][A-Za-z0-9_]*)=([^\0]*)", word)
+        if not found:
             raise UserError(f"{what}: item {number} is not NAME=value. Put quotes around a value with spaces")
-        if found[1] == _DEVICES:
+        name, value = found.groups()
+        if name == _DEVICES:
             raise UserError(f"{what}: {_DEVICES} follows from the devices that are chosen")
-        variables[found[1]] = found[2]
+        variables[name] = value
     return variables
 
 

@@ -59,9 +59,10 @@ def _media(key: str, value: str, folder: Path) -> tuple[str, bytes] | None:
 
 
 def _picture(path: Path) -> bytes:
+    content = io.BytesIO()
     with Image.open(path) as picture:
         picture.thumbnail(_PICTURE_SIZE)
-        picture.save(content := io.BytesIO(), "PNG")
+        picture.save(content, "PNG")
     return content.getvalue()
 
 
@@ -73,5 +74,6 @@ def _sound(link: str) -> bytes:
     end = min(float(clip["end"] or "inf"), start + _LONGEST_SECONDS)
     rate = soundfile.info(clip["path"]).samplerate
     samples, _ = soundfile.read(clip["path"], start=round(start * rate), stop=round(end * rate))
-    soundfile.write(content := io.BytesIO(), samples, rate, format="WAV", subtype="PCM_16")
+    content = io.BytesIO()
+    soundfile.write(content, samples, rate, format="WAV", subtype="PCM_16")
     return content.getvalue()

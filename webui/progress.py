@@ -16,15 +16,25 @@ from tensorboard.compat.proto.event_pb2 import Event
 
 from trainyard import run_folder
 
-_MOST_POINTS, _MOST_METRICS, _BYTES_PER_LOOK = 300, 100, 2**24
-_LARGEST_SCALAR_BYTES, _LARGEST_MEDIA_BYTES = 120, 2**25
+_MOST_POINTS = 300
+_MOST_METRICS = 100
+_BYTES_PER_LOOK = 2**24
+_LARGEST_SCALAR_BYTES = 120
+_LARGEST_MEDIA_BYTES = 2**25
+_MOST_MEDIA = 16
+# A record of a TensorBoard file: 8 bytes of length, 4 of checksum, the event, and 4 more of checksum.
+_HEADER_BYTES = 12
+_FOOTER_BYTES = 4
 
 
 class Progress:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._lock = folder, threading.Lock()
+        self._folder = folder
+        self._lock = threading.Lock()
         self._series: dict[str, array[float]] = {}
-        self._metrics_file, self._metrics_read = (0, b""), 0
+        self._metrics_inode = 0
+        self._metrics_read = 0
+        self._last_line = b""
         self._events_read: dict[Path, int] = defaultdict(int)
         self._media_step = -1
         self._media: dict[str, tuple[str, bytes]] = {}
@@ -43,25 +53,28 @@ class Progress:
 
     def _read_metrics(self, path: Path) -> None:
         with path.open("rb") as file:
-            inode, last_line = self._metrics_file
-            file.seek(self._metrics_read - len(last_line))
-            if inode != path.stat().st_ino or file.read(len(last_line)) != last_line:  # a resume rewrites the file
-                self._series, self._metrics_read, last_line = {}, file.seek(0), b""
+            inode = path.stat().st_ino
+            file.seek(self._metrics_read - len(self._last_line))
+            is_rewritten = inode != self._metrics_inode or file.read(len(self._last_line)) != self._last_line
+            if is_rewritten:  # by a resume
+                self._series = {}
+                self._metrics_inode = inode
+                self._metrics_read = 0
+                self._last_line = b""
+                file.seek(0)
             for line in file.readlines(_BYTES_PER_LOOK):
                 if line.endswith(b"\n"):
-                    self._metrics_read, last_line = self._metrics_read + len(line), line
+                    self._metrics_read += len(line)
+                    self._last_line = line
                     with suppress(ValueError, KeyError, TypeError, AttributeError, OverflowError):
                         self._add(json.loads(line))
-            self._metrics_file = path.stat().st_ino, last_line
 
     def _add(self, record: dict[str, float]) -> None:
         step = float(record.pop("step"))
         for name, value in record.items():
-            if (
-                isinstance(value, int | float)
-                and math.isfinite(value)
-                and (name in self._series or len(self._series) < _MOST_METRICS)
-            ):
+            is_a_number = isinstance(value, int | float) and math.isfinite(value)
+            has_room = name in self._series or len(self._series) < _MOST_METRICS
+            if is_a_number and has_room:
                 self._series.setdefault(name, array("d")).extend((step, value))
 
     def media(self) -> tuple[int, dict[str, tuple[str, bytes]]]:
@@ -74,22 +87,33 @@ class Progress:
 
     def _read_events(self, path: Path) -> None:
         """TensorBoard's own reader checks every byte in Python, which takes minutes for a long run."""
-        size, large = path.stat().st_size, []
+        size = path.stat().st_size
+        large_events = []
         with path.open("rb") as file:
-            while file.seek(start := self._events_read[path]) + 12 <= size:
+            while self._events_read[path] + _HEADER_BYTES <= size:
+                file.seek(self._events_read[path])
                 (length,) = struct.unpack("<Q", file.read(8))
-                if start + length + 16 > size:
+                start = self._events_read[path] + _HEADER_BYTES
+                end = start + length + _FOOTER_BYTES
+                if end > size:  # still being written
                     break
-                self._events_read[path] = start + length + 16  # with the length and two checksums
-                large += [(start + 12, length)] * (_LARGEST_SCALAR_BYTES < length < _LARGEST_MEDIA_BYTES)
-            for start, length in large[-16:]:
+                self._events_read[path] = end
+                if _LARGEST_SCALAR_BYTES < length < _LARGEST_MEDIA_BYTES:
+                    large_events.append((start, length))
+            for start, length in large_events[-_MOST_MEDIA:]:
                 file.seek(start)
-                event = Event.FromString(file.read(length))
-                for value in event.summary.value:
-                    if content := value.image.encoded_image_string or value.audio.encoded_audio_string:
-                        self._media = self._media if event.step == self._media_step else {}
-                        self._media_step = event.step
-                        self._media[value.tag] = "image/png" if value.HasField("image") else "audio/wav", content
+                self._add_media(Event.FromString(file.read(length)))
+
+    def _add_media(self, event: Event) -> None:
+        for value in event.summary.value:
+            content = value.image.encoded_image_string or value.audio.encoded_audio_string
+            if not content:
+                continue
+            if event.step != self._media_step:
+                self._media = {}
+                self._media_step = event.step
+            media_type = "image/png" if value.HasField("image") else "audio/wav"
+            self._media[value.tag] = (media_type, content)
 
 
 @lru_cache(maxsize=32)

@@ -20,12 +20,15 @@ import psutil
 
 from trainyard import atomic_files, run_folder
 from trainyard.errors import UserError, death_message
-from webui.keeper import CONSOLE, EXIT, LAUNCH
 from webui.launch import CPU, Launch, child_environment, masked, secret_values
+from webui.run_monitor import CONSOLE, EXIT, LAUNCH
 
 LIVE = ("starting", "running", "stopping")
-_FORMAT_VERSION, _ELSEWHERE, _DEPTH = 1, ".elsewhere", 3
-_TAIL_BYTES, _TAIL_LINES = 2**16, 300
+_FORMAT_VERSION = 1
+_ELSEWHERE = ".elsewhere"
+_DEPTH = 3
+_TAIL_BYTES = 2**16
+_TAIL_LINES = 300
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[^\n]*\r(?!\n)")
 
 
@@ -43,10 +46,12 @@ class Run:
     """One look at a run folder."""
 
     def __init__(self, name: str, folder: Path) -> None:
-        self.name, self.folder = name, folder
+        self.name = name
+        self.folder = folder
         self._launched = atomic_files.read_object(folder / LAUNCH)
         # In this order, a run that ends in between is not taken for one that died.
-        self._is_kept, self._is_locked = self._has_keeper(), self._has_lock()
+        self._is_monitored = self._has_monitor()
+        self._is_locked = self._has_lock()
         self.status = atomic_files.read_object(folder / run_folder.STATUS)
         self._record = atomic_files.read_object(folder / run_folder.RECORD)
         self._never_claimed = self._launched.get("claim_before", "") == self._record.get("launch_id")
@@ -79,14 +84,14 @@ class Run:
     @property
     def model_type(self) -> str:
         """As the exported config.json names it. The script does not tell which model a vocoder belongs to."""
-        configs = (self.folder / name / "config.json" for name in (run_folder.EXPORT_KIT, run_folder.FINAL))
-        return next(
-            (str(config["model_type"]) for config in map(atomic_files.read_object, configs) if "model_type" in config),
-            "",
-        )
+        for name in (run_folder.EXPORT_KIT, run_folder.FINAL):
+            config = atomic_files.read_object(self.folder / name / "config.json")
+            if "model_type" in config:
+                return str(config["model_type"])
+        return ""
 
-    def _has_keeper(self) -> bool:
-        """Another process may have its pid by now, but not its id."""
+    def _has_monitor(self) -> bool:
+        """By its id: another process may have its pid by now, and an earlier release's monitor has another name."""
         with suppress(psutil.Error, KeyError, TypeError, ValueError):
             return self._launched["id"] in psutil.Process(self._launched["pid"]).cmdline()
         return False
@@ -117,7 +122,7 @@ class Run:
 
     @cached_property
     def state(self) -> str:
-        if self._is_kept or self._is_locked:
+        if self._is_monitored or self._is_locked:
             if (self.folder / run_folder.STOP).exists():
                 return "stopping"
             return "starting" if self._never_claimed and not self._is_locked else "running"
@@ -131,30 +136,36 @@ class Run:
         if self.state == "failed" and (self.folder / run_folder.STOP).exists() and not self.status.get("message"):
             return "it was ended before it could save. Resume goes on from its last checkpoint"
         if self._never_claimed:
-            lines, status = (
-                self.log().splitlines() or [""],
-                atomic_files.read_object(self.folder / EXIT).get("exit_status"),
-            )
-            cause = next((line for line in reversed(lines) if line.startswith("error: ")), lines[-1])
-            return f"exit status {status}: {shortened(cause, 500)}" if status else death_message("the launch")
-        return masked(
-            str(self.status.get("message") or death_message("the run") * (self.state == "failed")),
-            secret_values(os.environ),
-        )
+            return self._cause_of_failed_launch()
+        message = self.status.get("message")
+        if message:
+            return masked(str(message), secret_values(os.environ))
+        return death_message("the run") if self.state == "failed" else ""
+
+    def _cause_of_failed_launch(self) -> str:
+        exit_status = atomic_files.read_object(self.folder / EXIT).get("exit_status")
+        if not exit_status:
+            return death_message("the launch")
+        lines = self.log().splitlines() or [""]
+        errors = [line for line in lines if line.startswith("error: ")]
+        cause = errors[-1] if errors else lines[-1]
+        return f"exit status {exit_status}: {shortened(cause, 500)}"
 
     def log(self) -> str:
         """Its end. The launcher's copy has all ranks, but is stale once the run is resumed from a terminal."""
-        is_ours = self._is_kept or self._never_claimed or _changed_at(self.folder / EXIT) > self.started_at
+        is_ours = self._is_monitored or self._never_claimed or _changed_at(self.folder / EXIT) > self.started_at
         path = self.folder / (CONSOLE if is_ours else Path(run_folder.LOGS, "rank-0.log"))
-        if self.folder.resolve() not in path.resolve().parents or not path.is_file():
+        is_inside = self.folder.resolve() in path.resolve().parents  # a link could lead to any file
+        if not is_inside or not path.is_file():
             return ""
         with suppress(OSError), path.open("rb") as file:
-            start = file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
+            start = max(0, path.stat().st_size - _TAIL_BYTES)
+            file.seek(start)
             lines = file.read(_TAIL_BYTES).decode(errors="replace").split("\n")
-            whole = lines[1:] if start and len(lines) > 2 else lines
-            return masked(
-                "\n".join(_ESCAPES.sub("", line[-2000:]) for line in whole[-_TAIL_LINES:]), secret_values(os.environ)
-            )
+            if start and len(lines) > 2:
+                del lines[0]  # its beginning is cut off
+            plain = [_ESCAPES.sub("", line[-2000:]) for line in lines[-_TAIL_LINES:]]
+            return masked("\n".join(plain), secret_values(os.environ))
         return ""
 
     def stop(self) -> None:
@@ -164,10 +175,10 @@ class Run:
         (self.folder / run_folder.STOP).touch()
 
     def kill(self) -> None:
-        """For a run that ignores `stop`. Only the processes below the page's own keeper are ever hit."""
+        """For a run that ignores `stop`. Only the processes below the page's own monitor are ever hit."""
         if self.state != "stopping":
             raise UserError(f"press Stop first, so that {self.name} can save")
-        if not self._has_keeper():
+        if not self._has_monitor():
             raise UserError(f"{self.name} was not started from this page. End it where it was started, or with scancel")
         with suppress(psutil.NoSuchProcess):
             for process in psutil.Process(self._launched["pid"]).children(recursive=True):
@@ -177,13 +188,14 @@ class Run:
     def resuming(self, devices: list[str]) -> Launch:
         """`devices` are for a run from a terminal, of which only the number of processes is known."""
         processes = int(self.status.get("world_size") or 1)
-        launch = self.launch or Launch(
-            self.script, [], devices[:processes], processes if devices == [CPU] else len(devices[:processes])
-        )
-        if (config := self.folder / run_folder.CONFIG).is_file():  # written once a launch has passed all its checks
-            return replace(
-                launch, script=self.script, flags=["--config", str(config), "--output_dir", str(self.folder)]
-            )
+        if devices != [CPU]:
+            devices = devices[:processes]
+            processes = len(devices)
+        launch = self.launch or Launch(self.script, [], devices, processes)
+        config = self.folder / run_folder.CONFIG
+        if config.is_file():  # written once a launch has passed all its checks
+            flags = ["--config", str(config), "--output_dir", str(self.folder)]
+            return replace(launch, script=self.script, flags=flags)
         if not self.launch:
             raise UserError(f"{self.name} ended before it stored its options. Start it anew")
         return launch
@@ -191,16 +203,15 @@ class Run:
 
 class Runs:
     def __init__(self, root: Path) -> None:
-        self.root, self._starting = root.expanduser().resolve(), threading.Lock()
+        self.root = root.expanduser().resolve()
+        self._starting = threading.Lock()
 
     def folders(self) -> dict[str, Path]:
         """By name: the path below the root, or the whole path of one that the page started elsewhere."""
-        elsewhere = (
-            Path(atomic_files.read_object(note).get("folder", "")) for note in self.root.glob(f"{_ELSEWHERE}/*.json")
-        )
-        return {
-            self.name_of(folder): folder for folder in (*_runs_below(self.root, _DEPTH), *filter(_is_run, elsewhere))
-        }
+        notes = self.root.glob(f"{_ELSEWHERE}/*.json")
+        elsewhere = [Path(atomic_files.read_object(note).get("folder", "")) for note in notes]
+        folders = [*_runs_below(self.root, _DEPTH), *filter(_is_run, elsewhere)]
+        return {self.name_of(folder): folder for folder in folders}
 
     def name_of(self, folder: Path) -> str:
         name = str(folder.relative_to(self.root) if self.root in folder.parents else folder)
@@ -218,15 +229,18 @@ class Runs:
 
     def named(self, name: str | None) -> Run:
         """The only way from what a browser sends to a path."""
-        if (folder := self.folders().get(name or "")) is None:
+        folder = self.folders().get(name or "")
+        if folder is None:
             raise UserError("choose one of the runs in the list")
         return Run(name or "", folder)
 
     def new_folder(self, script: str) -> Path:
         stem = f"{script}-{time.strftime('%Y%m%d-%H%M%S')}"
-        return next(
-            path for count in itertools.count() if not (path := self.root / (stem + f"-{count}" * (count > 0))).exists()
-        )
+        folder = self.root / stem
+        counts = itertools.count(1)
+        while folder.exists():
+            folder = self.root / f"{stem}-{next(counts)}"
+        return folder
 
     def start(self, launch: Launch, folder: Path, secrets: Mapping[str, str]) -> str:
         """Returns the run's name."""
@@ -242,15 +256,16 @@ class Runs:
     def _start(self, launch: Launch, folder: Path, secrets: Mapping[str, str]) -> None:
         (folder / run_folder.LOGS).mkdir(parents=True, exist_ok=True)
         (folder / run_folder.STOP).unlink(missing_ok=True)
-        launch_id, claim = uuid.uuid4().hex, atomic_files.read_object(folder / run_folder.RECORD).get("launch_id")
+        launch_id = uuid.uuid4().hex
+        claim = atomic_files.read_object(folder / run_folder.RECORD).get("launch_id")
         record = {
             "format_version": _FORMAT_VERSION,
             "id": launch_id,
             "launch": asdict(launch),
             "secret_names": [*secrets],
         }
-        keeper = subprocess.Popen(
-            [sys.executable, "-P", "-m", "webui.keeper", str(folder), launch_id, *secrets],
+        monitor = subprocess.Popen(
+            [sys.executable, "-P", "-m", "webui.run_monitor", str(folder), launch_id, *secrets],
             cwd=launch.directory if Path(launch.directory).is_dir() else None,
             env=child_environment(launch.variables, secrets),
             stdin=subprocess.PIPE,
@@ -259,9 +274,9 @@ class Runs:
             start_new_session=True,
         )
         try:
-            atomic_files.write_json(folder / LAUNCH, {**record, "pid": keeper.pid, "claim_before": claim})
+            atomic_files.write_json(folder / LAUNCH, {**record, "pid": monitor.pid, "claim_before": claim})
         finally:  # closing its input lets it begin, and waiting for it leaves no zombie
-            threading.Thread(target=keeper.communicate, daemon=True).start()
+            threading.Thread(target=monitor.communicate, daemon=True).start()
         if folder not in self.folders().values():
             (self.root / _ELSEWHERE).mkdir(parents=True, exist_ok=True)
             note = self.root / _ELSEWHERE / f"{hashlib.sha256(bytes(folder)).hexdigest()[:16]}.json"

@@ -140,6 +140,7 @@ class RunsTab:
 
     def _details(self, run: Run | None) -> dict[Any, dict[str, Any]]:
         step, media = progress_of(run.folder).media() if run else (0, {})
+        captioned = {f"{name}, {self._words('step')} {step}": item for name, item in media.items()}
         can_resume = bool(run and run.state in ("stopped", "failed"))
         models = run.models if run else []
         kind = self._kind_of(run) if run and models else None
@@ -152,9 +153,7 @@ class RunsTab:
             self._secrets: {"visible": bool(run and can_resume and run.secret_names)},
             self._model: {"choices": models, "visible": kind is not None},
             self._export: {"visible": kind is not None},
-            self._media: {
-                "value": views.media({f"{name}, {self._words('step')} {step}": item for name, item in media.items()})
-            },
+            self._media: {"value": views.media(captioned)},
             self._log: {"value": views.console(run.log()) if run else ""},
             **{
                 section: {"visible": each is kind and can_try}
@@ -183,10 +182,12 @@ class RunsTab:
 
     def _resume_run(self, name: str | None, typed_secrets: str | None) -> str:
         try:
-            run, (_, secrets) = self._runs.named(name), read_variables("", typed_secrets or "")
+            run = self._runs.named(name)
+            _, secrets = read_variables("", typed_secrets or "")
             if not any(run.script == form.script for kind in self._kinds for form in kind.forms):
                 raise UserError(f"{run.script} is not one of Trainyard's scripts. Resume it from a terminal")
-            if missing := [name for name in run.secret_names if name not in secrets and name not in os.environ]:
+            missing = [name for name in run.secret_names if name not in secrets and name not in os.environ]
+            if missing:
                 raise UserError(f"{self._words('Secrets are not stored. Type these again:')} {', '.join(missing)}")
             self._runs.start(run.resuming(gpu_names() or [CPU]), run.folder, secrets)
         except UserError as error:
@@ -200,7 +201,8 @@ class RunsTab:
         typed = {option: (text or "").strip() for option, text in zip(tool.controls, texts, strict=True)}
         try:
             run = self._runs.named(name)
-            path = run.folder if typed.get("best") else run.model_path(model or next(iter(run.models), None))
+            newest = next(iter(run.models), None)
+            path = run.folder if typed.get("best") else run.model_path(model or newest)
             if typed.get("prompt") == "":  # The script would start a chat.
                 raise UserError(self._words("Type a prompt first."))
         except UserError as error:

@@ -56,6 +56,12 @@ def _host_names(host: str, allowed_hosts: Sequence[str]) -> set[str]:
     return {name.lower() for name in names} - _EVERY_ADDRESS
 
 
+def _as_in_an_address(host: str) -> str:
+    if host in _EVERY_ADDRESS:
+        return socket.gethostname()
+    return f"[{host}]" if ":" in host else host
+
+
 def _build_app(kinds: Sequence[Kind], runs: Runs, tools: Tools | None) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.add_api_route("/zh", lambda: RedirectResponse("/zh/"))
@@ -88,8 +94,7 @@ def serve(
     login = choose_login(user, is_on_the_network=bool(allowed_hosts) or not is_loopback(host))
     listener = _listen(host, port)
     runs = Runs(runs_dir)
-    shown_host = socket.gethostname() if host in _EVERY_ADDRESS else f"[{host}]" if ":" in host else host
-    address = f"http://{shown_host}:{listener.getsockname()[1]}/{login.printable_query()}"
+    address = f"http://{_as_in_an_address(host)}:{listener.getsockname()[1]}/{login.printable_query()}"
     # Gradio would keep uploads in /tmp/gradio, which every user can read.
     with tempfile.TemporaryDirectory(prefix="trainyard-uploads-") as uploads:
         os.environ["GRADIO_TEMP_DIR"] = os.environ.get("GRADIO_TEMP_DIR") or uploads

@@ -7,8 +7,8 @@ import gradio as gr
 
 from webui import views
 from webui.controls import QUIET, control, look
-from webui.errands import new_errand
 from webui.forms import Form
+from webui.scratch_jobs import new_scratch_job
 from webui.words import Words
 
 
@@ -43,14 +43,17 @@ class ToolForm:
         self, flags: list[str], variables: Mapping[str, str], output_name: str | None = None, heading: str = ""
     ) -> Iterator[Any]:
         """Yields the content of `result`. With `output_name`, the script's output is kept only to be shown."""
-        with new_errand() as errand:
-            yield views.notice(f"{self._words('Working…')} {heading}")
-            output = ["--output", str(errand.folder / output_name)] if output_name else []
-            for _ in errand.run(self._form.script, [*flags, *output], variables, {}):
-                yield views.notice(f"{self._words('Working…')} {heading}") + views.console(errand.output)
-            printed = views.notice(errand.output, "failed") if errand.exit_status else views.console(errand.output)
-            result = views.notice(heading, "finished") * (not errand.exit_status) + views.results(errand.folder)
-        yield result + printed
+        with new_scratch_job() as job:
+            working = views.notice(f"{self._words('Working…')} {heading}")
+            yield working
+            output = ["--output", str(job.folder / output_name)] if output_name else []
+            for _ in job.run(self._form.script, [*flags, *output], variables, {}):
+                yield working + views.console(job.output)
+            results = views.results(job.folder)
+        if job.exit_status:
+            yield results + views.notice(job.output, "failed")
+        else:
+            yield views.notice(heading, "finished") + results + views.console(job.output)
 
 
 class RecordingsTab:

@@ -14,13 +14,13 @@ from trainyard.errors import UserError
 from trainyard.shipped import shipped_names
 from webui import preview, views
 from webui.controls import HARDWARE, MAIN, QUIET, control, look, section_of, section_order
-from webui.errands import new_errand
 from webui.forms import Field, Kind, TrainingForm, as_text
 from webui.launch import CPU, Launch, count_processes, gpu_names, read_variables, split_words
 from webui.memory import remember
 from webui.parcel import Parcel, Values
 from webui.paths import check_paths
 from webui.runs import LIVE, Runs
+from webui.scratch_jobs import new_scratch_job
 from webui.words import Words
 
 _WATCHED_SECONDS = 60
@@ -29,9 +29,12 @@ _HIDE_BOTH = "() => Array(2).fill({__type__: 'update', visible: false})"
 
 class TrainingTab:
     def __init__(self, kind: Kind, runs: Runs, words: Words) -> None:
-        self._kind, self._runs, self._words = kind, runs, words
+        self._kind = kind
+        self._runs = runs
+        self._words = words
         self._fields: dict[str, dict[str, Field]] = defaultdict(dict)
-        for name, field in {name: field for form in kind.forms for name, field in form.fields.items()}.items():
+        fields = {name: field for form in kind.forms for name, field in form.fields.items()}
+        for name, field in fields.items():
             is_of_a_later_script = name not in kind.forms[0].fields and not field.group
             section = kind.later_section if is_of_a_later_script else section_of(field)
             self._fields[MAIN if name in kind.main_options else section][name] = field
@@ -42,7 +45,9 @@ class TrainingTab:
             self._build()
 
     def _build(self) -> None:
-        kind, words, looks = self._kind, self._words, self._looks(self._kind.forms[0], {})
+        kind = self._kind
+        words = self._words
+        looks = self._looks(kind.forms[0], {})
         self._shown = gr.State(looks)
 
         def named(name: str, label: str, **more: Any) -> dict[str, Any]:
@@ -59,7 +64,8 @@ class TrainingTab:
                 appearance = dict(looks[name])
                 self._controls[name] = control(field, kind.name, appearance, appearance.pop("visible"))
 
-        scripts, gpus = [(words(form.title), form.script) for form in kind.forms], gpu_names()
+        scripts = [(words(form.title), form.script) for form in kind.forms]
+        gpus = gpu_names()
         recipes = [name for name in shipped_names("recipes", ".yaml") if name.startswith(f"{kind.name}/")]
         with gr.Row():
             self._script = gr.Dropdown(
@@ -76,7 +82,7 @@ class TrainingTab:
         with gr.Row():
             self._devices = gr.CheckboxGroup(
                 [*gpus, CPU],
-                value=[*gpus, CPU][:1],
+                value=gpus[:1] or [CPU],
                 **named("devices", "Devices", info=words("GPUs by number, or the CPU")),
             )
             self._processes = gr.Textbox(
@@ -92,10 +98,8 @@ class TrainingTab:
             ]
         self._build_answers()
         for section in sorted(self._fields.keys() - {MAIN, HARDWARE}, key=lambda name: (section_order(name), name)):
-            with (
-                gr.Accordion(words(section), open=False, visible=looks[section]["visible"]) as self._sections[section],
-                gr.Row(),
-            ):
+            self._sections[section] = gr.Accordion(words(section), open=False, visible=looks[section]["visible"])
+            with self._sections[section], gr.Row():
                 add_controls(section)
         with gr.Accordion(words("Environment and extra flags"), open=False), gr.Row():
             self._environment = gr.Textbox(
@@ -128,15 +132,10 @@ class TrainingTab:
         self._chosen_run = chosen_run
         layout = [self._devices, self._processes, self._environment]
         form: list[Any] = [self._script, *self._controls.values(), *layout, self._secrets, self._extra]
-        answers, looks = [self._answer, *self._lines], [self._shown, *self._controls.values(), *self._sections.values()]
-        deciding = [
-            self._script,
-            *(
-                self._controls[name]
-                for name in self._controls
-                if name in self._kind.main_options or name == "from_scratch"
-            ),
-        ]
+        answers = [self._answer, *self._lines]
+        looks = [self._shown, *self._controls.values(), *self._sections.values()]
+        deciding_names = (*self._kind.main_options, "from_scratch")
+        deciding = [self._script, *(each for name, each in self._controls.items() if name in deciding_names)]
         gr.on(
             [each.change for each in deciding],
             self._refresh,
@@ -146,7 +145,8 @@ class TrainingTab:
             **QUIET,
         )
         fields = [self._script, *self._controls.values()]
-        self._parcel = parcel = Parcel([*form, self._recipe, chosen_run])
+        parcel = Parcel([*form, self._recipe, chosen_run])
+        self._parcel = parcel
         parcel.pack_on(self._recipe.change).then(
             self._from_recipe,
             [parcel.box, self._from_last_recipe],
@@ -167,13 +167,14 @@ class TrainingTab:
         look_at_form = (
             f"(_, ...others) => [document.getElementById('{start.elem_id}')?.offsetParent != null, ...others]"
         )
-        parcel.pack_on(start.click).then(self._start, parcel.box, [*answers, self._started], **QUIET).then(
-            self._follow_run, [is_in_sight, chosen_run, self._started], [tabs, chosen_run], js=look_at_form, **QUIET
-        )
+        started = parcel.pack_on(start.click).then(self._start, parcel.box, [*answers, self._started], **QUIET)
+        inputs = [is_in_sight, chosen_run, self._started]
+        started.then(self._follow_run, inputs, [tabs, chosen_run], js=look_at_form, **QUIET)
 
     def _looks(self, form: TrainingForm, texts: dict[str, str]) -> dict[str, dict[str, Any]]:
         """For each control and section."""
-        (defaults, unused), looks = form.outlook(texts), {}
+        defaults, unused = form.outlook(texts)
+        looks = {}
         defaults["output_dir"] = self._runs.root / f"{form.script}-DATE-TIME"
         for section, fields in self._fields.items():
             for name, field in fields.items():
@@ -186,10 +187,9 @@ class TrainingTab:
         return {name: values.get(component) or "" for name, component in self._controls.items()}
 
     def _refresh(self, values: Values) -> Values:
-        looks, components = (
-            self._looks(self._kind.form_of(values[self._script]), self._texts(values)),
-            self._controls | self._sections,
-        )
+        form = self._kind.form_of(values[self._script])
+        looks = self._looks(form, self._texts(values))
+        components = self._controls | self._sections
         changed = (name for name in components if looks[name] != values[self._shown][name])
         return {self._shown: looks, **{components[name]: gr.update(**looks[name]) for name in changed}}
 
@@ -226,10 +226,11 @@ class TrainingTab:
             launch = run.resuming(gpu_names() or [CPU])
             chosen = form.without_defaults(form.read(launch.flags)) | {"output_dir": None}
         except UserError as error:
-            return self._saying(views.notice(error, "failed") * bool(name))
+            return self._saying(views.notice(error, "failed") if name else "")
         # A run stores the precision that its device chose, and the new run may have another device.
         was_typed = run.launch and "--precision" in run.launch.flags
-        if not was_typed and chosen.get("precision") == ("fp32" if CPU in launch.devices else "bf16"):
+        of_its_device = "fp32" if CPU in launch.devices else "bf16"
+        if not was_typed and chosen.get("precision") == of_its_device:
             del chosen["precision"]
         filled = self._filled(form, chosen)
         devices = [device for device in launch.devices if device in (*gpu_names(), CPU)]
@@ -242,13 +243,15 @@ class TrainingTab:
 
     def _launch(self, values: Values) -> tuple[Launch, Path, dict[str, str]]:
         """Checked, with its run folder and its secrets. Nothing is written."""
-        form, devices = self._kind.form_of(values[self._script]), values[self._devices]
+        form = self._kind.form_of(values[self._script])
+        devices = values[self._devices]
         processes = count_processes(devices, values[self._processes] or "")
         environment, secrets = read_variables(values[self._environment] or "", values[self._secrets] or "")
         flags = form.flags_with_extra(self._texts(values), split_words(values[self._extra] or "", "extra flags"))
         if any("\0" in flag for flag in flags):
             raise UserError("a value holds a NUL character, which no command can")
-        if "output_dir" not in (given := form.read(flags)):
+        given = form.read(flags)
+        if "output_dir" not in given:
             given["output_dir"] = str(self._runs.new_folder(form.script))
             flags += ["--output_dir", given["output_dir"]]
         folder = Path(form.check(given, processes).output_dir)
@@ -272,18 +275,18 @@ class TrainingTab:
             return
         checking = views.notice(self._words("Checking the data…"))
         yield checking
-        with new_errand() as errand:
-            own = ["--prepare_only", "true", "--eval_only", "false", "--output_dir", str(errand.folder)]
+        with new_scratch_job() as job:
+            own = ["--prepare_only", "true", "--eval_only", "false", "--output_dir", str(job.folder)]
             variables = replace(launch, devices=launch.devices[:1]).variables
-            for _ in errand.run(launch.script, [*launch.flags, *own], variables, secrets):
-                yield checking + views.console(errand.output)
-            report = views.data_report(atomic_files.read_object(errand.folder / run_folder.DATA_REPORT), self._words)
-            examples = preview.examples(errand.folder)
-        if errand.exit_status:
+            for _ in job.run(launch.script, [*launch.flags, *own], variables, secrets):
+                yield checking + views.console(job.output)
+            report = views.data_report(atomic_files.read_object(job.folder / run_folder.DATA_REPORT), self._words)
+            examples = preview.examples(job.folder)
+        if job.exit_status:
             verdict = views.notice(self._words("The data cannot be used yet."), "failed")
         else:
             verdict = views.notice(self._words("The data is ready."), "finished")
-        yield verdict + report + examples + views.console(errand.output)
+        yield verdict + report + examples + views.console(job.output)
 
     def _start(self, packed: str) -> Iterator[Values]:
         """Stays on the form until the run is past its checks, so that an error appears where it can be mended."""

@@ -22,11 +22,10 @@ def text(value: object) -> str:
 
 
 def notice(message: object, kind: str = "plain") -> str:
-    return (
-        f'<div class="notice {kind}" role="{"alert" if kind == "failed" else "status"}">{text(message)}</div>'
-        if message
-        else ""
-    )
+    if not message:
+        return ""
+    role = "alert" if kind == "failed" else "status"
+    return f'<div class="notice {kind}" role="{role}">{text(message)}</div>'
 
 
 def console(output: str) -> str:
@@ -34,9 +33,8 @@ def console(output: str) -> str:
 
 
 def _table(header: Iterable[str], rows: Iterable[str]) -> str:
-    return (
-        f"<table class='listing'><tr>{''.join(f'<th>{text(name)}</th>' for name in header)}</tr>{''.join(rows)}</table>"
-    )
+    titles = "".join(f"<th>{text(name)}</th>" for name in header)
+    return f"<table class='listing'><tr>{titles}</tr>{''.join(rows)}</table>"
 
 
 def _cells(*contents: str) -> str:
@@ -44,12 +42,14 @@ def _cells(*contents: str) -> str:
 
 
 def _steps(run: Run) -> str:
-    step, total = run.status.get("step", 0), run.status.get("max_steps")
+    step = run.status.get("step", 0)
+    total = run.status.get("max_steps")
     return f'<progress value="{text(step)}" max="{text(total)}"></progress> {text(step)}/{text(total)}' if total else ""
 
 
 def _time_left(run: Run) -> str:
-    if run.state != "running" or not isinstance(seconds := run.status.get("seconds_left"), int):
+    seconds = run.status.get("seconds_left")
+    if run.state != "running" or not isinstance(seconds, int):
         return ""
     return f"{seconds // 3600}:{seconds // 60 % 60:02d}:{seconds % 60:02d}"
 
@@ -78,11 +78,11 @@ def run_list(runs: Sequence[Run], words: Words) -> str:
 
 
 def run_summary(run: Run, words: Words) -> str:
-    left = f"{words('Time left')} {left}" if (left := _time_left(run)) else ""
+    time_left = _time_left(run)
+    left = f"{words('Time left')} {time_left}" if time_left else ""
     parts = (_state(run, words), _steps(run), text(left), f"<code>{text(run.folder)}</code>")
-    return f"<div class='summary'>{''.join(f'<span>{part}</span>' for part in parts if part)}</div>" + notice(
-        run.message, run.state
-    )
+    spans = "".join(f"<span>{part}</span>" for part in parts if part)
+    return f"<div class='summary'>{spans}</div>" + notice(run.message, run.state)
 
 
 def media(items: Mapping[str, tuple[str, bytes]]) -> str:
@@ -90,11 +90,10 @@ def media(items: Mapping[str, tuple[str, bytes]]) -> str:
     figures = []
     for name, (media_type, content) in items.items():
         source = f'src="data:{media_type};base64,{base64.b64encode(content).decode()}"'
-        shown = (
-            f'<img {source} alt="{text(name)}">'
-            if media_type.startswith("image")
-            else f"<audio controls {source}></audio>"
-        )
+        if media_type.startswith("image"):
+            shown = f'<img {source} alt="{text(name)}">'
+        else:
+            shown = f"<audio controls {source}></audio>"
         figures.append(f"<figure><figcaption>{text(name)}</figcaption>{shown}</figure>")
     return f"<div class='media'>{''.join(figures)}</div>"
 
@@ -112,30 +111,24 @@ def results(folder: Path) -> str:
 
 def data_report(report: Mapping[str, Any], words: Words) -> str:
     splits = {name: report[name] for name in ("train", "eval") if name in report}
-    counts = (
-        _cells(
-            name,
-            *map(
-                text,
-                (
-                    own["rows_read"],
-                    own["rows_kept"],
-                    len(own["left_out"]),
-                    *(own["lengths"].get(key, "") for key in ("min", "median", "max")),
-                ),
-            ),
-        )
-        for name, own in splits.items()
-    )
+    if not splits:
+        return ""
     header = map(words, ("Split", "Rows read", "Kept", "Left out", "Shortest", "Median", "Longest"))
-    rows = [row for own in splits.values() for key in ("left_out", "cut", "notes") for row in own.get(key, [])]
-    remarks = (
-        f"<tr>{_cells(text(row['place']), text(row.get('reason') or row.get('note')))}</tr>"
-        for row in rows[:_LISTED_ROWS]
-    )
-    listed = (
-        _table((words("Place"), f"{words('Remark')} ({min(len(rows), _LISTED_ROWS)}/{len(rows)})"), remarks)
-        if rows
-        else ""
-    )
-    return _table(header, (f"<tr>{cells}</tr>" for cells in counts)) + listed if splits else ""
+    counts = _table(header, (_counts_of(name, split) for name, split in splits.items()))
+    remarks = [row for split in splits.values() for key in ("left_out", "cut", "notes") for row in split.get(key, [])]
+    return counts + _remarks(remarks, words)
+
+
+def _counts_of(name: str, split: Mapping[str, Any]) -> str:
+    lengths = [split["lengths"].get(key, "") for key in ("min", "median", "max")]
+    values = [name, split["rows_read"], split["rows_kept"], len(split["left_out"]), *lengths]
+    return f"<tr>{_cells(*map(text, values))}</tr>"
+
+
+def _remarks(remarks: Sequence[Mapping[str, Any]], words: Words) -> str:
+    if not remarks:
+        return ""
+    listed = remarks[:_LISTED_ROWS]
+    header = (words("Place"), f"{words('Remark')} ({len(listed)}/{len(remarks)})")
+    rows = (f"<tr>{_cells(text(row['place']), text(row.get('reason') or row.get('note')))}</tr>" for row in listed)
+    return _table(header, rows)

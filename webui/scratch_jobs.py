@@ -12,12 +12,13 @@ from pathlib import Path
 from trainyard.shipped import ROOT
 from webui.launch import child_environment, masked, secret_values
 
+_READ_BYTES = 2**22
 _SHOWN_CHARACTERS = 20_000
 _SECONDS_BETWEEN_YIELDS = 20  # Each one costs the browser some work, and on a busy machine they would pile up.
 
 
 @dataclass
-class Errand:
+class ScratchJob:
     folder: Path
     output: str = ""
     exit_status: int | None = None
@@ -35,8 +36,9 @@ class Errand:
                 while self.exit_status is None:
                     with suppress(subprocess.TimeoutExpired):
                         self.exit_status = child.wait(_SECONDS_BETWEEN_YIELDS)
-                    text = os.pread(console.fileno(), 2**22, 0).decode(errors="replace")
-                    self.output = masked(text.replace(f"{self.folder}/", ""), hidden)[-_SHOWN_CHARACTERS:]
+                    text = os.pread(console.fileno(), _READ_BYTES, 0).decode(errors="replace")
+                    text = text.replace(f"{self.folder}/", "")
+                    self.output = masked(text, hidden)[-_SHOWN_CHARACTERS:]
                     if self.exit_status is None:
                         yield
             finally:
@@ -45,6 +47,6 @@ class Errand:
 
 
 @contextmanager
-def new_errand() -> Iterator[Errand]:
-    with tempfile.TemporaryDirectory(prefix="trainyard-errand-") as folder:
-        yield Errand(Path(folder))
+def new_scratch_job() -> Iterator[ScratchJob]:
+    with tempfile.TemporaryDirectory(prefix="trainyard-scratch-") as folder:
+        yield ScratchJob(Path(folder))

@@ -17,10 +17,12 @@ from trainyard import atomic_files, run_folder
 from trainyard.signals import STOP_SIGNALS
 from webui.launch import Launch, masked, secret_values
 
-LAUNCH, CONSOLE, EXIT = (Path(run_folder.LOGS, name) for name in ("launch.json", "console.log", "exit.json"))
+LAUNCH = Path(run_folder.LOGS, "launch.json")
+CONSOLE = Path(run_folder.LOGS, "console.log")
+EXIT = Path(run_folder.LOGS, "exit.json")
 
 
-def keep(folder: Path, launch_id: str, secret_names: list[str]) -> None:
+def monitor(folder: Path, launch_id: str, secret_names: list[str]) -> None:
     sys.stdin.read()  # until the server has stored the launch, with this process's pid
     record = json.loads((folder / LAUNCH).read_text(encoding="utf-8"))
     if record["id"] != launch_id:
@@ -41,10 +43,12 @@ def _without_advice_on_defaults(lines: Iterable[str]) -> Iterator[str]:
     """Accelerate warns of each launcher flag that was not given, and the page has no place for those."""
     is_advice = False
     for line in lines:
-        is_advice = "values were not passed to `accelerate launch`" in line or (is_advice and line.startswith("\t"))
+        begins_advice = "values were not passed to `accelerate launch`" in line
+        continues_advice = is_advice and line.startswith("\t")
+        is_advice = begins_advice or continues_advice
         if not is_advice and not line.startswith("To avoid this warning pass in values"):
             yield line
 
 
 if __name__ == "__main__":
-    keep(Path(sys.argv[1]), sys.argv[2], sys.argv[3:])
+    monitor(Path(sys.argv[1]), sys.argv[2], sys.argv[3:])

@@ -25,10 +25,10 @@ from webui import curves, launch, preview, views
 from webui.controls import section_of
 from webui.forms import as_text
 from webui.guard import Guard
-from webui.keeper import LAUNCH
 from webui.login import PasswordLogin, TokenLogin, choose_login
 from webui.paths import check_paths
 from webui.progress import Progress
+from webui.run_monitor import LAUNCH
 from webui.runs import LIVE, Runs
 from webui.runs_tab import EXPORT_OPTIONS
 from webui.server import build_page, serve
@@ -136,7 +136,7 @@ def test_missing_paths_are_named_and_hub_ids_pass(tmp_path, monkeypatch):
 
 
 def test_the_chosen_gpus_reach_the_run(tmp_path, monkeypatch):
-    """A stand-in for Python shows the environment that the keeper starts the command in."""
+    """A stand-in for Python shows the environment that the monitor starts the command in."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,GPU-abc,6")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     devices = launch.gpu_names()[1:]
@@ -284,6 +284,18 @@ def test_runs_from_a_terminal_are_listed_and_stop_touches_only_its_own(tmp_path)
     for name in ("a/run 2", "a", "..", "/etc", None):
         with pytest.raises(UserError):
             runs.named(name).stop()
+
+
+def test_a_run_under_the_monitor_of_an_earlier_release_is_known(tmp_path):
+    (tmp_path / "run/logs").mkdir(parents=True)
+    waiting = [sys.executable, "-c", "import sys; print(flush=True); sys.stdin.read()"]
+    command = [*waiting, "-m", "webui.keeper", tmp_path / "run", "its id"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as monitor:
+        monitor.stdout.readline()
+        record = {"format_version": 1, "id": "its id", "pid": monitor.pid, "claim_before": None}
+        (tmp_path / "run/logs/launch.json").write_text(json.dumps(record))
+        assert Runs(tmp_path).named("run").state == "starting"
+    assert Runs(tmp_path).named("run").state == "failed"
 
 
 def test_only_the_end_of_a_log_in_the_run_folder_is_shown(tmp_path):

@@ -14,7 +14,11 @@ from tests.browsing import TIMEOUT_MS, Page, Server
 from tests.launching import RunFolder, assert_layout, wait_until
 
 CHROMIUM = shutil.which("chromium")
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.system,
+    pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium"),
+]
 STILL = """const sheet = new CSSStyleSheet();
 sheet.replaceSync('* { animation: none !important; transition: none !important }');
 document.adoptedStyleSheets = [sheet];"""
