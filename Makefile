@@ -1,21 +1,30 @@
 PYTHON ?= python3
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
+PYTEST = "$(VENV)/bin/pytest" --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo install test test-fast test-cuda lint lint-deployment format
+.PHONY: demo install bytecode test test-fast test-system test-cuda lint lint-deployment format
 
 demo: install
 	"$(VENV)/bin/accelerate" launch scripts/train_cosyvoice.py
 
 install: $(VENV)/.installed
 
-test: $(VENV)/.installed-dev
-	"$(VENV)/bin/pytest" --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+# The tests start Python hundreds of times, which may be set to keep no bytecode of its own.
+bytecode: $(VENV)/.installed-dev
+	"$(VENV)/bin/python" -m compileall -q -x /stored/ data_prep exporting inference llm_training modeling scripts tests training trainyard webui
 
-test-fast: $(VENV)/.installed-dev
-	"$(VENV)/bin/pytest" --numprocesses 2 --dist loadfile --no-loadscope-reorder --fast $(ARGS)
+test: bytecode $(VENV)/transformers4/.installed
+	$(PYTEST) --numprocesses 2 -m "not system" $(ARGS)
 
-test-cuda: $(VENV)/.installed-dev
+test-fast: bytecode $(VENV)/transformers4/.installed
+	$(PYTEST) --numprocesses 2 -m "not system" --fast $(ARGS)
+
+# The browser, SLURM and installations. The worker with SLURM mostly waits, so there is a third.
+test-system: bytecode $(VENV)/floors/.installed
+	$(PYTEST) --numprocesses 3 -m system tests/webui/test_webui_browser.py tests/deployment $(ARGS)
+
+test-cuda: bytecode
 	TRAINYARD_TEST_CUDA=1 "$(VENV)/bin/pytest" tests/cuda $(ARGS)
 
 lint: $(VENV)/.installed-dev
@@ -37,9 +46,12 @@ $(VENV)/.installed: requirements.txt pyproject.toml
 	"$(VENV)/bin/pip" install -r requirements.txt
 	touch "$@"
 
-$(VENV)/.installed-dev: $(VENV)/.installed requirements-dev.txt requirements-transformers4.txt requirements-floors.txt
+$(VENV)/.installed-dev: $(VENV)/.installed requirements-dev.txt
 	"$(VENV)/bin/pip" install -r requirements-dev.txt
-	"$(VENV)/bin/pip" install --no-deps --upgrade --target "$(VENV)/transformers4" -r requirements-transformers4.txt
-	rm -rf "$(VENV)/floors"
-	"$(VENV)/bin/pip" install --no-deps --no-compile --target "$(VENV)/floors" -r requirements-floors.txt
+	touch "$@"
+
+# Other versions of some packages, each set in a folder of its own. Tests import few of their files, so none is compiled.
+$(VENV)/%/.installed: requirements-%.txt | $(VENV)/.installed-dev
+	rm -rf "$(@D)"
+	"$(VENV)/bin/pip" install --no-deps --no-compile --target "$(@D)" -r "$<"
 	touch "$@"

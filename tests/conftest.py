@@ -1,3 +1,4 @@
+import gc
 import inspect
 import json
 import os
@@ -63,16 +64,20 @@ def pytest_collection_modifyitems(config, items):
         items[:] = filter(is_fast, items)
     if not os.environ.get("TRAINYARD_TEST_CUDA"):
         items[:] = [item for item in items if not item.get_closest_marker("cuda")]
-    # Files of a few long tests go first, or one worker would be left alone with them at the end.
-    first = (
-        "test_webui_browser",
-        "test_slurm",
-        "test_packaging",
-        "test_launchers",
-        "test_cuda_scripts",
-        "test_cuda_faults",
-    )
-    items.sort(key=lambda item: item.path.stem not in first)
+    # The quick files come last, so that they fill the time of the worker that is done first.
+    slow_files = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow_files)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The libraries make millions of lasting objects as they load, which every search for garbage would walk."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)

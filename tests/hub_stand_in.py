@@ -184,3 +184,12 @@ class _ModelHandler(_DatasetHandler):
 
 def _oid(content):
     return hashlib.sha1(content).hexdigest()
+
+
+def use_hub(url, _rank):
+    import datasets
+    import huggingface_hub.constants as hub
+
+    hub.HF_HUB_OFFLINE = datasets.config.HF_HUB_OFFLINE = datasets.config.HF_DATASETS_OFFLINE = False
+    hub.ENDPOINT = datasets.config.HF_ENDPOINT = url
+    hub.HUGGINGFACE_CO_URL_TEMPLATE = url + "/{repo_id}/resolve/{revision}/{filename}"

@@ -5,6 +5,8 @@ import os
 
 os.environ.setdefault("DS_ACCELERATOR", "cpu")
 
+import trainyard.quick_imports
+
 import bitsandbytes  # noqa: F401
 import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401
 import peft.utils.transformers_weight_conversion  # noqa: F401
@@ -19,5 +21,8 @@ import scripts.train_graphdoc
 import scripts.train_linenet
 import scripts.train_llm
 import scripts.train_ppo  # noqa: F401
+from tests import warm_up
 
+warm_up.fill_caches()
+warm_up.skip_syncing()
 gc.freeze()  # DeepSpeed collects garbage often, and would walk all these modules each time

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from inference.doctor import machine
+from inference.doctor import machine, speeds
 from inference.doctor.report import without_private_parts
 from tests import card_faults
 from tests.launching import ROOT, run
@@ -36,9 +36,14 @@ def failed(checks):
     return {name for name, check in checks.items() if check["result"] == "failed"}
 
 
+def time_each_path_once(_rank):
+    speeds._TIMED_STEPS = 1
+
+
 def test_two_sound_cards_pass_every_check(tmp_path):
     model = save_model(tmp_path / "model", "llama", hidden_size=64)
-    run_on_card(DOCTOR, tmp_path / "runs", card=Card(), ranks=2, model=model, output=tmp_path / "report.json")
+    cards = {"card": Card(traces_backward=False), "ranks": 2, "before": time_each_path_once}
+    run_on_card(DOCTOR, tmp_path / "runs", **cards, model=model, output=tmp_path / "report.json")
     checks = checks_in(tmp_path / "report.json")
     assert {check["result"] for check in checks.values()} == {"ok"}
     assert set(fast_paths.ALL) | {"versions", "cards", "compiler", "zero", "save_and_resume", "model"} < set(checks)

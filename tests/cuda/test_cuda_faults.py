@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 
 SHORT = {"max_steps": 3, "global_batch_size": 4, "logging_steps": 1, "report_to": "none", "eval_ratio": 0}
 SPEECH = {**SHORT, "model": GOLDEN / "model", "train_data": ROWS, "learning_rate": 1e-3}
-run_with_fault = partial(run_on_card, card=Card(), may_fall_back=True)
+run_with_fault = partial(run_on_card, card=Card(traces_backward=False), may_fall_back=True)
 
 
 @pytest.fixture(scope="module")

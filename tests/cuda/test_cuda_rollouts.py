@@ -7,8 +7,8 @@ from llm_training.generation.dynamic_cache import Sampling
 from llm_training.generation.sampling_copy import sampling_copy
 from llm_training.generation.static_cache import sample_with_static_cache
 from modeling.cuda_graphs import run_and_capture
+from tests.decoding_models import PROMPTS, decoding_model, with_adapter
 from tests.launching import GRPO, PPO, assert_layout, assert_same_run
-from tests.llm_training.test_rollouts import PROMPTS, decoding_model, with_adapter
 from tests.on_card import run_on_card as run
 from tests.tiny_llms import chat, save_model, write_rows
 from trainyard import fast_paths

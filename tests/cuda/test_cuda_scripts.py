@@ -65,7 +65,7 @@ def voice(tmp_path_factory):
 
 
 def stored(name):
-    return {"model": STORED / name / "final", "train_data": STORED / name / "data", "eval_data": STORED / name / "data"}
+    return {"model": STORED / name / "final", "train_data": STORED / name / "data"}
 
 
 def assert_trained(result, paths=()):
@@ -139,7 +139,7 @@ def test_the_vocoder(voice, tmp_path):
 
 
 def test_ernie_sat_trains_and_edits(tmp_path):
-    settings = {**SHORT, **stored("ernie_sat"), "eval_data": None}
+    settings = {**SHORT, **stored("ernie_sat")}
     assert_trained(run_on_card(ERNIE_SAT, tmp_path, eval_ratio=0, **settings))
     clip = STORED / "ernie_sat/data/clip.wav"
     files = {"input": clip, "textgrid": clip.with_suffix(".TextGrid"), "output": tmp_path / "new.wav"}
@@ -148,7 +148,7 @@ def test_ernie_sat_trains_and_edits(tmp_path):
 
 
 def test_graphdoc_trains_and_labels(tmp_path):
-    settings = {**SHORT, **stored("graphdoc"), "torch_compile": True, "dropout": 0.1, "eval_data": None}
+    settings = {**SHORT, **stored("graphdoc"), "torch_compile": True, "dropout": 0.1}
     assert_trained(run_on_card(GRAPHDOC, tmp_path, eval_ratio=0, **settings), {"compiled_blocks"})
     run_on_card(
         LABEL, model=tmp_path / "final", input=STORED / "graphdoc/data/ticket/000.png", output=tmp_path / "a.json"
@@ -157,14 +157,15 @@ def test_graphdoc_trains_and_labels(tmp_path):
 
 
 def test_linenet_trains_and_detects(tmp_path):
-    assert_trained(run_on_card(LINENET, tmp_path, **SHORT, **stored("linenet")))
+    evaluated = {"eval_data": STORED / "linenet/data", "train_on_eval_data": True}
+    assert_trained(run_on_card(LINENET, tmp_path, **SHORT, **stored("linenet"), **evaluated))
     image = STORED / "linenet/data/images/00000.jpg"
     run_on_card(DETECT, model=tmp_path / "final", input=image, output=tmp_path / "a.json", threshold=0)
     assert json.loads((tmp_path / "a.json").read_text())["segments"]
 
 
 def test_a_deterministic_box_branch_asks_for_its_compiler_before_it_starts(tmp_path):
-    settings = {**SHORT, **stored("linenet"), "box_branch": True, "deterministic": True}
+    settings = {**SHORT, **stored("linenet"), "eval_ratio": 0, "box_branch": True, "deterministic": True}
     result = run_on_card(LINENET, tmp_path, environment={"CC": "no-such-compiler"}, expect=2, **settings)
     assert "no C compiler" in result.console
 

@@ -11,7 +11,7 @@ import yaml
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.hub_stand_in import DatasetHub
+from tests.hub_stand_in import DatasetHub, use_hub
 from tests.launching import GENERATE, LLM, ROOT, assert_layout, assert_same_run, run
 from tests.tiny_llms import chat, make_model, make_tokenizer, padded_batch, save_model, uneven_chats, write_rows
 
@@ -179,15 +179,6 @@ def test_the_built_in_sample_and_the_stored_config(tmp_path):
 @pytest.mark.parametrize("recipe", ["lora", "full", "pretrain", "lora_7b", "full_7b"])
 def test_recipes(recipe, model, rows, tmp_path):
     assert run(LLM, tmp_path, config=f"llm/{recipe}", model=model, train_data=rows, max_steps=1, **QUIET).series("loss")
-
-
-def use_hub(url, _rank):
-    import datasets
-    import huggingface_hub.constants as hub
-
-    hub.HF_HUB_OFFLINE = datasets.config.HF_HUB_OFFLINE = datasets.config.HF_DATASETS_OFFLINE = False
-    hub.ENDPOINT = datasets.config.HF_ENDPOINT = url
-    hub.HUGGINGFACE_CO_URL_TEMPLATE = url + "/{repo_id}/resolve/{revision}/{filename}"
 
 
 def test_hub_data_sets(model, rows, tmp_path):

@@ -19,6 +19,8 @@ class Card:
     memory_gb: float | None = None
     builds_triton: bool = False
     """Also takes each compiled graph through Inductor, Triton and ptxas for this card."""
+    traces_backward: bool = True
+    """Without it, Dynamo's graphs run as they are. That halves a test whose graphs other tests trace in full."""
 
     def environment(self, count):
         """`LD_PRELOAD` counts only for an interpreter that starts with it."""
@@ -30,6 +32,7 @@ class Card:
             "SIMULATED_BYTES": str(int((self.memory_gb or gigabytes) * 2**30)),
             "SIMULATED_CARDS": str(count),
             "SIMULATED_TRITON": "1" if self.builds_triton else "",
+            "SIMULATED_BACKEND": "aot_eager" if self.traces_backward else "eager",
             "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(count))),
             "TORCH_DISABLE_NATIVE_JIT": "1",  # torch's eager Triton kernels cannot run here
         }

@@ -15,7 +15,7 @@ def replace_compiler():
 def backend(graph, inputs):
     if os.environ["SIMULATED_TRITON"]:
         build_triton_kernels(graph, inputs)
-    compiled = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+    compiled = torch._dynamo.lookup_backend(os.environ["SIMULATED_BACKEND"])(graph, inputs)
     code = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().f_code
     notes[COMPILED_GRAPHS][code.co_name] += 1
     return compiled

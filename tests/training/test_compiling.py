@@ -16,7 +16,13 @@ from training import compiling, loop
 
 pytestmark = pytest.mark.slow
 
-SPEECH = {"model": GOLDEN / "model", "train_data": ROWS, "eval_data": ROWS, "learning_rate": 1e-3}
+SPEECH = {
+    "model": GOLDEN / "model",
+    "train_data": ROWS,
+    "eval_data": ROWS,
+    "train_on_eval_data": True,
+    "learning_rate": 1e-3,
+}
 SHORT = {"max_steps": 6, "global_batch_size": 4, "logging_steps": 1, "eval_steps": 3, "report_to": "none"}
 
 
@@ -59,7 +65,12 @@ def language_settings(folder):
     for row in rows[::2]:
         row["messages"] = [{"role": "system", "content": "Answer in a few words. " * 3}, *row["messages"][-2:]]
     rows = write_rows(folder / "rows.jsonl", [{**row, "rejected_response": "no"} for row in rows])
-    return {"model": save_model(folder / "model", "llama"), "train_data": rows, "eval_data": rows}
+    return {
+        "model": save_model(folder / "model", "llama"),
+        "train_data": rows,
+        "eval_data": rows,
+        "train_on_eval_data": True,
+    }
 
 
 @pytest.mark.parametrize(
@@ -103,7 +114,7 @@ def note_weights_left_gathered(folder, rank):
 
 
 def test_under_zero3_compiled_blocks_train_alike_and_let_go_of_their_weights(zero3_without_reuse, tmp_path):
-    settings = {**SHORT, **SPEECH, "eval_data": None, "eval_ratio": 0, "max_steps": 3}
+    settings = {**SHORT, **SPEECH, "eval_data": None, "train_on_eval_data": None, "eval_ratio": 0, "max_steps": 3}
     layout = {"ranks": 2, "deepspeed": zero3_without_reuse, "torch_compile": True}
     noting = partial(note_weights_left_gathered, tmp_path)
     compiled = run(COSYVOICE, tmp_path / "compiled", before=noting, **layout, **settings)

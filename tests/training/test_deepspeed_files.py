@@ -8,8 +8,8 @@ import yaml
 from deepspeed.runtime import lr_schedules
 
 from tests import faults
+from tests.deepspeed_runs import exported_loss, resolve
 from tests.launching import TOY, assert_layout, assert_same_run, run
-from tests.training.test_deepspeed_keys import exported_loss, resolve
 from training.engines.optimization import learning_rate_at
 from trainyard.errors import UserError
 

@@ -2,20 +2,17 @@
 
 import json
 
-import numpy as np
 import pytest
-import torch
 from deepspeed.comm.config import CommsLoggerConfig
 from deepspeed.monitor.config import DeepSpeedMonitorConfig
 from deepspeed.runtime.config_utils import DeepSpeedConfigModel
 from deepspeed.runtime.precision_config import DeepSpeedBF16Config, DeepSpeedFP16Config
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
-from tests import faults, toy_script
+from tests import faults
+from tests.deepspeed_runs import exported_loss, resolve
 from tests.launching import ROOT, TOY, assert_layout, assert_same_run, run
 from training.launch import deepspeed_keys as keys
-from training.launch import startup
-from training.options import TrainingOptions
 from trainyard.errors import UserError
 
 pytestmark = pytest.mark.slow
@@ -119,24 +116,6 @@ def nested(key, value):
     for name in reversed(key.split(".")):
         value = {name: value}
     return value
-
-
-def resolve(tmp_path, content, *arguments):
-    (tmp_path / "ds.json").write_text(json.dumps(content))
-    return startup.resolve_options(TrainingOptions, ["--deepspeed", str(tmp_path / "ds.json"), *arguments], "", "")
-
-
-def exported_loss(folder, precision):
-    """The toy's evaluation loss, from `final/` alone."""
-    dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
-    model = toy_script.Toy().eval()
-    model.load_state_dict(folder.weights)
-    rows = toy_script.make_split(7, 100).rows
-    batch = toy_script.collate(rows, [np.random.default_rng(0)] * len(rows))
-    with torch.no_grad():
-        batch = toy_script.add_targets(model, batch)
-        with torch.autocast("cpu", dtype, enabled=precision != "fp32"):
-            return toy_script.compute_loss(model, batch)["value_loss"].item() / len(batch["points"])
 
 
 @pytest.fixture(scope="module")

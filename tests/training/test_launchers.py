@@ -9,11 +9,10 @@ from pathlib import Path
 
 import psutil
 import pytest
+from accelerate.commands.launch import launch_command_parser
+from torch.distributed.elastic.rendezvous.utils import _parse_rendezvous_config
 
 from tests.launching import (
-    COSYVOICE,
-    GOLDEN,
-    ROWS,
     TIMEOUT,
     TOY,
     RunFolder,
@@ -43,8 +42,10 @@ def start(tmp_path):
 
     def start(*command, **environment):
         console = tmp_path / f"console-{len(started)}.txt"
+        # The toy's folder has a `training/` of its own, which must stay off the import path.
+        environment = {**os.environ, "PYTHONSAFEPATH": "1", **environment}
         with console.open("w") as file:
-            process = psutil.Popen(command, stdout=file, stderr=subprocess.STDOUT, env={**os.environ, **environment})
+            process = psutil.Popen(command, stdout=file, stderr=subprocess.STDOUT, env=environment)
         started.append(process)
         process.console = console
         return process
@@ -118,8 +119,8 @@ def test_workers_whose_launcher_dies_save_and_leave(start, tmp_path):
 
 def test_the_command_passes_a_signal_on_to_real_ranks(start, tmp_path):
     folder = RunFolder(tmp_path / "run")
-    script = flags(model=GOLDEN / "model", train_data=ROWS, output_dir=folder.path, max_steps=10**6, logging_steps=1)
-    command = start(BIN / "trainyard", "--num_processes", "2", COSYVOICE.stem, *script)
+    script = flags(output_dir=folder.path, max_steps=10**7)
+    command = start(BIN / "trainyard", "--num_processes", "2", TOY, *script)
     wait_until(lambda: folder.reached(1) or command.poll() is not None)
     command.terminate()  # as `docker stop` does
     finish(command)
@@ -127,23 +128,26 @@ def test_the_command_passes_a_signal_on_to_real_ranks(start, tmp_path):
     assert folder.status["state"] == "stopped" and folder.checkpoints[-1] == folder.status["step"]
 
 
+def as_accelerate_reads(*typed):
+    return launch_command_parser().parse_args([*complete_launcher_flags(list(typed)), "script.py"])
+
+
 def test_the_command_completes_launcher_flags(monkeypatch, tmp_path):
     monkeypatch.setenv("SLURM_NODEID", "3")
     monkeypatch.setenv("HF_HOME", str(tmp_path))
-    assert complete_launcher_flags([]) == ["--quiet"]
-    assert complete_launcher_flags(["--num-processes=2"])[2:] == ["--multi_gpu", "--main_process_port", "0"]
-    added = complete_launcher_flags(["--num_machines", "4", "--num_processes", "8"])[5:]
-    assert (
-        " ".join(added)
-        == "--multi_gpu --machine_rank 3 --deepspeed_multinode_launcher standard --rdzv_conf timeout=1800"
-    )
-    for flag in (["--zero_stage", "3"], ["--deepspeed-config-file=ds.json"]):
-        completed = complete_launcher_flags([*flag, "--num_processes", "2"])
-        assert "--use_deepspeed" in completed and "--multi_gpu" not in completed
-    assert "--multi_gpu" not in complete_launcher_flags(["--use_deepspeed", "--num_processes", "2"])
+    alone = as_accelerate_reads()
+    assert alone.quiet and not alone.multi_gpu
+    one_node = as_accelerate_reads("--num-processes=2")
+    assert one_node.multi_gpu and one_node.main_process_port == 0
+    nodes = as_accelerate_reads("--num_machines", "4", "--num_processes", "8")
+    assert nodes.multi_gpu and nodes.machine_rank == 3 and nodes.deepspeed_multinode_launcher == "standard"
+    assert int(_parse_rendezvous_config(nodes.rdzv_conf)["timeout"]) > 900, "torchrun's own wait"
+    for typed in (["--zero_stage", "3"], ["--deepspeed-config-file=ds.json"], ["--use_deepspeed"]):
+        sharded = as_accelerate_reads(*typed, "--num_processes", "2")
+        assert sharded.use_deepspeed and not sharded.multi_gpu
     (tmp_path / "accelerate").mkdir()
     (tmp_path / "accelerate/default_config.yaml").write_text("debug: false\ndistributed_type: DEEPSPEED\n")
-    assert "--multi_gpu" not in complete_launcher_flags(["--num_processes", "2"])
+    assert not as_accelerate_reads("--num_processes", "2").multi_gpu
 
 
 def test_a_hostfile_that_nobody_would_read_is_refused(monkeypatch, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import os
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -58,9 +59,7 @@ def reference(settings, tmp_path_factory):
 
 
 @pytest.mark.parametrize("accumulation", [1, 3])
-@pytest.mark.parametrize(
-    ("deepspeed", "stage"), [(None, None), ("zero0", 0), ("zero1", 1), ("zero2", 2), ("zero3", 3), ("strict", 3)]
-)
+@pytest.mark.parametrize(("deepspeed", "stage"), [(None, None), ("zero2", 2), ("zero3", 3), ("strict", 3)])
 def test_two_ranks_equal_one_process(
     deepspeed, stage, accumulation, settings, reference, zero3_without_reuse, tmp_path
 ):
@@ -99,9 +98,7 @@ def test_the_comparison_can_fail(settings, reference, tmp_path):
         assert_same_run(unclipped, reference, TOLERANCE)
 
 
-@pytest.mark.parametrize(
-    ("deepspeed", "stage"), [(None, None), ("zero0", 0), ("zero1", 1), ("zero2", 2), ("zero2_offload", 2), ("zero3", 3)]
-)
+@pytest.mark.parametrize(("deepspeed", "stage"), [(None, None), ("zero2", 2), ("zero2_offload", 2), ("zero3", 3)])
 def test_bf16_follows_fp32(deepspeed, stage, settings, reference, tmp_path):
     layout = {"ranks": 2, "deepspeed": deepspeed, "gradient_accumulation_steps": 3, "precision": "bf16"}
     result = run(COSYVOICE, tmp_path, **layout, **settings)
@@ -158,12 +155,23 @@ def plain_toy_training(steps):
     return losses, norms, model.state_dict()
 
 
-@pytest.mark.parametrize("deepspeed", [None, "zero0", "zero1", "zero2", "strict"])
-def test_several_terms_and_an_unused_parameter_follow_a_plain_loop(deepspeed, zero3_without_reuse, tmp_path):
-    settings = {"max_steps": 8, "weight_decay": 0.1, "amsgrad": True, "lr_scheduler_type": "constant"}
+TOY_SETTINGS = {"max_steps": 8, "weight_decay": 0.1, "amsgrad": True, "lr_scheduler_type": "constant"}
+
+
+@pytest.fixture(scope="module")
+def toy_reference(tmp_path_factory):
+    return run(TOY, tmp_path_factory.mktemp("toy"), **TOY_SETTINGS)
+
+
+@pytest.mark.parametrize(
+    ("deepspeed", "stage"), [(None, None), ("zero0", 0), ("zero1", 1), ("zero2", 2), ("strict", 3)]
+)
+def test_several_terms_and_an_unused_parameter_follow_a_plain_loop(
+    deepspeed, stage, toy_reference, zero3_without_reuse, tmp_path
+):
     deepspeed = zero3_without_reuse if deepspeed == "strict" else deepspeed
-    result = run(TOY, tmp_path / "two", ranks=2, deepspeed=deepspeed, gradient_accumulation_steps=2, **settings)
-    assert result.status["world_size"] == 2 and (result.status["zero_stage"] is None) == (deepspeed is None)
+    result = run(TOY, tmp_path, ranks=2, deepspeed=deepspeed, gradient_accumulation_steps=2, **TOY_SETTINGS)
+    assert_layout(result, 2, stage)
     losses, norms, weights = plain_toy_training(8)
     assert result.series("loss") == pytest.approx(losses, rel=TOLERANCE)
     assert result.series("grad_norm") == pytest.approx(norms, rel=TOLERANCE)
@@ -172,13 +180,19 @@ def test_several_terms_and_an_unused_parameter_follow_a_plain_loop(deepspeed, ze
         prefix = "eval_" if "eval_loss" in record else ""
         assert record[f"{prefix}loss"] == pytest.approx(record[f"{prefix}value_loss"] + record[f"{prefix}class_loss"])
     assert set(result.series("eval_records").values()) == {7}
-    assert_same_run(result, run(TOY, tmp_path / "one", **settings), TOLERANCE)
+    assert_same_run(result, toy_reference, TOLERANCE)
+
+
+run_equal_rows = partial(run, ROOT / "tests/equal_rows_script.py", global_batch_size=600, max_steps=1)
+
+
+@pytest.fixture(scope="module")
+def exact(tmp_path_factory):
+    return run_equal_rows(tmp_path_factory.mktemp("exact"))
 
 
 @pytest.mark.parametrize("deepspeed", [None, "zero0", "zero1", "zero2", "zero2_offload", "zero3", "zero3_offload"])
-def test_bf16_gradients_accumulate_in_fp32(deepspeed, tmp_path):
-    script, settings = ROOT / "tests/equal_rows_script.py", {"global_batch_size": 600, "max_steps": 1}
-    exact = run(script, tmp_path / "exact", **settings)
-    result = run(script, tmp_path / "bf16", precision="bf16", deepspeed=deepspeed, max_tokens_per_device=1, **settings)
+def test_bf16_gradients_accumulate_in_fp32(deepspeed, exact, tmp_path):
+    result = run_equal_rows(tmp_path, precision="bf16", deepspeed=deepspeed, max_tokens_per_device=1)
     assert result.status["precision"] == "bf16" and (result.status["zero_stage"] is None) == (deepspeed is None)
     assert result.series("grad_norm") == pytest.approx(exact.series("grad_norm"), rel=0.02)

@@ -14,10 +14,10 @@ import pytest
 
 import webui.launch
 from tests.launching import (
-    COSYVOICE,
     GOLDEN,
     ROOT,
     ROWS,
+    TOY,
     RunFolder,
     assert_layout,
     assert_same_run,
@@ -26,9 +26,9 @@ from tests.launching import (
     run,
     wait_until,
 )
+from trainyard.supervisor import SUPERVISOR_PID
 
-pytestmark = [pytest.mark.slow, pytest.mark.slurm]
-SETTINGS = {"model": GOLDEN / "model", "train_data": ROWS, "global_batch_size": 2, "logging_steps": 1, "save_steps": 0}
+pytestmark = [pytest.mark.slow, pytest.mark.system]
 CONFIG = """ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
 SlurmctldPort={ports[0]}
@@ -71,9 +71,16 @@ class Cluster:
         return subprocess.run(command, stdout=subprocess.PIPE, text=True, **options).stdout.strip()
 
     def submit(self, batch_file, folder, environment, **options):
-        arguments = flags(output_dir=folder.path, **SETTINGS, **options)
+        arguments = flags(output_dir=folder.path, save_steps=0, **options)
         output = f"--output={folder.path.parent}/job.out"
-        return self("sbatch", "--parsable", output, batch_file, "train_cosyvoice", *arguments, **environment)
+        return self("sbatch", "--parsable", output, batch_file, TOY, *arguments, **environment)
+
+    def stand_in(self, folder, programs):
+        """The PATH on which these shell programs come first. They run in the folder."""
+        for name, body in programs.items():
+            (folder / name).write_text(f"#!/bin/bash\ncd '{folder}'\n{body}\n")
+            (folder / name).chmod(0o755)
+        return f"{folder}{os.pathsep}{self.environment['PATH']}"
 
     def job(self, number):
         return dict(item.partition("=")[::2] for item in self("scontrol", "show", "job", number).split())
@@ -84,6 +91,23 @@ class Cluster:
     def wait_for(self, number, *states):
         wait_until(lambda: self.job(number)["JobState"] in (*states, "FAILED"), pause=0.5)
         return self.job(number)
+
+    def wait_for_requeue(self, number, restarts):
+        """By its count, since on a busy machine the seconds in which the job is pending could pass unseen."""
+
+        def is_requeued_or_over():
+            job = self.job(number)
+            return job["Restarts"] == str(restarts) or job["JobState"] in ("COMPLETED", "FAILED", "PREEMPTED")
+
+        wait_until(is_requeued_or_over, pause=0.3)
+        return self.job(number)
+
+
+def planted(folder, *faults):
+    """The PYTHONPATH with which the launcher and its ranks import these modules of this folder as they start."""
+    imports = ", ".join(f"tests.deployment.{fault}" for fault in faults)
+    (folder / "sitecustomize.py").write_text(f"import os\nif {SUPERVISOR_PID!r} in os.environ:\n    import {imports}\n")
+    return f"{folder}{os.pathsep}{ROOT}"
 
 
 @pytest.fixture(scope="module")
@@ -120,23 +144,24 @@ def cluster():
 
 def test_a_warned_job_saves_is_requeued_and_finishes(cluster, tmp_path):
     """Even though rank 1 aborts on its way out, both times."""
-    folder, options = RunFolder(tmp_path / "my run"), {"max_steps": 150, "deepspeed": "zero2"}
-    environment = {"PROCESSES_PER_NODE": "2", "PYTHONPATH": f"{ROOT}/tests/aborting_rank{os.pathsep}{ROOT}"}
+    folder = RunFolder(tmp_path / "my run")
+    options = {"max_steps": 5, "deepspeed": "zero2"}
+    environment = {"PROCESSES_PER_NODE": "2", "PYTHONPATH": planted(tmp_path, "aborting_rank", "waiting_steps")}
     job = cluster.submit("slurm/train.sbatch", folder, environment, **options)
     cluster.wait_for_step(job, folder, 1)
     cluster("scancel", "--batch", "--signal=USR1", job)  # what --signal=B:USR1@300 does
-    assert cluster.wait_for(job, "PENDING", "COMPLETED")["Restarts"] == "1", (tmp_path / "job.out").read_text()
+    assert cluster.wait_for_requeue(job, 1)["Restarts"] == "1", (tmp_path / "job.out").read_text()
     assert folder.status["state"] == "stopped" and folder.checkpoints == [folder.status["step"]]
 
     assert cluster.wait_for(job, "COMPLETED")["ExitCode"] == "0:0", (tmp_path / "job.out").read_text()
     assert_layout(folder, 2, 2)
     assert (folder.path / "logs/rank-1.log").read_text().count("Fatal Python error: Aborted") == 2
-    assert_same_run(folder, run(COSYVOICE, tmp_path / "unbroken", ranks=2, **SETTINGS, **options))
+    assert_same_run(folder, run(TOY, tmp_path / "unbroken", ranks=2, save_steps=0, **options))
 
 
 def test_the_web_launchers_sbatch_line_trains(cluster, tmp_path):
     folder = RunFolder(tmp_path / "it's my run")
-    arguments = flags(output_dir=folder.path, max_steps=2, **SETTINGS)
+    arguments = flags(output_dir=folder.path, max_steps=2, model=GOLDEN / "model", train_data=ROWS, global_batch_size=2)
     line = webui.launch.Launch("train_cosyvoice", arguments, ["cpu"], 2, {"NOTE": "a $b"}, str(tmp_path)).sbatch_line()
     job = cluster("sh", "-c", line).split()[-1]
     assert cluster.wait_for(job, "COMPLETED")["ExitCode"] == "0:0"
@@ -155,20 +180,27 @@ def test_the_doctor_runs_under_the_batch_file(cluster, tmp_path):
 
 def test_a_job_is_preempted_six_times_and_finishes(cluster, tmp_path):
     """Left to SLURM, a job that stops cleanly in its grace time is over, or is held after five requeues."""
-    folder, options = RunFolder(tmp_path / "run"), {"max_steps": 8, "report_to": "none"}
-    gate = tmp_path / "wait for a signal"
-    gate.touch()
-    environment = {"PYTHONPATH": f"{ROOT}/tests/waiting_steps{os.pathsep}{ROOT}", "WAIT_WHILE": str(gate)}
-    job = cluster.submit("slurm/train.sbatch", folder, environment, **options)
+    trainyard = f"""
+        # The first and the last start train. Those between only stop as cleanly as the first.
+        if ((${{SLURM_RESTART_COUNT:-0}} % 6 == 0)); then exec '{Path(sys.executable).with_name("trainyard")}' "$@"; fi
+        trap 'exit 0' TERM
+        touch "started-$SLURM_RESTART_COUNT"
+        while true; do sleep 0.2; done"""
+    path = cluster.stand_in(tmp_path, {"trainyard": trainyard})
+    environment = {"PATH": path, "PYTHONPATH": planted(tmp_path, "waiting_steps")}
+    folder = RunFolder(tmp_path / "run")
+    job = cluster.submit("slurm/train.sbatch", folder, environment, max_steps=5)
+    cluster.wait_for_step(job, folder, 1)
     for restarts in range(1, 7):
-        cluster.wait_for_step(job, folder, restarts)
         cluster("sbatch", "--partition=urgent", "--exclusive", "--output=/dev/null", "--wrap=true")
-        assert cluster.wait_for(job, "PENDING")["Restarts"] == str(restarts), (tmp_path / "job.out").read_text()
-        assert (folder.status["stopped_by"], folder.checkpoints[-1]) == ("SIGTERM", restarts)
-        assert cluster.job(job)["Priority"] != "0", "the job is held"
-    gate.unlink()
+        requeued = cluster.wait_for_requeue(job, restarts)
+        assert requeued["Restarts"] == str(restarts), (tmp_path / "job.out").read_text()
+        assert requeued["Priority"] != "0", "the job is held"
+        if restarts < 6:
+            wait_until((tmp_path / f"started-{restarts}").exists)
+            assert (folder.status["stopped_by"], folder.checkpoints) == ("SIGTERM", [1])
     assert cluster.wait_for(job, "COMPLETED")["ExitCode"] == "0:0", (tmp_path / "job.out").read_text()
-    assert_same_run(folder, run(COSYVOICE, tmp_path / "unbroken", **SETTINGS, **options))
+    assert_same_run(folder, run(TOY, tmp_path / "unbroken", save_steps=0, max_steps=5))
 
 
 def test_a_cancelled_container_job_outlasts_the_launchers_kill_timer(cluster, tmp_path):
@@ -179,7 +211,7 @@ def test_a_cancelled_container_job_outlasts_the_launchers_kill_timer(cluster, tm
         "IMAGE": "image.sif",
         "MOUNTS": "/shared",
         "PATH": f"{tmp_path}{os.pathsep}{cluster.environment['PATH']}",
-        "PYTHONPATH": f"{ROOT}/tests/slow_disk{os.pathsep}{ROOT}",
+        "PYTHONPATH": planted(tmp_path, "slow_disk"),
     }
     folder = RunFolder(tmp_path / "run")
     job = cluster.submit("slurm/container.sbatch", folder, environment, max_steps=10**6)
@@ -193,10 +225,7 @@ def test_a_cancelled_container_job_outlasts_the_launchers_kill_timer(cluster, tm
 
 def submit_with_stand_ins(cluster, folder, batch_file, programs, *sbatch_flags, **environment):
     """For what the batch files decide by themselves, which needs no training."""
-    for name, body in programs.items():
-        (folder / name).write_text(f"#!/bin/bash\ncd '{folder}'\n{body}\n")
-        (folder / name).chmod(0o755)
-    environment["PATH"] = f"{folder}{os.pathsep}{cluster.environment['PATH']}"
+    environment["PATH"] = cluster.stand_in(folder, programs)
     output = f"--output={folder}/job.out"
     return cluster("sbatch", "--parsable", output, *sbatch_flags, batch_file, "train_llm", **environment)
 

@@ -1,7 +1,6 @@
 """The lowest versions that pyproject.toml allows."""
 
 import os
-import re
 import subprocess
 import sys
 import tomllib
@@ -12,17 +11,13 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from tests.deployment.pins import pins
 from tests.launching import ROOT
 
 pytestmark = pytest.mark.slow
 
 FLOORS = Path(sys.prefix, "floors")
 NOT_IN_CI = {"torch", "torchvision", "onnxruntime-gpu", "liger-kernel"}  # gigabytes, or only for a GPU
-
-
-def pins(*files):
-    text = "".join((ROOT / name).read_text() for name in files)
-    return {canonicalize_name(name): version for name, version in re.findall(r"(?m)^([\w-]+)==(\S+)", text)}
 
 
 @pytest.mark.fast
@@ -36,11 +31,13 @@ def test_every_floor_is_a_version_that_the_tests_run_with():
         assert name in NOT_IN_CI or floor == Version(lowest[name]), requirement
 
 
+@pytest.mark.system
 def test_the_floors_work():
     if not FLOORS.is_dir():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs requirements-floors.txt, which `make test` adds")
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(FLOORS), str(ROOT)])}
-    environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # The newer huggingface_hub has a plugin that this one lacks.
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "tests/at_floors.py"]
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # the floors come uncompiled, and each fork would compile them
+    checks = Path(__file__).with_name("at_floors.py")
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", checks]
     result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stdout + result.stderr

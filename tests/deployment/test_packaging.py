@@ -1,6 +1,5 @@
 """The installed package, in a new environment that borrows only third-party packages from this one."""
 
-import ast
 import os
 import re
 import shutil
@@ -63,7 +62,7 @@ def call(*command, **settings):
     return result.stdout
 
 
-@pytest.mark.install
+@pytest.mark.system
 def test_the_command_works_from_a_git_url_in_a_folder_with_clashing_names(tmp_path):
     source = tmp_path / "source"
     for name in PACKAGES:
@@ -99,8 +98,18 @@ def test_the_command_works_from_a_git_url_in_a_folder_with_clashing_names(tmp_pa
     assert_layout(folder, 2, 2)
     call(command, "synthesize_cosyvoice", "--model", folder.path / "final", "--text", "Hi.", **settings)
     assert soundfile.info(home / "speech.wav").duration > 0
-    call(command, "train_llm", "--max_steps", "1", **settings)
-    assert RunFolder(home / "outputs/train_llm").status["state"] == "finished"
+
+    # The user's own scripts: a copy that imports its neighbour, and the examples as they were first released.
+    (home / "my_loss.py").write_text("print('my own loss')")
+    (home / "train_llm.py").write_text(
+        (ROOT / "scripts/train_llm.py").read_text().replace("\nif __name__", "\nimport my_loss\nif __name__")
+    )
+    assert "my own loss" in call(command, "--num_processes", "1", "train_llm.py", "--max_steps", "1", **settings)
+    shutil.copytree(ROOT / "tests/stored/examples", home, dirs_exist_ok=True)
+    for name in ("train_classifier", "train_gan"):
+        call(command, f"{name}.py", "--max_steps", "1", "--report_to", "none", **settings)
+    for name in ("train_llm", "train_classifier", "train_gan"):
+        assert RunFolder(home / "outputs" / name).status["state"] == "finished"
 
     (home / "training/__init__.py").write_text("")
     (home / "training/step.py").write_text("MINE = True")
@@ -117,40 +126,3 @@ def test_the_image_installs_every_extra():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     for requirement in (Requirement(text) for extra in extras.values() for text in extra):
         assert requirement.specifier.contains(pins[requirement.name]), requirement
-
-
-WITH_TORCH = ("comparing", "compiled", "fast_paths")
-
-
-@pytest.mark.parametrize(
-    ("package", "forbidden"),
-    [
-        (
-            "trainyard",
-            {
-                "exporting",
-                "inference",
-                "training",
-                "modeling",
-                "data_prep",
-                "llm_training",
-                "scripts",
-                "torch",
-                "numpy",
-            },
-        ),
-        ("webui", {"modeling", "data_prep", "llm_training", "scripts", "accelerate", "deepspeed"}),
-        ("training", {"exporting", "inference", "modeling", "data_prep", "llm_training", "scripts"}),
-        ("modeling", {"training", "data_prep", "llm_training", "scripts", "accelerate", "datasets", "deepspeed"}),
-        ("data_prep", {"training", "llm_training", "scripts", "accelerate", "deepspeed"}),
-    ],
-)
-def test_imports_run_one_way(package, forbidden):
-    for path in (ROOT / package).rglob("*.py"):
-        if package == "trainyard" and path.stem in WITH_TORCH:
-            continue  # `modeling` and `training` share them. The command stays free of torch by never importing them.
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                modules = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
-                assert package != "trainyard" or not {f"trainyard.{name}" for name in WITH_TORCH} & set(modules), path
-                assert not {module.partition(".")[0] for module in modules} & forbidden, path

@@ -1,4 +1,4 @@
-"""On PYTHONPATH, this makes every save take longer than the launcher's 5-second kill timer."""
+"""Importing this makes every save take longer than the launcher's 5-second kill timer."""
 
 import time
 

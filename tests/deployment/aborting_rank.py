@@ -1,4 +1,4 @@
-"""On PYTHONPATH, this makes rank 1 abort as its interpreter ends."""
+"""Importing this makes rank 1 abort as its interpreter ends."""
 
 import atexit
 import os

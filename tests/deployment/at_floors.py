@@ -26,9 +26,9 @@ from data_prep.prepared import read_report
 from data_prep.speech.audio import Clip
 from inference.text_scores import rouge_l
 from modeling.cosyvoice.folder import CosyVoiceFolder
+from tests.deployment.pins import pins
 from tests.launching import EXPORT, LINENET, LLM, ROOT, RunFolder, flags
 from tests.speech_files import TEXTS, official_folder_with_tokenizer, tone, write_clips
-from tests.test_floors import pins
 from tests.tiny_llms import save_model, uneven_chats, write_rows
 
 STORED = ROOT / "tests/stored/format-1"
