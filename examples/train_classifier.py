@@ -21,8 +21,7 @@ from data_prep.prepared import PreparedData
 from data_prep.preparing import Report, Sources, prepare_once
 from data_prep.rows import LeftOut
 from data_prep.tables import Record, read_json
-from training.command_line import option
-from training.options import TrainingOptions
+from training.options import TrainingOptions, option
 from training.run import Run, run_script
 from training.task import Batch, Split, Sums, Task, Weights
 from training.train import train

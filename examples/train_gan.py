@@ -13,11 +13,9 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.nn.functional import softplus
 
-from training.command_line import option
-from training.loader import MicroBatch
-from training.options import TrainingOptions
+from training.options import TrainingOptions, option
 from training.run import Run, run_script
-from training.task import Batch, Split, Sums, Task, Weights
+from training.task import Batch, MicroBatch, Split, Sums, Task, Weights
 from training.train import train
 from training.trainer import Trainer
 

@@ -6,6 +6,8 @@
 #       --time 8:00:00 slurm/container.sbatch \
 #       train_cosyvoice --train_data /shared/corpus --cache_dir /shared/cache --output_dir /shared/run
 #
+# A script of your own must lie below this folder, or below one of MOUNTS.
+#
 #SBATCH --job-name=trainyard
 #SBATCH --ntasks-per-node=1
 #SBATCH --signal=B:USR1@300

@@ -5,6 +5,8 @@
 #   sbatch --nodes 2 --gpus-per-node 8 --cpus-per-task 64 --mem 0 --time 8:00:00 slurm/train.sbatch \
 #       train_cosyvoice --config cosyvoice/finetune --train_data /shared/corpus --output_dir /shared/run
 #
+# The path of your own script, such as my_train_llm.py, may stand in place of the name. Every node must see it.
+#
 #SBATCH --job-name=trainyard
 #SBATCH --ntasks-per-node=1
 #SBATCH --signal=B:USR1@300

@@ -9,11 +9,28 @@ from trainyard.errors import UserError
 RENDEZVOUS_SECONDS = 1800  # how long the nodes wait for each other at the start
 _DEEPSPEED_FLAGS = ("--zero_stage", "--deepspeed_config_file", "--offload_optimizer_device", "--offload_param_device")
 _ENGINE_FLAGS = {"--multi_gpu", "--use_deepspeed", "--use_fsdp"}
+SWITCHES = {
+    "-h", "--help", "-q", "--quiet", "-m", "--module", "--no_python", "--debug", "--cpu", "--tpu", "--same_network",
+    "--enable_cpu_affinity", "--use_parallelism_config", "--use_megatron_lm", "--fp8_use_autocast_during_eval",
+    "--dynamo_use_fullgraph", "--dynamo_use_dynamic", "--dynamo_use_regional_compilation",
+    "--tpu_cluster", "--no_tpu_cluster", "--tpu_use_sudo", "--downcast_bf16", *_ENGINE_FLAGS,
+}  # fmt: skip
+"""The flags that take no value. Asking Accelerate's own parser would load torch."""
 
 
 def _name_of(argument: str) -> str:
     """Accelerate takes `--num-processes=2` as well as `--num_processes 2`."""
     return argument[:2] + argument[2:].partition("=")[0].replace("-", "_")
+
+
+def count_launcher_flags(arguments: list[str]) -> int:
+    """How many arguments stand before the script, which is the first that is neither a flag nor a flag's value."""
+    count = 0
+    while count < len(arguments) and arguments[count].startswith("-"):
+        flag = arguments[count]
+        stands_alone = "=" in flag or _name_of(flag) in SWITCHES
+        count += 1 if stands_alone else 2
+    return count
 
 
 def flag_value(arguments: list[str], flag: str) -> str | None:
