@@ -40,6 +40,7 @@ def as_image(image: api.ImageInput, max_pixels: int | None = None) -> Image.Imag
     """Gives it upright and in RGB, as the same picture would be read from a file."""
     if isinstance(image, str | PathLike):
         path = Path(image).expanduser()
+        images.check_one_page(path)
         return images.open_shrunk(path, max_pixels) if max_pixels else images.open_image(path)
     if isinstance(image, Image.Image):
         return images.upright_rgb(image, max_pixels)

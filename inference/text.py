@@ -22,12 +22,22 @@ from inference.text_scores import THOUGHT_TAGS
 from inference.threads import Calls
 from llm_training.generation.dynamic_cache import Sampling, sample_completions
 from llm_training.generation.static_cache import obstacle_to_static_cache, sample_with_static_cache
-from llm_training.model_writing import end_token_ids
+from llm_training.tokenizer_files import end_token_ids
 from modeling.devices import best_device, without_cudnn_attention
 from modeling.llm.source import ModelSource
 from trainyard import api
 from trainyard.errors import UserError
 from trainyard.text_files import is_unicode
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """All the settings that decide a completion."""
+
+    max_new_tokens: int
+    temperature: float
+    top_p: float
+    seed: int
 
 
 @dataclass

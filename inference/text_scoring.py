@@ -7,6 +7,7 @@ from statistics import fmean
 from data_prep.llm.questions import Question
 from inference.text_scores import THOUGHT_TAGS, after_thought, exact_match, rouge_l
 from llm_training.generation.reward_functions import RewardFunction, reward_arguments
+from trainyard.errors import UserError
 
 
 @dataclass
@@ -22,6 +23,17 @@ class Answer:
     def whole_text(self) -> str:
         """As GRPO gives it to reward functions."""
         return THOUGHT_TAGS[0] + self.text if self.continues_thought else self.text
+
+
+def find_rewards(names: Sequence[str], questions: Sequence[Question]) -> list[RewardFunction]:
+    """Refuses a reward function that needs what the questions lack."""
+    rewards = [RewardFunction.find(name) for name in names]
+    columns = sorted({name for question in questions for name in question.columns})
+    for reward in rewards:
+        reward.check_columns(columns)
+    if "accuracy" in names and not any(question.references for question in questions):
+        raise UserError("the accuracy reward needs an answer or a solution. Name yours with --columns NAME=answer")
+    return rewards
 
 
 def add_scores(
@@ -44,10 +56,6 @@ def add_scores(
     for reward in rewards:
         for answer, value in zip(answers, reward(arguments), strict=True):
             answer.scores[f"reward_{reward.name}"] = value
-
-
-def columns_of(questions: Sequence[Question]) -> list[str]:
-    return sorted({name for question in questions for name in question.columns})
 
 
 def mean_scores(answers: Sequence[Answer]) -> dict[str, float]:

@@ -15,12 +15,11 @@ from PIL import Image
 from data_prep.data_warnings import logging_warnings, warn
 from data_prep.pictures import images
 from data_prep.pictures.results import Result, result_files, resuming_at, still_to_do, write_results
-from data_prep.rows import BadRow
 from exporting.dependencies import check_spares_models, fingerprint_model
 from inference.lines import Detector, draw_lines, find_lines, open_for_detection
 from modeling.linenet.model import LineNet
 from training.command_line import option, run_command
-from trainyard.errors import UserError
+from trainyard import UserError
 from trainyard.outputs import stamp_of
 
 
@@ -42,8 +41,7 @@ def detect(model: LineNet, threshold: float, path: Path) -> tuple[dict[str, Any]
     """Gives the result in the image's own pixels, and the image with the segments drawn."""
     image = images.open_image(path)
     if image.info["pages"] > 1:
-        if len(images.tiff_pages(path)) > 1:
-            raise BadRow("it has several pages. Save each as a picture of its own")
+        images.check_one_page(path)
         warn(path, images.ONLY_FIRST_PAGE)
     lines = find_lines(model, threshold, image)
     return dict(lines), draw_lines(image, lines)

@@ -16,15 +16,10 @@ from exporting.checkpoints import export_checkpoints
 from exporting.on_demand import as_model
 from exporting.output_folder import check_apart, new_export
 from exporting.request import Request
-from exporting.stored_run import best_checkpoints
-from modeling.cosyvoice.official import RUNTIME_FILES
-from modeling.model_source import find_model
+from exporting.sources import check_adapters_have_a_mean, find_sources
 from training.command_line import option, run_command
 from training.options import Precision
-from trainyard import run_folder
-from trainyard.errors import UserError
-
-_HUB_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.npy", "*.safetensors", "llm.pt", *RUNTIME_FILES)
+from trainyard import UserError, run_folder
 
 
 @dataclass
@@ -52,28 +47,6 @@ class Options:
             raise UserError("--format onnx cannot go with --dtype or --merge_lora")
 
 
-def find_sources(options: Options) -> list[Path]:
-    if options.best:
-        sources = best_checkpoints(Path(options.model[0]), options.best, options.metric)
-        print(f"The best checkpoints are {', '.join(source.name for source in sources)}")
-        return sources
-    sources = [find_model(name, _HUB_FILES) for name in options.model]
-    for source in sources:
-        if run_folder.checkpoint_steps(source):
-            raise UserError(f"--model: {source} is a run. Name its final/ or its checkpoints, or add --best N")
-    return sources
-
-
-def check_adapters_have_a_mean(sources: list[Path], models: list[Path]) -> None:
-    """Their factors are averaged one by one, which is sound only along one run."""
-    runs = {source.resolve().parent for source in sources}
-    is_one_run = len(runs) == 1 and (runs.pop() / run_folder.RECORD).is_file()
-    if len(sources) > 1 and not is_one_run and all((model / "adapter_config.json").is_file() for model in models):
-        raise UserError(
-            "adapters have a mean only within one run's folder. Export each with --merge_lora true, and average those"
-        )
-
-
 def write_safetensors(sources: list[Path], request: Request, folder: Path) -> None:
     if all(map(run_folder.is_checkpoint, sources)):
         export_checkpoints(sources, request, folder)
@@ -89,7 +62,7 @@ def write_safetensors(sources: list[Path], request: Request, folder: Path) -> No
 
 
 def main(options: Options) -> None:
-    sources = find_sources(options)
+    sources = find_sources(options.model, options.best, options.metric)
     output = Path(options.output).expanduser().resolve()
     check_apart(output, sources)
     with new_export(output, options.overwrite) as draft:

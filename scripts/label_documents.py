@@ -12,19 +12,16 @@ import trainyard.quick_imports
 
 from PIL import Image
 
-from data_prep.cache import ignore
-from data_prep.data_warnings import logging_warnings, warn
 from data_prep.graphdoc import tesseract
+from data_prep.graphdoc.inputs import check_spares_ocr, find_input_pages, plan_results
 from data_prep.graphdoc.pages import PageFiles, read_page
-from data_prep.graphdoc.pairing import find_pages, is_document
+from data_prep.graphdoc.pairing import is_document
 from data_prep.pictures.label_units import Units
-from data_prep.pictures.results import Result, result_files, resuming_at, still_to_do, write_results
-from data_prep.rows import LeftOut
+from data_prep.pictures.results import resuming_at, still_to_do, write_results
 from exporting.dependencies import check_spares_models, fingerprint_model
 from inference.documents import Labeller, draw, open_fine_tuned
 from training.command_line import option, run_command
-from trainyard.errors import UserError
-from trainyard.outputs import stamp_of
+from trainyard import UserError
 
 
 @dataclass
@@ -45,51 +42,6 @@ class Options:
             raise UserError("--ocr goes with one image or PDF. In a folder, name each OCR file like its image")
 
 
-def find_input_pages(options: Options) -> list[PageFiles]:
-    ocr_file = Path(options.ocr) if options.ocr else None
-    pages = []
-    with logging_warnings():
-        for found in find_pages(Path(options.input), ignore, ocr_file=ocr_file):
-            if isinstance(found, LeftOut) and found.malformed:  # Its page would be read by Tesseract instead.
-                raise UserError(f"{found.place}: {found.reason}. Mend this file, or move it out of --input")
-            if isinstance(found, LeftOut):
-                warn(found.place, found.reason)
-            else:
-                pages.append(found)
-    return pages
-
-
-def ocr_files_of(page: PageFiles) -> set[Path]:
-    return {Path(file).resolve() for file in (*page.ocr, *(row.file for row in page.listed)) if file}
-
-
-def plan_results(pages: list[PageFiles], options: Options) -> dict[str, Result]:
-    """Gives the result of each page, by the page's name. Page 2 of `a.pdf` has `a_page2.json`."""
-    documents = list(dict.fromkeys(page.image for page in pages))
-    by_document = result_files(documents, Path(options.input), options.output)
-    name_by_file: dict[Path, str] = {}
-    results = {}
-    for page in pages:
-        file = by_document.get(page.image)
-        if file is None:  # an earlier overlay
-            continue
-        if page.number:
-            file = file.with_stem(f"{file.stem}_page{page.number}")
-        if file in name_by_file:
-            raise UserError(f"{name_by_file[file]} and {page.name} would both be written to {file}. Rename one")
-        name_by_file[file] = page.name
-        # Below --input, a page's own result passes for its OCR once it is written.
-        results[page.name] = Result(file, stamp_of([page.image, *sorted(ocr_files_of(page) - {file.resolve()})]))
-    return results
-
-
-def check_spares_ocr(results: dict[str, Result], pages: list[PageFiles]) -> None:
-    ocr_files = {file for page in pages for file in ocr_files_of(page)}
-    for result in results.values():
-        if result.file.resolve() in ocr_files:
-            raise UserError(f"{result.file} is read as OCR, and would be overwritten. Choose an --output elsewhere")
-
-
 def label_page(
     labeller: Labeller, options: Options, page_by_name: dict[str, PageFiles], name: str
 ) -> tuple[dict[str, Any], Image.Image]:
@@ -103,8 +55,8 @@ def label_page(
 
 def main(options: Options) -> None:
     source = open_fine_tuned(options.model)
-    pages = find_input_pages(options)
-    results = plan_results(pages, options)
+    pages = find_input_pages(Path(options.input), Path(options.ocr) if options.ocr else None)
+    results = plan_results(pages, Path(options.input), options.output)
     check_spares_models([result.file for result in results.values()], [options.model])
     job = {
         "--model": fingerprint_model(options.model),

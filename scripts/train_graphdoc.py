@@ -1,48 +1,96 @@
 """Trains GraphDoc, which reads a page as a graph of its text regions: pre-training, labels, links or page classes.
 
+The data are scans or PDFs with their OCR. Each region is a node, made of its box, a frozen sentence vector of its text
+and, with a backbone, its pixels. A transformer lets each node read its nearest neighbours and one node for the page.
+
 accelerate launch scripts/train_graphdoc.py        # a small model on the built-in forms
 accelerate launch scripts/train_graphdoc.py --config recipes/graphdoc/small.yaml --train_data my_forms
 """
 
-import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal
 
 import trainyard.quick_imports
 
 import torch
 
-from data_prep.graphdoc.collator import Augmentation, Collator
-from data_prep.graphdoc.prepare import DataSettings, prepare
-from data_prep.graphdoc.preview import show_page
-from data_prep.graphdoc.sample import sample_folder
-from data_prep.pictures.label_units import Units
+from data_prep.graphdoc.for_training import Augmentation, Collator, Units, log_classes, prepare_pages, show_page
 from data_prep.prepared import PreparedData
 from exporting.on_demand import as_starting_model
-from modeling.backbone_weights import locate_weights
-from modeling.graphdoc.assessment import AssessedPage, assess_pages, metrics_of, report_of
-from modeling.graphdoc.config import REGION_TASKS, TERMS, GraphDocConfig
-from modeling.graphdoc.flops import TrainingFlops
-from modeling.graphdoc.folder import GraphDocFolder
-from modeling.graphdoc.heads import GraphDoc
-from modeling.graphdoc.losses import REGRESSED_TERMS, classification_loss, link_loss, regression_loss
-from modeling.graphdoc.sentences import NGRAMS, locate_encoder
-from modeling.image_backbone import BackboneConfig
+from modeling.graphdoc import (
+    TERMS,
+    AssessedPage,
+    GraphDoc,
+    GraphDocConfig,
+    GraphDocFolder,
+    TrainingFlops,
+    assess_pages,
+    classification_loss,
+    link_loss,
+    metrics_of,
+    regression_loss,
+    write_report,
+)
 from modeling.model_source import check_new_shape
 from training.checkpoints.frozen_weights import check_unless_resuming, fingerprint_frozen
-from training.command_line import option
-from training.options import NEW_MODEL_GROUP, TrainingOptions
+from training.options import NEW_MODEL_GROUP, TrainingOptions, option
 from training.run import Run, run_script
 from training.task import Batch, Split, Sums, Task
 from training.train import train
-from trainyard import atomic_files
-from trainyard.errors import UserError
+from trainyard import UserError
 
 logger = logging.getLogger(__name__)
+
+
+def pretraining_loss(model: GraphDoc, batch: Batch) -> Sums:
+    """Gives a sum for each term. The trainer divides it by the collator's count, and applies its weight."""
+    sums = {}
+    for term, (predicted, target) in model.pretraining_outputs(batch).items():
+        if term in ("mlm", "mvm"):  # a hidden sentence vector, or hidden image features
+            sums[f"{term}_loss"] = regression_loss(predicted, target)
+        else:  # a sentence of the page, the page's class, or a cell of the grid
+            sums[f"{term}_loss"] = classification_loss(predicted, target)
+    return sums
+
+
+def finetuning_loss(model: GraphDoc, batch: Batch) -> Sums:
+    return score_logits(model(batch), batch["targets"])
+
+
+def score_logits(logits: torch.Tensor, targets: torch.Tensor) -> Sums:
+    """`logits` is [rows, classes] and `targets` is [rows]. A row is a node for `label`, and a page for `classify`."""
+    return {
+        "loss": classification_loss(logits, targets),
+        "accuracy": (logits.argmax(1) == targets).sum(),
+    }
+
+
+def linking_loss(model: GraphDoc, batch: Batch) -> Sums:
+    return score_links(*model.classes_and_links(batch), batch)
+
+
+def score_links(class_logits: torch.Tensor, link_logits: torch.Tensor, batch: Batch) -> Sums:
+    """`class_logits` is [nodes, classes], and `link_logits` is [nodes, candidates]."""
+    sums = score_logits(class_logits, batch["targets"])
+    return {
+        "label_loss": sums["loss"],
+        "link_loss": link_loss(link_logits, batch["is_link"], batch["link_candidates"] >= 0),
+        "accuracy": sums["accuracy"],
+    }
+
+
+def assess(config: GraphDocConfig, model: GraphDoc, batch: Batch) -> tuple[Sums, list[AssessedPage]]:
+    """Gives the loss, and what the model says of each page."""
+    if config.task == "link":
+        class_logits, link_logits = model.classes_and_links(batch)
+        return score_links(class_logits, link_logits, batch), assess_pages(config, batch, class_logits, link_logits)
+    class_logits = model(batch)
+    return score_logits(class_logits, batch["targets"]), assess_pages(config, batch, class_logits, None)
+
+
 _new_model = partial(option, group=NEW_MODEL_GROUP)
 _reading = partial(option, group="model and data", sets_course=False)  # a resume compares the examples themselves
 _pretraining = partial(option, group="pre-training", at_least=0)
@@ -52,7 +100,7 @@ NEW_MODEL = {
     "num_attention_heads": 4,
     "intermediate_size": 192,
     "neighbours": 16,
-    "sentence_encoder": [NGRAMS],
+    "sentence_encoder": ["ngrams"],
     "backbone": "none",
     "backbone_weights": None,
     "fpn_channels": 32,
@@ -137,14 +185,8 @@ def open_source(options: Any) -> GraphDocFolder:
     """Opens --model, or describes a new model. No weights are loaded yet."""
     if options.model:
         return GraphDocFolder.open(as_starting_model(options.model, options.eval_only))
-    backbone = None
-    imagenet_file = None
-    if options.backbone_weights:
-        imagenet_file = locate_weights(options.backbone_weights)
-    if options.backbone != "none":
-        backbone = BackboneConfig(options.backbone, options.fpn_channels, pretrained=imagenet_file is not None)
     config = GraphDocConfig(
-        sentence_encoders=[locate_encoder(name) for name in options.sentence_encoder or [NGRAMS]],
+        sentence_encoders=options.sentence_encoder or ["ngrams"],
         sentence_size=0,  # known once the data is prepared
         hidden_size=options.hidden_size,
         layers=options.num_hidden_layers,
@@ -152,10 +194,9 @@ def open_source(options: Any) -> GraphDocFolder:
         intermediate_size=options.intermediate_size,
         neighbours=options.neighbours,
         dropout=0.0,
-        backbone=backbone,
         image_size=options.image_size,
     )
-    return GraphDocFolder(config, imagenet_file=imagenet_file)
+    return GraphDocFolder.new(config, options.backbone, options.fpn_channels, options.backbone_weights)
 
 
 def choose_task(options: Options, config: GraphDocConfig) -> str:
@@ -176,26 +217,6 @@ def choose_task(options: Options, config: GraphDocConfig) -> str:
     return task
 
 
-def data_settings(options: Options, config: GraphDocConfig, task: str) -> DataSettings:
-    if task in REGION_TASKS:
-        classes_of = "regions"
-    elif task == "classify" or options.dtc_weight:
-        classes_of = "pages"
-    else:
-        classes_of = None
-    return DataSettings.from_options(
-        options,
-        partial(sample_folder, options.cache_dir),
-        sentence_encoders=config.sentence_encoders,
-        classes_of=classes_of,
-        image_size=config.image_size if config.backbone else None,
-        ocr_language=options.ocr_language,
-        box_units=options.box_units,
-        pdf_dpi=options.pdf_dpi,
-        with_links=task == "link",
-    )
-
-
 def complete_config(source: GraphDocFolder, options: Options, task: str, data: PreparedData) -> None:
     """Fills in what the task and the data decide: the heads, the classes and the size of a sentence vector."""
     config = source.config
@@ -204,14 +225,7 @@ def complete_config(source: GraphDocFolder, options: Options, task: str, data: P
     config.terms = list(options.term_weights)
     if options.dropout is not None:
         config.dropout = options.dropout
-
-    if config.classes:
-        logger.info("%s classes: %s", "The model's" if source.keeps_classifier else "New", ", ".join(config.classes))
-    if data.eval:
-        eval_classes = set(itertools.chain.from_iterable(data.eval.rows["classes"]))
-        unknown = sorted(eval_classes - set(config.classes))
-        if unknown:
-            logger.warning("These classes are only in the evaluation data, and count as missed: %s", ", ".join(unknown))
+    log_classes(config.classes, not source.keeps_classifier, data)
 
 
 def build_model(source: GraphDocFolder, options: Options) -> GraphDoc:
@@ -221,62 +235,6 @@ def build_model(source: GraphDocFolder, options: Options) -> GraphDoc:
     return model
 
 
-def pretraining_loss(model: GraphDoc, batch: Batch) -> Sums:
-    """Gives a sum for each term. The trainer divides it by the collator's count, and applies its weight."""
-    sums = {}
-    for term, (predicted, target) in model.pretraining_outputs(batch).items():
-        if term in REGRESSED_TERMS:  # a hidden sentence vector, or hidden image features
-            sums[f"{term}_loss"] = regression_loss(predicted, target)
-        else:  # a sentence of the page, the page's class, or a cell of the grid
-            sums[f"{term}_loss"] = classification_loss(predicted, target)
-    return sums
-
-
-def finetuning_loss(model: GraphDoc, batch: Batch) -> Sums:
-    return score_logits(model(batch), batch["targets"])
-
-
-def score_logits(logits: torch.Tensor, targets: torch.Tensor) -> Sums:
-    """`logits` is [rows, classes] and `targets` is [rows]. A row is a node for `label`, and a page for `classify`."""
-    return {
-        "loss": classification_loss(logits, targets),
-        "accuracy": (logits.argmax(1) == targets).sum(),
-    }
-
-
-def linking_loss(model: GraphDoc, batch: Batch) -> Sums:
-    return score_links(*model.classes_and_links(batch), batch)
-
-
-def score_links(class_logits: torch.Tensor, link_logits: torch.Tensor, batch: Batch) -> Sums:
-    """`class_logits` is [nodes, classes], and `link_logits` is [nodes, candidates]."""
-    sums = score_logits(class_logits, batch["targets"])
-    return {
-        "label_loss": sums["loss"],
-        "link_loss": link_loss(link_logits, batch["is_link"], batch["link_candidates"] >= 0),
-        "accuracy": sums["accuracy"],
-    }
-
-
-def assess(config: GraphDocConfig, model: GraphDoc, batch: Batch) -> tuple[Sums, list[AssessedPage]]:
-    """Gives the loss, and what the model says of each page."""
-    if config.task == "link":
-        class_logits, link_logits = model.classes_and_links(batch)
-        return score_links(class_logits, link_logits, batch), assess_pages(config, batch, class_logits, link_logits)
-    class_logits = model(batch)
-    return score_logits(class_logits, batch["targets"]), assess_pages(config, batch, class_logits, None)
-
-
-def score_and_report(run: Run[Options], task: str, pages: Sequence[AssessedPage]) -> dict[str, float]:
-    """Each evaluation replaces the report, which has the confusion matrix and every error."""
-    if run.world.is_main:
-        path = run.path / EVALUATION_REPORT
-        if path.exists() and "confusion_matrix" not in atomic_files.read_object(path):  # It is the user's own.
-            atomic_files.set_aside(path)
-        atomic_files.write_json(path, report_of(pages, task))
-    return metrics_of(pages, task)
-
-
 def main(run: Run[Options]) -> None:
     options = run.options
     source = run.fetch(lambda: open_source(options))
@@ -284,10 +242,7 @@ def main(run: Run[Options]) -> None:
     config = source.config
     task_name = choose_task(options, config)
 
-    def prepare_data() -> Path:
-        return prepare(data_settings(options, config, task_name), options.cache_dir, options.preprocessing_num_workers)
-
-    data = PreparedData.open(run.prepare(prepare_data))
+    data = PreparedData.open(run.prepare(lambda: prepare_pages(options, config, task_name)))
     complete_config(source, options, task_name, data)
 
     if task_name == "pretrain":
@@ -299,6 +254,11 @@ def main(run: Run[Options]) -> None:
     else:
         compute_loss = finetuning_loss
         loss_weights = {"loss": 1.0}
+
+    def score(pages: Sequence[AssessedPage]) -> dict[str, float]:
+        if run.world.is_main:
+            write_report(run.path / EVALUATION_REPORT, pages, task_name)
+        return metrics_of(pages, task_name)
 
     task = Task(
         train=Split.of(data.train),
@@ -321,7 +281,7 @@ def main(run: Run[Options]) -> None:
     )
     if task_name != "pretrain":
         task.assess = partial(assess, config)
-        task.score = partial(score_and_report, run, task_name)
+        task.score = score
     train(run, task)
     if (run.path / EVALUATION_REPORT).exists():
         logger.info("The last evaluation's confusion matrix and errors are in %s", run.path / EVALUATION_REPORT)

@@ -1,5 +1,8 @@
 """Trains LineNet, which finds the junctions in an image and the straight segments between them.
 
+The data are images with labelled segments. As in L-CNN, a ResNet with a feature pyramid gives maps of junctions and of
+lines. A verifier then pools features along each candidate, a pair of junctions, and says whether it is a segment.
+
 accelerate launch scripts/train_linenet.py        # a small model on the built-in scenes
 accelerate launch scripts/train_linenet.py --config recipes/linenet/small.yaml --train_data my_images
 """
@@ -7,40 +10,67 @@ accelerate launch scripts/train_linenet.py --config recipes/linenet/small.yaml -
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal
 
 import trainyard.quick_imports
 
-import numpy as np
-import torch
-from PIL import Image
-
-from data_prep.linenet import wireframe_config
-from data_prep.linenet.collator import Augmentation, PaddingCollator, opened
-from data_prep.linenet.drawing import draw_segments, without_overlaps
-from data_prep.linenet.prepare import DataSettings, prepare
-from data_prep.linenet.preview import show_image
-from data_prep.linenet.sample import sample_folder
-from data_prep.pictures.label_units import Units
+from data_prep.linenet.for_training import (
+    Augmentation,
+    PaddingCollator,
+    Units,
+    prepare_images,
+    show_image,
+    translate_wireframe_config,
+)
 from data_prep.prepared import PreparedData
 from exporting.on_demand import as_starting_model
-from modeling.backbone_weights import locate_weights
-from modeling.image_backbone import STRIDE, BackboneConfig
-from modeling.linenet.boxes import BOX_TERMS, check_box_branch_can_run
-from modeling.linenet.config import LineNetConfig
-from modeling.linenet.flops import TrainingFlops
-from modeling.linenet.folder import LineNetFolder
-from modeling.linenet.losses import candidate_losses, heatmap_loss, offset_loss
-from modeling.linenet.metrics import match_junctions, match_segments, wireframe_scores
-from modeling.linenet.model import LineNet, Prediction
+from inference.line_previews import draw_detections
+from modeling.linenet import (
+    BOX_TERMS,
+    LineNet,
+    LineNetConfig,
+    LineNetFolder,
+    Prediction,
+    TrainingFlops,
+    candidate_losses,
+    check_box_branch_can_run,
+    heatmap_loss,
+    match_detections,
+    offset_loss,
+    wireframe_scores,
+)
 from training.checkpoints.frozen_weights import check_unless_resuming, fingerprint_frozen
-from training.command_line import option
-from training.options import NEW_MODEL_GROUP, TrainingOptions
+from training.options import NEW_MODEL_GROUP, TrainingOptions, option
 from training.run import Run, run_script
-from training.task import Batch, Split, Sums, Task, Weights
+from training.task import Batch, Split, Sums, Task
 from training.train import train
-from trainyard.errors import UserError
+from trainyard import UserError
+
+
+def wireframe_loss(model: LineNet, batch: Batch, prediction: Prediction) -> Sums:
+    """Each term is a sum over images. The trainer divides it by their number, and applies its weight."""
+    candidates, logits = model.verify_sample(prediction, batch)  # [images, slots]
+    sums = {
+        "jmap_loss": heatmap_loss(prediction.junction_logits, batch["junction_maps"]),
+        "lmap_loss": heatmap_loss(prediction.line_logits, batch["line_maps"]),
+        "joff_loss": offset_loss(prediction.offsets, batch["offsets"], batch["junction_maps"]),
+    }
+    sums |= candidate_losses(logits, candidates.is_true, candidates.is_real)  # lpos_loss and lneg_loss
+    if model.boxes:
+        sums |= model.boxes(prediction.levels, batch)  # Faster R-CNN's four losses
+    return sums
+
+
+def compute_loss(model: LineNet, batch: Batch) -> Sums:
+    return wireframe_loss(model, batch, model(batch["images"]))
+
+
+def assess(model: LineNet, batch: Batch) -> tuple[Sums, list[Any]]:
+    """Gives the loss, and for each image how its detected segments and junctions match the true ones."""
+    prediction = model(batch["images"])
+    matches = match_detections(model, prediction, batch["labelled"])
+    return wireframe_loss(model, batch, prediction), matches
+
 
 _augmentation = partial(option, group="augmentation")
 _weight = partial(option, group="loss weights", at_least=0)
@@ -68,7 +98,6 @@ DEMO = {
     "eval_steps": 200,
 }
 _FOR_OWN_DATA = {"global_batch_size": 4, "learning_rate": 1e-3, "num_train_epochs": 24.0}
-_PREVIEWS = 3
 
 
 @dataclass
@@ -115,7 +144,7 @@ class Options(TrainingOptions):
         sets_course=False,  # a resume compares the examples themselves
     )
 
-    translate_config = staticmethod(wireframe_config.translate)
+    translate_config = staticmethod(translate_wireframe_config)
 
     @classmethod
     def defaults_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -142,11 +171,9 @@ def open_source(options: Any) -> LineNetFolder:
         source = LineNetFolder.open(as_starting_model(options.model, options.eval_only))
         _check_fits_model(options, source.config)
     else:
-        imagenet_file = locate_weights(options.backbone_weights) if options.backbone_weights else None
-        backbone = BackboneConfig(
-            options.backbone, options.fpn_channels, options.backbone_stages, pretrained=imagenet_file is not None
+        source = LineNetFolder.new(
+            options.backbone, options.fpn_channels, options.backbone_stages, options.backbone_weights
         )
-        source = LineNetFolder(LineNetConfig(backbone), imagenet_file=imagenet_file)
 
     # An option that has a value replaces the model's setting of the same name.
     for settings in (source.config, source.config.sampling, source.config.detection):
@@ -171,67 +198,10 @@ def _check_fits_model(options: Options, config: LineNetConfig) -> None:
         raise UserError("--model has no box branch to evaluate")
 
 
-def data_settings(options: Options, config: LineNetConfig) -> DataSettings:
-    sample = partial(sample_folder, options.cache_dir)
-    return DataSettings.from_options(options, sample, image_size=config.image_size, segment_units=options.segment_units)
-
-
 def build_model(source: LineNetFolder, options: Options) -> LineNet:
     model = source.build_model()
     model.backbone.recompute = options.gradient_checkpointing
     return model
-
-
-def compute_loss(model: LineNet, batch: Batch) -> Sums:
-    return wireframe_loss(model, batch, model(batch["images"]))
-
-
-def wireframe_loss(model: LineNet, batch: Batch, prediction: Prediction) -> Sums:
-    """Each term is a sum over images. The trainer divides it by their number, and applies its weight."""
-    candidates, logits = model.verify_sample(prediction, batch)  # [images, slots]
-    sums = {
-        "jmap_loss": heatmap_loss(prediction.junction_logits, batch["junction_maps"]),
-        "lmap_loss": heatmap_loss(prediction.line_logits, batch["line_maps"]),
-        "joff_loss": offset_loss(prediction.offsets, batch["offsets"], batch["junction_maps"]),
-    }
-    sums |= candidate_losses(logits, candidates.is_true, candidates.is_real)  # lpos_loss and lneg_loss
-    if model.boxes:
-        sums |= model.boxes(prediction.levels, batch)  # Faster R-CNN's four losses
-    return sums
-
-
-def assess(model: LineNet, batch: Batch) -> tuple[Sums, list[Any]]:
-    """Gives the loss, and for each image how its detected segments and junctions match the true ones."""
-
-    def in_shares(points: torch.Tensor) -> np.ndarray:
-        return points.cpu().numpy() / model.config.extent
-
-    prediction = model(batch["images"])
-    records = []
-    for wireframe, maps, truth in zip(model.detect(prediction), prediction.maps(), batch["labelled"], strict=True):
-        junctions = maps.junction_candidates()
-        segment_matches = match_segments(in_shares(wireframe.segments), wireframe.scores.cpu().numpy(), truth)
-        junction_matches = match_junctions(in_shares(junctions.points), junctions.scores.cpu().numpy(), truth)
-        records.append((segment_matches, junction_matches))
-    return wireframe_loss(model, batch, prediction), records
-
-
-@torch.no_grad()
-def preview(config: LineNetConfig, rows: Any, weights: Weights) -> dict[str, torch.Tensor]:
-    """Draws the true segments of a few images beside as many of the best detected ones, for TensorBoard."""
-    model = LineNet(config).eval()
-    model.load_state_dict(weights)
-    pictures = {}
-    for index in range(min(_PREVIEWS, len(rows))):
-        pixels, truth = opened(rows[index], config)
-        image = Image.fromarray(pixels)
-        wireframe = model.detect(model(torch.from_numpy(pixels)[None]))[0]
-        best_segments = wireframe.segments[: len(truth)].numpy() * STRIDE
-        left = draw_segments(image, truth * image.size)
-        right = draw_segments(image, without_overlaps(best_segments, image.size))
-        side_by_side = np.hstack([np.asarray(left), np.asarray(right)])  # [height, 2 * width, 3]
-        pictures[f"truth_and_prediction/{index}"] = torch.from_numpy(side_by_side).permute(2, 0, 1) / 255
-    return pictures
 
 
 def main(run: Run[Options]) -> None:
@@ -242,10 +212,7 @@ def main(run: Run[Options]) -> None:
     if config.box_branch:
         check_box_branch_can_run(run.world.device)
 
-    def prepare_data() -> Path:
-        return prepare(data_settings(options, config), options.cache_dir, options.preprocessing_num_workers)
-
-    data = PreparedData.open(run.prepare(prepare_data))
+    data = PreparedData.open(run.prepare(lambda: prepare_images(options, config)))
 
     loss_weights = options.loss_weights
     if config.box_branch:
@@ -263,7 +230,7 @@ def main(run: Run[Options]) -> None:
         throughput_unit="samples",
         assess=assess,
         score=wireframe_scores,
-        preview=partial(preview, config, data.eval.rows) if data.eval else None,
+        preview=partial(draw_detections, config, data.eval.rows) if data.eval else None,
         show_example=show_image,
         blocks=LineNet.blocks,
         flops=TrainingFlops(config),

@@ -19,6 +19,8 @@ def boxes_of(row: dict[str, Any]) -> np.ndarray:
 
 @dataclass
 class Augmentation:
+    """Stretches and shifts a training page's boxes, and hides the text of some of its regions."""
+
     layout_jitter: float = 0.0
     sentence_dropout: float = 0.0
 
@@ -37,6 +39,8 @@ class Augmentation:
 
 @dataclass
 class Collator:
+    """Joins pages into one packed graph with its targets. For pre-training, it chooses what is hidden."""
+
     config: GraphDocConfig
     mlm_probability: float = 0.15
     mvm_probability: float = 0.075

@@ -85,12 +85,11 @@ def _read_file(path: Path) -> list[Ocr] | dict[str, Any] | None:
 
     header = tables.find_header(path, tesseract.is_header)
     if header:
-        header_line, separator, names = header
         lines = read_lines(path)
-        for number, line in itertools.islice(lines, header_line):
-            if number < header_line and line.strip(f"{separator} "):
+        for number, line in itertools.islice(lines, header.number):
+            if number < header.number and line.strip(f"{header.separator} "):
                 warn(f"{path}:{number}", "this line stands above the header, and is not used")
-        return tesseract.parse_pages(lines, separator, names, path)
+        return tesseract.parse_pages(lines, header.separator, header.names, path)
     if any(map(sroie.is_row, opening)):
         return [sroie.read_lines(path)]
     return None

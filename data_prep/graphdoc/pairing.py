@@ -10,19 +10,20 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from data_prep import tables
 from data_prep.cache import Watch
 from data_prep.folders import files_below, is_paperwork, warn_of_unused_files
 from data_prep.graphdoc import label_studio, pdf
-from data_prep.graphdoc.image_index import ImageIndex, RivalFolders
 from data_prep.graphdoc.ocr_files import OCR_SUFFIXES, read_ocr_files
 from data_prep.graphdoc.page_lists import ListedPage, is_page_list, read_page_list
 from data_prep.graphdoc.pages import PageFiles
 from data_prep.graphdoc.regions import class_name
+from data_prep.graphdoc.rival_folders import RivalFolders
 from data_prep.parts import Entry, Placement
 from data_prep.pictures import images
+from data_prep.pictures.image_finder import ImageIndex, only_image, stem_of
 from data_prep.pictures.image_names import ImageName, absolute, contested_images
 from data_prep.pictures.results import OVERLAY_ENDING
 from data_prep.rows import BadRow, LeftOut
@@ -128,7 +129,7 @@ class _Pairing:
     def namesakes(self, label_file: Path) -> list[Path]:
         """`a.json` is named after `a.png`, and so is `a.png.json`."""
         name = _without_suffix(label_file)
-        stem = _image_stem(name)
+        stem = stem_of(name, is_document)
         return _best_spelled(self.index.nearest(stem, label_file), name)
 
     def add_file(self, file: Path, rivals: RivalFolders) -> None:
@@ -154,7 +155,7 @@ class _Pairing:
         name = _NAMES_A_PAGE.fullmatch(_without_suffix(file))
         if name is None or unpacked_suffix(file) not in OCR_SUFFIXES:
             return False
-        found = _best_spelled(self.index.nearest(_image_stem(name[1]), file), name[1])
+        found = _best_spelled(self.index.nearest(stem_of(name[1], is_document), file), name[1])
         if len(found) != 1 or rivals.are_rivals(found[0], file):
             return False
         document = self.documents[absolute(found[0])]
@@ -198,13 +199,11 @@ class _Pairing:
             beside = label_file.parent / name.path
             if not name.is_from_elsewhere and self._is_document_file(beside):
                 return name, beside
-            found = self.index.named(name, _image_stem(name.path.name), label_file)
+            found = self.index.named(name, stem_of(name.path.name, is_document), label_file)
             found = _best_spelled(found, name.path.name)
             fitting = [image for image in found if name.may_mean(image) or _is_ppocrlabels(label_file, name, image)]
-            if len(fitting) > 1:
-                raise BadRow(f"its image could be {fitting[0]} or {fitting[1]}")
             if fitting:
-                return name, fitting[0]
+                return name, only_image(fitting)
             # `label_documents` names its input as it was given: in full, or from the working folder.
             if (name.is_from_elsewhere or name.folders) and self._is_document_file(Path(name.path)):
                 return name, Path(name.path)
@@ -353,10 +352,6 @@ def _without_suffix(label_file: Path) -> str:
     if label_file.suffix.lower() in PACKED_SUFFIXES:
         label_file = label_file.with_suffix("")
     return label_file.stem
-
-
-def _image_stem(name: str) -> str:
-    return PurePosixPath(name).stem if is_document(Path(name)) else name
 
 
 def _best_spelled(found: list[Path], name: str) -> list[Path]:

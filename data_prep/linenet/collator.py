@@ -42,6 +42,8 @@ def segments_of(row: dict[str, Any]) -> np.ndarray:
 
 @dataclass
 class Augmentation:
+    """Mirrors, crops and tints a training image, and moves its segments with it."""
+
     config: LineNetConfig
     flips: str = "none"
     zoom: float = 0.0

@@ -10,13 +10,13 @@ from data_prep.cache import Watch
 from data_prep.data_warnings import warn
 from data_prep.folders import files_below, warn_of_unused_files
 from data_prep.linenet.formats import Labels, from_npz, from_record
-from data_prep.linenet.image_finder import ImageFinder, in_any_case
 from data_prep.parts import Entry
 from data_prep.pictures import images
+from data_prep.pictures.image_finder import ImageFinder, in_any_case
 from data_prep.pictures.image_names import ImageName, absolute, contested_images
 from data_prep.preparing import Sources
 from data_prep.rows import BadRow, LeftOut
-from trainyard import data_rules
+from trainyard import data_rules, run_folder
 from trainyard.errors import DataError, UserError
 from trainyard.text_files import unpacked_suffix
 
@@ -54,7 +54,7 @@ def _part_of(root: Path, names: tuple[str, ...]) -> Path | None:
     for name in names:
         for parts in ((f"{name}.json",), (f"{name}.jsonl",), ("labels", name), (name,)):
             found = in_any_case(root, *parts)
-            if found:
+            if found and not (found / run_folder.RECORD).exists():  # An --output_dir may be named `eval`.
                 return found
     return None
 

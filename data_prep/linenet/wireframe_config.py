@@ -40,7 +40,7 @@ _UNUSED = {
 }  # fmt: skip
 
 
-def translate(entries: list[Entry], path: Path) -> list[Entry]:
+def translate_wireframe_config(entries: list[Entry], path: Path) -> list[Entry]:
     """Entries that are not in one of its three sections stay as they are."""
     sections = [
         entry

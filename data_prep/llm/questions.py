@@ -7,15 +7,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from data_prep.data_warnings import collecting_warnings, warn
+from data_prep.data_warnings import collecting_warnings, logging_warnings, warn
 from data_prep.llm.chat.template import Message
-from data_prep.llm.columns import Purpose
+from data_prep.llm.columns import Purpose, parse_renames
 from data_prep.llm.reader import Reader, Row
 from data_prep.llm.records import TextRows
 from data_prep.llm.solutions import solutions_of
-from data_prep.llm.sources import Source, holds_answers
+from data_prep.llm.sources import Source, holds_answers, resolve
 from data_prep.rows import LeftOut
-from trainyard.errors import DataError
+from trainyard.errors import DataError, UserError
 from trainyard.outputs import explained
 
 
@@ -33,15 +33,20 @@ class Question:
 
 
 def read_questions(
-    source: Source, renames: Mapping[str, str], text_rows: TextRows, image_folders: list[str] | None, copies: Path
-) -> Iterator[Question | LeftOut]:
-    """Gives one for each row, in order. With `#N` in the source, those are the first N. Images go to `copies`."""
-    files = [replace(source, files={file: shown}) for file, shown in source.files.items()]
-    by_file = (_questions_in(file, renames, text_rows, image_folders, copies) for file in files)
-    return itertools.islice(itertools.chain.from_iterable(by_file), source.count)
+    name: str, columns: list[str], text_rows: TextRows, image_folders: list[str] | None, copies: Path, output: Path
+) -> list[Question | LeftOut]:
+    """Gives one for each row of `--input`, in order, or for the first N of `NAME#N`. Images go to `copies`."""
+    renames = parse_renames(columns, "prompts")
+    with logging_warnings():
+        source = _without_answers(resolve(name, "eval"))
+        if any(Path(file).resolve() == output.resolve() for file in source.files):
+            raise UserError("--output is one of the files of --input. Choose another")
+        files = [replace(source, files={file: shown}) for file, shown in source.files.items()]
+        by_file = (_questions_in(file, renames, text_rows, image_folders, copies) for file in files)
+        return list(itertools.islice(itertools.chain.from_iterable(by_file), source.count))
 
 
-def without_answers(source: Source) -> Source:
+def _without_answers(source: Source) -> Source:
     """A model must not be scored against its own earlier answers, unless their file is what the user named."""
     if Path(source.name).expanduser().is_file():
         return source

@@ -11,7 +11,6 @@ from data_prep import tables
 from data_prep.llm.values import parse_cell
 from data_prep.llm.wrapped_prose import document_unit
 from data_prep.rows import BadRow, LeftOut
-from data_prep.tables.header import find_header
 from data_prep.tables.quotes import Quotes
 from trainyard.errors import DataError
 from trainyard.text_files import PACKED_SUFFIXES, unpacked_suffix
@@ -74,14 +73,12 @@ def read_records(
 
 
 def _read_table(path: Path, known_columns: Collection[str], table_format: TableFormat) -> tables.Records:
-    header = find_header(path, known_columns, table_format.header_line)
+    header = tables.likeliest_header(path, known_columns, table_format.header_line)
     if header is None:
         return iter(())
     return tables.read_delimited(
         path,
-        header.number,
-        header.separator,
-        header.names,
+        header,
         free_text_lines=MAX_LINES_PER_CELL,
         quotes=table_format.quotes,
         quotes_flag="--tsv_quotes",

@@ -89,7 +89,9 @@ def upright_rgb(image: Image.Image, max_pixels: int | None = None) -> Image.Imag
 
 
 def check_opens(path: Path, content: bytes | None = None) -> None:
-    """Raises what `open_image` would."""
+    """Raises what `open_image` would, and refuses several pages."""
+    if not is_earlier_run():  # It trains on the first page.
+        check_one_page(path, content)
     with _decoding(path, content) as stored:
         stored.draft(None, (1, 1))
         ImageOps.exif_transpose(stored, in_place=True)
@@ -121,10 +123,15 @@ def check_shape(image: Image.Image, labelled_size: tuple[float, float] | None, p
         )
 
 
-def tiff_pages(path: Path) -> list[int]:
+def check_one_page(path: Path, content: bytes | None = None) -> None:
+    if len(tiff_pages(path, content)) > 1:
+        raise BadRow(f"{path} has several pages. Save each as a picture of its own")
+
+
+def tiff_pages(path: Path, content: bytes | None = None) -> list[int]:
     """Gives the frames of a TIFF that are pages. Scanners also store thumbnails as frames."""
     pages = []
-    with _opened(path) as stored:
+    with _opened(path, content) as stored:
         if not isinstance(stored, TiffImagePlugin.TiffImageFile):
             return [0]
         for frame, picture in enumerate(ImageSequence.Iterator(stored)):

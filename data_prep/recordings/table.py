@@ -45,7 +45,7 @@ class ClipTable:
         found = tables.find_header(path, lambda names: {"audio", "text"} <= set(names))
         if found is None:
             raise UserError(f"{path}:1: expected a header with the columns `audio` and `text`")
-        number, separator, _ = found
+        number, separator = found.number, found.separator
         rows = []
         for row in split_as_csv(iter(lines[number:]), separator, _MOST_LINES_OF_A_ROW, True, _SIGN_OF_A_ROW):
             if row.cells is None:

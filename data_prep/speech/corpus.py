@@ -26,6 +26,7 @@ from data_prep.speech.reading import PLAIN, Reading
 from data_prep.speech.table import read_shard, read_table
 from data_prep.speech.transcripts import LIST_NAME, Transcripts
 from data_prep.speech.utterance import Utterance, Utterances
+from data_prep.tables import Header
 from trainyard import data_rules
 from trainyard.errors import DataError
 from trainyard.text_files import NOT_UTF8, is_unicode, numbered_lines, text_chunks, unpacked_suffix
@@ -142,7 +143,7 @@ class _Reader:
 
         header = tables.find_header(path, self.reading.is_header)
         # In a list, `filename` has always meant a name in wavs/, and a text's quotes are its own.
-        if header and not (header[1] == "|" and header[2][0] == "filename"):
+        if header and not (header.separator == "|" and header.names[0] == "filename"):
             return self._delimited(path, header, self.reading)
         if unpacked_suffix(path) == ".list" and not has_bars and not has_tabs:
             return self._shard_list(path)
@@ -150,7 +151,7 @@ class _Reader:
             return read_ljspeech(path, self.watch, reading=self.reading)
         header = tables.find_header(path, self._is_header_of_a_list)
         if header:
-            return self._delimited(path, header, self.reading.with_columns({header[2][0]: "audio"}), is_list=True)
+            return self._delimited(path, header, self.reading.with_columns({header.names[0]: "audio"}), is_list=True)
         if has_tabs and not LIST_NAME.fullmatch(path.name):
             return read_ljspeech(path, self.watch, reading=self.reading, separator="\t")
 
@@ -166,10 +167,8 @@ class _Reader:
     def _is_header_of_a_list(self, names: list[str]) -> bool:
         return names[0] in NAME_COLUMNS and "text" in self.reading.parts_in_header(names)
 
-    def _delimited(
-        self, path: Path, header: tuple[int, str, list[str]], reading: Reading, is_list: bool = False
-    ) -> Utterances:
-        records = partial(tables.read_delimited, path, *header, sign_of_a_row=_AUDIO_CELL)
+    def _delimited(self, path: Path, header: Header, reading: Reading, is_list: bool = False) -> Utterances:
+        records = partial(tables.read_delimited, path, header, sign_of_a_row=_AUDIO_CELL)
         return read_table(path, records, reading, self.watch, is_list)
 
     def _shard_list(self, path: Path) -> Utterances:

@@ -1,10 +1,9 @@
 """CSV and TSV files with a header, as people and spreadsheets save them."""
 
-import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,50 +11,21 @@ from pathlib import Path
 from data_prep.data_warnings import warn
 from data_prep.rows import LeftOut
 from data_prep.tables import formulas
+from data_prep.tables.header import MAX_NAME_CHARACTERS, Header
 from data_prep.tables.quotes import Quotes, Sign, SplitRow, find_signs, split_as_csv, split_as_text
 from data_prep.tables.record import Record, Records, make_record, plain_name
 from trainyard.data_rules import is_earlier_run
 from trainyard.errors import DataError
 from trainyard.text_files import numbered_lines
 
-SEPARATORS = ",\t;|"
-HEADER_SEARCH_LINES = 30
 _MAX_LINES_PER_RECORD = 100
-_MAX_NAME_CHARACTERS = 200
 _NEVER = re.compile(r"\A(?!)")
 _SAYS_NOTHING = re.compile(r'[\s,;|"]*|"?sep=."?', re.IGNORECASE)  # `sep=;` is a hint for Excel
 
 
-def find_header(path: Path, is_header: Callable[[list[str]], bool]) -> tuple[int, str, list[str]] | None:
-    """The header's line number, separator and names. Titles and notes may stand above it."""
-    for number, line in itertools.islice(numbered_lines(path), HEADER_SEARCH_LINES):
-        for separator in SEPARATORS:
-            names = column_names(line, separator)
-            if is_header(names):
-                return number, separator, names
-    return None
-
-
-def column_names(line: str, separator: str) -> list[str]:
-    cells = split_cells(line.lstrip("#"), separator)
-    return [plain_name(cell.strip().strip("\"'")[:_MAX_NAME_CHARACTERS]) for cell in cells]
-
-
-def split_cells(line: str, separator: str) -> list[str]:
-    """The cells of one line. Quotes that are not valid CSV are taken as text."""
-    if '"' in line:
-        try:
-            return next(csv.reader([line], delimiter=separator, strict=True, skipinitialspace=True))
-        except csv.Error:
-            pass
-    return line.split(separator)
-
-
 def read_delimited(
     path: Path,
-    header_line: int,
-    separator: str,
-    names: list[str],
+    header: Header,
     sign_of_a_row: re.Pattern[str] = _NEVER,
     free_text_lines: int = 0,
     *,
@@ -67,21 +37,20 @@ def read_delimited(
     With `free_text_lines`, a row may span that many lines, and its cells keep the white space around them.
     `quotes` is for files with tabs or bars, and `quotes_flag` is the option by which the user sets it.
     """
-    for name, count in Counter(names).items():
+    for name, count in Counter(header.names).items():
         if name and count > 1:
-            raise DataError(f"{path}:{header_line}: the column {name} appears twice")
-    header = ""
-    for number, line in itertools.islice(numbered_lines(path), header_line):
-        if number == header_line:
-            header = line
-        elif sign_of_a_row.search(line):
-            yield LeftOut(f"{path}:{number}", f"a row above the header, which is on line {header_line}")
+            raise DataError(f"{path}:{header.number}: the column {name} appears twice")
+    for number, line in itertools.islice(numbered_lines(path), header.number - 1):
+        if sign_of_a_row.search(line):
+            yield LeftOut(f"{path}:{number}", f"a row above the header, which is on line {header.number}")
         elif not _SAYS_NOTHING.fullmatch(line):
             warn(f"{path}:{number}", "this line stands above the header, and is not used")
 
-    width = max(index for index, name in enumerate(names) if name) + 1
-    table = _Table(path, header_line, header, separator, names, width, sign_of_a_row, free_text_lines)
-    if separator not in "\t|":
+    width = max(index for index, name in enumerate(header.names) if name) + 1
+    table = _Table(
+        path, header.number, header.line, header.separator, header.names, width, sign_of_a_row, free_text_lines
+    )
+    if header.separator not in "\t|":
         quotes = "csv"
     elif quotes == "auto":
         quotes = table.decide_quotes(quotes_flag)
@@ -177,4 +146,4 @@ class _Table:
         if len(cells) != len(self.names):
             return False
         pairs = zip(cells, self.names, strict=True)
-        return all(plain_name(cell[:_MAX_NAME_CHARACTERS]) == name for cell, name in pairs)
+        return all(plain_name(cell[:MAX_NAME_CHARACTERS]) == name for cell, name in pairs)

@@ -99,3 +99,13 @@ def _signs_of(row: SplitRow, separator: str, width: int) -> list[Sign]:
             is_usual = quotes_every_cell or not cell or "," in cell or ";" in cell
             signs.append(Sign.USUAL_QUOTES if is_usual else Sign.NEEDLESS_QUOTES)
     return signs
+
+
+def split_cells(line: str, separator: str) -> list[str]:
+    """The cells of one line. Quotes that are not valid CSV are taken as text."""
+    if '"' in line:
+        try:
+            return next(csv.reader([line], delimiter=separator, strict=True, skipinitialspace=True))
+        except csv.Error:
+            pass
+    return line.split(separator)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,10 +10,13 @@ import torch
 from modeling.graphdoc.config import OTHER, REGION_TASKS, GraphDocConfig
 from modeling.graphdoc.links import found_links
 from modeling.graphdoc.metrics import class_scores, confusion_matrix, entity_scores, link_scores
+from trainyard import atomic_files
 
 
 @dataclass
 class AssessedPage:
+    """The truth about one evaluation page, and what the model said of it."""
+
     id: str
     texts: list[str]
     classes: list[tuple[str, str]]
@@ -24,6 +28,7 @@ class AssessedPage:
 def assess_pages(
     config: GraphDocConfig, batch: dict[str, Any], class_logits: torch.Tensor, link_logits: torch.Tensor | None
 ) -> list[AssessedPage]:
+    """`class_logits` is [nodes or pages, classes], and `link_logits` is [nodes, candidates]."""
     choices = [config.classes[index] for index in class_logits.argmax(1).tolist()]
     pages = []
     first_node = 0
@@ -42,6 +47,7 @@ def assess_pages(
 
 
 def metrics_of(pages: Sequence[AssessedPage], task: str) -> dict[str, float]:
+    """Precision, recall and F1: by class, and over all entities and links where the task has them."""
     pairs = [pair for page in pages for pair in page.classes]
     metrics = entity_scores(pairs) if task in REGION_TASKS else {}
     for name, scores in class_scores(pairs).items():
@@ -52,10 +58,14 @@ def metrics_of(pages: Sequence[AssessedPage], task: str) -> dict[str, float]:
     return metrics
 
 
-def report_of(pages: Sequence[AssessedPage], task: str) -> dict[str, Any]:
+def write_report(path: Path, pages: Sequence[AssessedPage], task: str) -> None:
+    """Writes the confusion matrix and every error, in place of the last evaluation's."""
+    if path.exists() and "confusion_matrix" not in atomic_files.read_object(path):  # It is the user's own.
+        atomic_files.set_aside(path)
     pairs = [pair for page in pages for pair in page.classes]
     errors = [{"page": page.id, **error} for page in pages for error in _errors(page, task)]
-    return {"classes": class_scores(pairs), "confusion_matrix": confusion_matrix(pairs), "errors": errors}
+    report = {"classes": class_scores(pairs), "confusion_matrix": confusion_matrix(pairs), "errors": errors}
+    atomic_files.write_json(path, report)
 
 
 def _errors(page: AssessedPage, task: str) -> Iterator[dict[str, Any]]:

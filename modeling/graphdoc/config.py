@@ -10,10 +10,13 @@ OTHER = "other"
 REGION_TASKS = ("label", "link")
 """These give each region a class."""
 TERMS = ("mlm", "mvm", "lcl", "dtc", "bdp")
+"""The terms of the pre-training loss."""
 
 
 @dataclass
 class GraphDocConfig:
+    """The shape of the network, and the heads that it has. The defaults are the published model's."""
+
     sentence_encoders: list[str]
     """`ngrams`, or the name of a folder in `final/`."""
     sentence_size: int

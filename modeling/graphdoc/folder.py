@@ -3,13 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from modeling import exported
+from modeling.backbone_weights import locate_weights
 from modeling.graphdoc.config import REGION_TASKS, GraphDocConfig
 from modeling.graphdoc.heads import GraphDoc
-from modeling.graphdoc.sentences import NGRAMS, copy_encoder, encoder_files
+from modeling.graphdoc.sentences import NGRAMS, copy_encoder, encoder_files, locate_encoder
 from modeling.image_backbone import BackboneConfig, check_imagenet_file
 from modeling.model_source import find_model
 
@@ -36,6 +38,15 @@ class GraphDocFolder:
             config = GraphDocConfig(**stored)
         config.sentence_encoders = [each if each == NGRAMS else str(folder / each) for each in config.sentence_encoders]
         return cls(config, folder / exported.WEIGHTS)
+
+    @classmethod
+    def new(cls, config: GraphDocConfig, backbone: Any, channels: int, imagenet: str | None) -> "GraphDocFolder":
+        """A model that is not trained yet. Its sentence encoders and ImageNet weights are fetched, but not loaded."""
+        imagenet_file = locate_weights(imagenet) if imagenet else None
+        config = replace(config, sentence_encoders=[locate_encoder(name) for name in config.sentence_encoders])
+        if backbone != "none":
+            config.backbone = BackboneConfig(backbone, channels, pretrained=imagenet_file is not None)
+        return cls(config, imagenet_file=imagenet_file)
 
     def set_task(self, task: str, classes: list[str]) -> None:
         """The stored classifier is kept if it knows all the classes."""

@@ -22,6 +22,8 @@ Sums = dict[str, torch.Tensor]
 
 
 class GraphDoc(nn.Module):
+    """The graph encoder, with the heads of its config's task."""
+
     def __init__(self, config: GraphDocConfig) -> None:
         super().__init__()
         self.task = config.task

@@ -18,6 +18,7 @@ from trainyard.compiled import obstacle_to_triton
 from trainyard.errors import UserError
 
 BOX_TERMS = ("loss_objectness", "loss_rpn_box_reg", "loss_classifier", "loss_box_reg")
+"""The names of Faster R-CNN's four losses."""
 POOLED_SIZE = 14
 REGIONS_PER_IMAGE = 512
 _ASPECT_RATIOS = (0.5, 1.0, 2.0)

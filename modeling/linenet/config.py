@@ -29,6 +29,8 @@ class Detection:
 
 @dataclass
 class LineNetConfig:
+    """The shape of the network, and how it picks its candidates."""
+
     backbone: BackboneConfig
     image_width: int = 512
     image_height: int = 512

@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from modeling import exported
+from modeling.backbone_weights import locate_weights
 from modeling.image_backbone import BackboneConfig, check_imagenet_file
 from modeling.linenet.config import Detection, LineNetConfig, Sampling
 from modeling.linenet.model import LineNet
@@ -32,6 +34,13 @@ class LineNetFolder:
         with exported.explained_damage(folder):
             config = LineNetConfig(**stored | {name: part(**stored[name]) for name, part in _PARTS.items()})
         return cls(config, folder / exported.WEIGHTS)
+
+    @classmethod
+    def new(cls, backbone: Any, channels: int, stages: int, imagenet: str | None) -> "LineNetFolder":
+        """A model that is not trained yet. Its ImageNet weights are fetched, but not loaded."""
+        imagenet_file = locate_weights(imagenet) if imagenet else None
+        config = LineNetConfig(BackboneConfig(backbone, channels, stages, pretrained=imagenet_file is not None))
+        return cls(config, imagenet_file=imagenet_file)
 
     def check_backbone_weights(self) -> None:
         """Refuses ImageNet weights that belong to another network, without loading them."""

@@ -61,6 +61,7 @@ def average_precisions(images: Sequence[Matches]) -> list[float]:
 
 
 def wireframe_scores(images: Sequence[tuple[Matches, Matches]]) -> dict[str, float]:
+    """The average precisions of the segments and of the junctions, over a whole evaluation set."""
     segments = average_precisions([segment_matches for segment_matches, _ in images])
     junctions = average_precisions([junction_matches for _, junction_matches in images])
     named = {f"sap{threshold}": value for threshold, value in zip(SEGMENT_THRESHOLDS, segments, strict=True)}

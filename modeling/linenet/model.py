@@ -58,6 +58,8 @@ class Wireframe:
 
 
 class LineNet(nn.Module):
+    """A backbone with heads for junctions and lines, and a verifier of the segments between the junctions."""
+
     def __init__(self, config: LineNetConfig) -> None:
         super().__init__()
         channels = config.backbone.channels

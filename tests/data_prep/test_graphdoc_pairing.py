@@ -12,8 +12,8 @@ from PIL import Image
 
 from data_prep.cache import ignore
 from data_prep.graphdoc import pdf
-from data_prep.graphdoc.image_index import ImageIndex
 from data_prep.graphdoc.pairing import find_pages
+from data_prep.pictures.image_finder import ImageIndex
 from data_prep.rows import BadRow
 from tests.page_files import (
     REGIONS,

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+from data_prep.llm.row_images import read_image
 from data_prep.pictures import images
 from data_prep.rows import BadRow
 from trainyard import data_rules
@@ -64,6 +65,18 @@ def test_no_copy_has_the_full_size(name, mode, at_full_size, tmp_path, monkeypat
     assert len(large) == at_full_size
     with pytest.raises(BadRow):
         images.check_opens(Path("cut"), path.read_bytes()[:-500])
+
+
+def test_a_tiff_of_several_pages_is_refused_but_in_an_earlier_run(tmp_path, monkeypatch):
+    page = Image.new("RGB", (40, 30), "white")
+    page.save(tmp_path / "one.tif")
+    page.save(tmp_path / "two.tif", save_all=True, append_images=[page])
+    assert read_image("one.tif", [tmp_path])
+    for reference in ("two.tif", (tmp_path / "two.tif").read_bytes()):
+        with pytest.raises(BadRow, match="has several pages"):
+            read_image(reference, [tmp_path])
+    monkeypatch.setattr(data_rules, "_version", data_rules.EARLIER)
+    assert read_image("two.tif", [tmp_path])
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

@@ -94,7 +94,7 @@ def test_a_bad_row_stops_the_command_or_keeps_its_line(answer, tmp_path):
     path.write_text('{"prompt": "a"}\n{"prompt": \n{"prompt": "b"}\n' + json.dumps({"prompt": "x y " * 5000}))
     with pytest.raises(UserError, match=r"rows\.jsonl:2"):
         answer(path)
-    lines = answer(path, skip_bad_rows=True)
+    lines = answer(path, on_bad_rows="skip")
     assert [line["completion"] is None for line in lines] == [False, True, False, True]
     assert "context" in lines[3]["error"]
 

@@ -158,6 +158,9 @@ def test_mistakes_are_named(lines, tmp_path):
     for image, message in [(np.array(scene).T, "height, width"), (np.float32(scene), "uint8"), (tmp_path / "no", "no")]:
         with pytest.raises(trainyard.UserError, match=message):
             detector(image)
+    scene.save(tmp_path / "two.tif", save_all=True, append_images=[scene])
+    with pytest.raises(trainyard.UserError, match="has several pages"):
+        detector(tmp_path / "two.tif")
 
 
 def test_a_type_checker_knows_the_results(tmp_path):

@@ -11,7 +11,7 @@ from data_prep.graphdoc.json_formats import from_json
 from data_prep.graphdoc.regions import links_of
 from data_prep.graphdoc.sample import write_forms
 from data_prep.rows import BadRow
-from modeling.graphdoc.assessment import AssessedPage, metrics_of, report_of
+from modeling.graphdoc.assessment import AssessedPage, metrics_of, write_report
 from tests.launching import GRAPHDOC, LABEL, assert_layout, assert_same_run, run
 from tests.promises import assert_survives_a_kill
 
@@ -73,13 +73,14 @@ def test_links_are_read_by_id_and_count_once():
             linked(*regions)
 
 
-def test_the_metrics_and_the_report():
+def test_the_metrics_and_the_report(tmp_path):
     classes = [("question", "question"), ("answer", "question"), ("answer", "answer")]
     pages = [AssessedPage("p", ["To", "Oslo", "Rome"], classes, [(0, 1), (0, 2)], [(0, 2), (1, 2), (2, 0)])]
     metrics = metrics_of(pages, "link")
     assert (metrics["precision_question"], metrics["recall_question"], metrics["recall_answer"]) == (0.5, 1, 0.5)
     assert (metrics["link_precision"], metrics["link_recall"], metrics["link_f1"]) == (1 / 3, 0.5, 0.4)
-    report = report_of(pages, "link")
+    write_report(tmp_path / "evaluation.json", pages, "link")
+    report = json.loads((tmp_path / "evaluation.json").read_text())
     assert report["confusion_matrix"]["answer"] == {"answer": 1, "question": 1}
     assert report["errors"][0] == {"page": "p", "region": 2, "text": "Oslo", "true": "answer", "predicted": "question"}
     assert [error["link"] for error in report["errors"][1:]] == ["missed", "wrong", "wrong"]

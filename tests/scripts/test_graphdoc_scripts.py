@@ -33,7 +33,8 @@ def pretraining(forms):
     """So few regions are masked that most micro-batches have none."""
     steps = {"global_batch_size": 3, "max_steps": 5, "logging_steps": 1, "report_to": "none", "adam_epsilon": 1e-4}
     terms = {f"{term}_weight": 0.5 for term in TERMS} | {"mlm_probability": 0.04, "layout_jitter": 0.1}
-    return {"task": "pretrain", "train_data": forms, "eval_data": forms, **SHAPE, **PIXELS, **steps, **terms}
+    data = {"train_data": forms, "eval_data": forms, "train_on_eval_data": True}
+    return {"task": "pretrain", **data, **SHAPE, **PIXELS, **steps, **terms}
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +78,8 @@ def test_a_nan_is_traced_to_its_module(pretraining, tmp_path):
 
 
 def test_fine_tuning_starts_from_the_pretrained_encoder_on_any_layout(pretrained, forms, tmp_path):
-    tune = partial(run, GRAPHDOC, model=pretrained.path / "final", train_data=forms, eval_data=forms, report_to="none")
+    data = {"train_data": forms, "eval_data": forms, "train_on_eval_data": True}
+    tune = partial(run, GRAPHDOC, model=pretrained.path / "final", **data, report_to="none")
     untrained = tune(tmp_path / "0", max_steps=0).weights
     assert {name for name in untrained if not name.startswith("encoder.")} == {"heads.label.weight", "heads.label.bias"}
     assert all(torch.equal(untrained[name], value) for name, value in pretrained.weights.items() if name in untrained)

@@ -27,7 +27,8 @@ def settings(tmp_path_factory):
     shape = {"image_width": 70, "image_height": 45, "backbone_stages": 2, "fpn_channels": 8, "dim_loi": 4, "dim_fc": 16}
     steps = {"global_batch_size": 2, "max_steps": 6, "logging_steps": 1, "adam_epsilon": 1e-4, "report_to": "none"}
     published = {"optim": "adam", "amsgrad": True, "lr_scheduler_type": "step", "lr_decay_epochs": 1, "warmup_steps": 0}
-    return {"train_data": folder, "eval_data": folder, "zoom": 0.2, "n_dyn_othr": 20, **shape, **steps, **published}
+    data = {"train_data": folder, "eval_data": folder, "train_on_eval_data": True}
+    return {**data, "zoom": 0.2, "n_dyn_othr": 20, **shape, **steps, **published}
 
 
 def test_zero3_equals_one_process_and_survives_a_kill(settings, zero3_without_reuse, tmp_path):
