@@ -7,11 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
 from data_prep.blocks import Block
 from data_prep.data_warnings import collecting_warnings
-from data_prep.holdout import Side, hold_out
+from data_prep.holdout import Side, divide
 from data_prep.parallel import Workers
 from data_prep.parts import Entry
 from data_prep.prepared import SPLITS
@@ -173,11 +174,10 @@ def write_entries(
             if split == "train":
                 train_rows.append((example.place, name))
 
+    trained, evaluated = (sides[split].as_draw() for split in SPLITS)
+    divide([trained], [evaluated], sources)
+    for position in np.flatnonzero(trained.is_also_evaluated).tolist():
+        place, name = train_rows[position]
+        splits.withdraw(position, LeftOut.aside(place, ALSO_EVALUATED, name))
     given = {entry.given_as for entry in entries}
-    if not sides["eval"] and not sources.eval_data:
-        return splits.close(given, hold_out(sides["train"].keys_by_origin(), sources.eval_ratio))
-    if not sources.train_on_eval_data:
-        for position in sides["train"].shared_with(sides["eval"]):
-            place, name = train_rows[position]
-            splits.withdraw(position, LeftOut.aside(place, ALSO_EVALUATED, name))
-    return splits.close(given)
+    return splits.close(given, None if len(evaluated.keys) else trained.is_held_out)

@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from multiprocessing.synchronize import Barrier
 
-import datasets
 import pyarrow as pa
 from datasets import Dataset
+from datasets.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
 from trainyard.errors import ExplainedError, death_message
 from trainyard.signals import STOP_SIGNALS
@@ -57,13 +57,13 @@ def map_in_forks(work: Callable[[pa.Table], str], rows: Dataset, count: int) -> 
 @contextmanager
 def without_progress_bars() -> Iterator[None]:
     """They would count the blocks of one wave, which says nothing about the whole."""
-    were_shown = not datasets.are_progress_bars_disabled()
-    datasets.disable_progress_bars()
+    were_shown = not are_progress_bars_disabled()
+    disable_progress_bars()
     try:
         yield
     finally:
         if were_shown:
-            datasets.enable_progress_bars()
+            enable_progress_bars()
 
 
 def _work_on_share(share: pa.Table) -> pa.Table:

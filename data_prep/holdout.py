@@ -1,15 +1,90 @@
-"""Chooses the rows to hold out for evaluation."""
+"""Decides, for every model, which of the checked rows train and which evaluate.
+
+A preparation checks its rows and gives each a key, calls `divide`, and writes the rows to `Splits`.
+"""
 
 import hashlib
 from array import array
 from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
+
+from data_prep.preparing import Sources
 
 
 def content_key(seed: int, *content: object) -> int:
     """A seeded random number that copies of a row share, wherever they stand in the data."""
     return int.from_bytes(hashlib.blake2b(repr((seed, *content)).encode(), digest_size=8).digest())
+
+
+@dataclass
+class Draw:
+    """The rows of one source that are meant for one split. Each array has an item for each row."""
+
+    keys: np.ndarray
+    """Rows that share a key are held out together."""
+    is_usable: np.ndarray
+    count: int | None = None
+    """How many rows to draw, with repeats if need be. None takes each once."""
+    may_hold_out: bool = True
+    marks: Sequence[np.ndarray] = ()
+    """A training row must share none of these with an evaluation row. Without any, the keys are compared."""
+    is_also_evaluated: np.ndarray = field(init=False)
+    """The training rows that did share one, and are no longer usable."""
+    copies: np.ndarray = field(init=False)
+    is_held_out: np.ndarray = field(init=False)
+
+
+def divide(trained: Sequence[Draw], evaluated: Sequence[Draw], sources: Sources) -> None:
+    """Takes the evaluation's rows out of training. If it has none, some training rows are held out for it.
+
+    Evaluation draws first, so that training's `count` is made up of rows that may train.
+    """
+    _draw_rows(evaluated, 0, sources.seed)
+    taken = [marks[draw.copies > 0] for draw in evaluated for marks in draw.marks or [draw.keys]]
+    eval_marks = np.concatenate([np.empty(0, np.uint64), *taken])
+    for draw in trained:
+        draw.is_also_evaluated = np.zeros(len(draw.keys), dtype=bool)
+        if not sources.train_on_eval_data:
+            for marks in draw.marks or [draw.keys]:
+                draw.is_also_evaluated |= draw.is_usable & _is_among(marks, eval_marks)
+        draw.is_usable = draw.is_usable & ~draw.is_also_evaluated
+    _draw_rows(trained, 0 if len(eval_marks) else sources.eval_ratio, sources.seed)
+
+
+def _draw_rows(draws: Sequence[Draw], eval_ratio: float, seed: int) -> None:
+    """Fills in `copies` and `is_held_out`. Rows are held out before any is repeated, and count towards `count`."""
+    orders = []
+    for draw in draws:
+        usable = np.flatnonzero(draw.is_usable)
+        if draw.count is not None:
+            np.random.RandomState([seed, len(usable)]).shuffle(usable)
+        orders.append(usable[: draw.count])
+    held_keys = [np.empty(0, dtype=np.uint64)]
+    for draw, order in zip(draws, orders, strict=True):
+        if draw.may_hold_out:
+            keys = draw.keys[order]
+            held_keys.append(keys[hold_out(keys, eval_ratio)])
+
+    for draw, order in zip(draws, orders, strict=True):
+        draw.is_held_out = _is_among(draw.keys, np.concatenate(held_keys))
+        draw.copies = np.zeros(len(draw.keys), dtype=np.int32)
+        draw.copies[order] = 1
+        training = order[~draw.is_held_out[order]]
+        if draw.count and len(training):
+            rounds, rest = divmod(draw.count - len(order), len(training))
+            draw.copies[training] += rounds
+            draw.copies[training[:rest]] += 1
+
+
+def _is_among(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """`np.isin`, which would take several times the memory."""
+    if len(others) == 0:
+        return np.zeros(len(keys), dtype=bool)
+    others = np.sort(others)
+    return others.take(others.searchsorted(keys), mode="clip") == keys
 
 
 def hold_out(keys: np.ndarray, share: float) -> np.ndarray:
@@ -29,26 +104,19 @@ class Side:
         self._keys = array("Q")
         self._positions_by_origin: dict[str, list[int]] = defaultdict(list)
 
-    def __len__(self) -> int:
-        return len(self._keys)
-
     def add(self, digest: bytes, origin: str) -> None:
         if origin:
             self._positions_by_origin[origin].append(len(self._keys))
         self._keys.append(content_key(self._seed, digest))
 
-    def keys_by_origin(self) -> np.ndarray:
-        """For `hold_out`. An origin's key comes from its examples and not its path, so that the data may move."""
-        keys = np.array(self._keys)
-        for positions in self._positions_by_origin.values():
-            own_keys = sorted(set(keys[positions].tolist()))
+    def as_draw(self) -> Draw:
+        """An origin's key comes from its examples and not its path, so that the data may move."""
+        contents = np.array(self._keys)
+        keys = contents.copy()
+        origins = contents.copy()
+        for origin, positions in self._positions_by_origin.items():
+            origins[positions] = content_key(self._seed, "origin", origin)
+            own_keys = sorted(set(contents[positions].tolist()))
             if len(own_keys) > 1:
                 keys[positions] = content_key(self._seed, *own_keys)
-        return keys
-
-    def shared_with(self, other: "Side") -> list[int]:
-        """The positions of the examples whose content or origin the other side has too."""
-        is_shared = np.isin(np.array(self._keys), np.array(other._keys))
-        for origin in self._positions_by_origin.keys() & other._positions_by_origin.keys():
-            is_shared[self._positions_by_origin[origin]] = True
-        return np.flatnonzero(is_shared).tolist()
+        return Draw(keys, np.ones(len(keys), dtype=bool), marks=(contents, origins))

@@ -21,7 +21,7 @@ from data_prep.cosyvoice.speaker_vectors import SpeakerVectors
 from data_prep.cosyvoice.token_source import Choice, TokenSource, takes_audio
 from data_prep.data_warnings import collecting_warnings
 from data_prep.examples import Example, make_examples
-from data_prep.holdout import content_key, hold_out
+from data_prep.holdout import Draw, content_key, divide
 from data_prep.parallel import Workers
 from data_prep.parts import Entry
 from data_prep.prepared import SPLITS
@@ -109,13 +109,13 @@ class _Scan:
     def paths(self) -> str:
         return ", ".join(str(entry.path) for entry in self.entries)
 
-    def hold_out(self, share: float) -> None:
-        kept = np.flatnonzero(self.destination != _DROPPED)
-        keys = self.keys[kept]
+    def as_draw(self, destination: int) -> Draw:
+        is_usable = self.destination == destination
+        keys = self.keys.copy()
         if not data_rules.is_earlier_run():  # The rows of one recording go where its first goes.
-            _, first, recording = np.unique(self.speech_keys[kept], return_index=True, return_inverse=True)
-            keys = keys[first][recording]
-        self.destination[kept[hold_out(keys, share)]] = _EVAL
+            _, first, recording = np.unique(self.speech_keys[is_usable], return_index=True, return_inverse=True)
+            keys[is_usable] = keys[is_usable][first][recording]
+        return Draw(keys, is_usable, marks=[self.speech_keys])
 
 
 class Preparation:
@@ -142,13 +142,7 @@ class Preparation:
         settings = self._settings
         source = self._source
         scans = {split: self._screen(split, paths, watch) for split, paths in settings.by_split.items() if paths}
-        evaluated = np.concatenate([scan.speech_keys[scan.destination == _EVAL] for scan in scans.values()])
-        if len(evaluated) and "train" in scans and not settings.train_on_eval_data:
-            self._withdraw(scans["train"], evaluated)
-        usable = {split: int(np.sum(scan.destination == SPLITS.index(split))) for split, scan in scans.items()}
-        self._splits.check_so_far(usable)
-        if not len(evaluated):
-            scans["train"].hold_out(settings.eval_ratio)
+        self._divide(scans)
 
         if source.kind == BUILT_IN_CODEC and source.codec is None:
             source.codec = self._fit_codec(scans["train"])
@@ -160,15 +154,25 @@ class Preparation:
             report["speakers"] = self._store_speakers(self._maker.speakers, scans["train"])
         return report
 
-    def _withdraw(self, scan: _Scan, evaluated: np.ndarray) -> None:
-        """Takes the evaluation's recordings out of training, before anything is fitted."""
-        shared = (scan.destination == _TRAIN) & np.isin(scan.speech_keys, evaluated)
-        if not shared.any():
+    def _divide(self, scans: dict[str, _Scan]) -> None:
+        """Settles each row's destination before anything is fitted."""
+        scan = scans.get("train")
+        if scan is None:
+            self._check_usable(scans)
             return
-        with collecting_warnings():  # The readers gave theirs in the first pass.
-            for row in self._rows_again(scan, shared):
-                self._splits.leave_out("train", LeftOut.aside(row.place, ALSO_EVALUATED, row.id))
-        scan.destination[shared] = _DROPPED
+        trained = scan.as_draw(_TRAIN)
+        divide([trained], [each.as_draw(_EVAL) for each in scans.values()], self._settings)
+        if trained.is_also_evaluated.any():
+            with collecting_warnings():  # The readers gave theirs in the first pass.
+                for row in self._rows_again(scan, trained.is_also_evaluated):
+                    self._splits.leave_out("train", LeftOut.aside(row.place, ALSO_EVALUATED, row.id))
+            scan.destination[trained.is_also_evaluated] = _DROPPED
+        self._check_usable(scans)
+        scan.destination[trained.is_usable & trained.is_held_out] = _EVAL
+
+    def _check_usable(self, scans: dict[str, _Scan]) -> None:
+        usable = {split: int(np.sum(scan.destination == SPLITS.index(split))) for split, scan in scans.items()}
+        self._splits.check_so_far(usable)
 
     def _store_speakers(self, speakers: SpeakerVectors, scan: _Scan) -> list[str]:
         with collecting_warnings():  # The readers gave theirs in the first pass.

@@ -9,7 +9,7 @@ import numpy as np
 
 from data_prep.blocks import Block
 from data_prep.data_warnings import collecting_warnings, warn
-from data_prep.llm.mixture import Draw, draw_rows, is_among
+from data_prep.holdout import Draw, divide
 from data_prep.llm.shard_steps import PARTS, Batch, row_places
 from data_prep.llm.sources import Source
 from data_prep.parts import Entry, Part, part_named
@@ -117,19 +117,13 @@ def _report_unused(place: str, part: Part | None, entry: Entry, splits: Splits) 
 
 
 def draw_selections(selections: Sequence[Selection], settings: Sources, splits: Splits) -> None:
-    """Evaluation draws first, so that training's `#N` is made up of rows that may train."""
+    """Fills in each selection's `draw`, and reports the rows that it cannot use."""
     evaluated = [selection.draw for selection in selections if selection.split == "eval"]
     trained = [selection for selection in selections if selection.split == "train"]
-    draw_rows(evaluated, 0, settings.seed)
-    eval_keys = np.concatenate([np.empty(0, np.uint64), *(draw.keys[draw.copies > 0] for draw in evaluated)])
-    if not settings.train_on_eval_data:
-        for selection in trained:
-            is_evaluated = selection.draw.is_usable & is_among(selection.draw.keys, eval_keys)
-            selection.draw.is_usable &= ~is_evaluated
-            for place in selection.checked.places(is_evaluated):
-                splits.leave_out("train", LeftOut.aside(place, ALSO_EVALUATED))
-    eval_ratio = 0 if len(eval_keys) else settings.eval_ratio
-    draw_rows([selection.draw for selection in trained], eval_ratio, settings.seed)
+    divide([selection.draw for selection in trained], evaluated, settings)
+    for selection in trained:
+        for place in selection.checked.places(selection.draw.is_also_evaluated):
+            splits.leave_out("train", LeftOut.aside(place, ALSO_EVALUATED))
     for selection in selections:
         _report_unusable(selection, splits)
 

@@ -30,7 +30,11 @@ SHARDS_BEFORE_THE_KILL = 5
 
 def small_shards(_rank):
     batches.BATCH_CHARACTERS = 2000
-    shards._WAVE_BLOCKS_PER_WORKER = 6
+
+
+def in_several_waves(rank):
+    small_shards(rank)
+    shards._WAVE_BLOCKS_PER_WORKER = 4
 
 
 def die_after_a_few_shards(rank):
@@ -98,7 +102,7 @@ def test_workers_and_ranks_do_not_change_the_examples(data):
     in_one_piece = prepare(data, "whole", before=None, preprocessing_num_workers=1)
     assert sum(map(len, examples(in_one_piece).values())) == 500
     with_workers = prepare(data, "workers", preprocessing_num_workers=3)
-    with_ranks = prepare(data, "ranks", ranks=2, preprocessing_num_workers=4)
+    with_ranks = prepare(data, "ranks", before=in_several_waves, ranks=2, preprocessing_num_workers=4)
     assert_layout(with_ranks, 2, None)
     assert "made by other ranks" in with_ranks.console
     with_a_failing_rank = prepare(data, "failing", before=fail_on_rank_1, ranks=2, preprocessing_num_workers=2)
