@@ -132,7 +132,7 @@ class Policy:
             collate=partial(self._collate_with_side_counts, task.collate),
             compute_loss=partial(self._loss_with_side_losses, task.compute_loss),
             loss_weights={**self._renamed(task.loss_weights), **plan.side_loss_weights},
-            update_rule=self._update_rule() if task.update_rule == UpdateRule() else task.update_rule,
+            update_rule=self._update_rule(task.update_rule),
             show_example=task.show_example or self.data.show_example,
             skeleton=task.skeleton or self.skeleton,
             stored_weight=lambda name: self.built.readers[name](),
@@ -182,9 +182,12 @@ class Policy:
         own_name = "token_loss" if self._plan.side_loss_weights else "loss"
         return {own_name if name == "loss" else name: value for name, value in terms.items()}
 
-    def _update_rule(self) -> UpdateRule:
+    def _update_rule(self, of_script: UpdateRule) -> UpdateRule:
+        """The tuner's, but for the parts that the script sets itself."""
         rule = tuning.update_rule(self.run.options)
-        return replace(rule, prune=self._prune) if self._plan.prunes_ranks else rule
+        if self._plan.prunes_ranks:
+            rule.prune = self._prune
+        return replace(rule, **{name: part for name, part in vars(of_script).items() if part is not None})
 
     def _prune(self, step: int, weights: Weights, gradients: Weights) -> Weights:
         assert self.built.pruner is not None

@@ -180,7 +180,7 @@ def main(run: Run[Options]) -> None:
         data_report=data.report,
         collate=collate_prompts,
         build_model=ppo.build_model,
-        skeleton=lambda: add_value_head(policy.skeleton()),
+        skeleton=lambda: add_value_head(policy.skeleton()).to("meta"),
         step=ppo.step,
         minibatches=options.num_mini_batches,
         prepare_evaluation=ppo.collect,

@@ -103,11 +103,6 @@ class Forward:
         )
         return scores, router_loss
 
-    def loss(self, model: Any, batch: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """The summed cross-entropy, the hits and `router_loss`. The training scripts write their losses themselves."""
-        scores, router_loss = self.score(model, batch)
-        return -scores.log_probs.sum(), scores.hits.sum(), router_loss
-
     def log_probs(
         self, model: Any, states: torch.Tensor, targets: torch.Tensor, temperature: float = 1.0
     ) -> torch.Tensor:

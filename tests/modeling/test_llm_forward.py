@@ -22,6 +22,11 @@ def padded():
     return padded_batch(make_tokenizer(), uneven_chats()[:6])
 
 
+def summed_loss(forward, model, batch):
+    scores, router_loss = forward.score(model, batch)
+    return -scores.log_probs.sum(), scores.hits.sum(), router_loss
+
+
 def packed_form(padded):
     real = padded["attention_mask"].bool()
     rows = [
@@ -42,7 +47,7 @@ def assert_same_loss_and_gradients(reference, model, forward, padded, router_wei
     batch = packed_form(padded)
     assert batch["shared"], "the rows open alike"
     theirs = reference.eval()(**padded, **({"output_router_logits": True} if router_weight else {}))
-    loss, hits, router_loss = forward.loss(model, batch)
+    loss, hits, router_loss = summed_loss(forward, model, batch)
     ours = loss / len(batch["targets"]) + router_weight * router_loss / len(batch["tokens"])
     torch.testing.assert_close(ours, theirs.loss, rtol=1e-5, atol=0)
     assert hits == (theirs.logits[:, :-1].argmax(-1) == padded["labels"][:, 1:]).sum()
@@ -95,7 +100,7 @@ def test_logits_of_an_unknown_shape_are_left_to_the_model(padded):
     assert forward.logit_shape is None
     logits = reference(padded["input_ids"], padded["attention_mask"]).logits[:, :-1]
     plain = torch.nn.functional.cross_entropy(logits.mT, padded["labels"][:, 1:], reduction="sum")
-    torch.testing.assert_close(forward.loss(model, packed_form(padded))[0], plain)
+    torch.testing.assert_close(summed_loss(forward, model, packed_form(padded))[0], plain)
 
 
 def test_the_flash_kernel_gets_the_window(monkeypatch):
@@ -131,7 +136,7 @@ def test_no_tensor_grows_with_tokens_times_vocabulary(monkeypatch):
     def largest(forward, rows):
         batch = pack([np.arange(100) + row for row in range(rows)], [np.ones(100, dtype=bool)] * rows)
         with LargestTensor() as watch:
-            forward.loss(model, batch)[0].backward()
+            summed_loss(forward, model, batch)[0].backward()
         return watch.elements
 
     assert largest(forward, 2) == largest(forward, 20) == 64 * vocabulary
@@ -145,7 +150,7 @@ def test_neftune_scales_its_noise_by_each_rows_length_and_only_in_training(atten
     model.model.layers[0].register_forward_pre_hook(lambda _layer, args: seen.append(args[0].flatten(0, 1)[:250]))
     batch = pack([np.arange(length) for length in lengths], [np.ones(length, dtype=bool) for length in lengths])
     for training in (True, False):
-        forward.loss(model.train(training), batch)
+        summed_loss(forward, model.train(training), batch)
     clean = model.get_input_embeddings()(batch["tokens"])
     assert torch.equal(seen[1], clean)
     for length, noise in zip(lengths, (seen[0] - clean).split(lengths), strict=True):
