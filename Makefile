@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 PYTEST = "$(VENV)/bin/pytest" --dist loadfile --no-loadscope-reorder
+# The longest come first.
+SYSTEM_TESTS = tests/webui/test_webui_browser.py $(addprefix tests/deployment/,test_slurm.py test_packaging.py test_floors.py)
 
 .PHONY: demo install bytecode test test-fast test-system test-cuda lint lint-deployment format
 
@@ -22,7 +24,7 @@ test-fast: bytecode $(VENV)/transformers4/.installed
 
 # The browser, SLURM and installations. The worker with SLURM mostly waits, so there is a third.
 test-system: bytecode $(VENV)/floors/.installed
-	$(PYTEST) --numprocesses 3 -m system tests/webui/test_webui_browser.py tests/deployment $(ARGS)
+	$(PYTEST) --numprocesses 3 -m system $(SYSTEM_TESTS) $(ARGS)
 
 test-cuda: bytecode
 	TRAINYARD_TEST_CUDA=1 "$(VENV)/bin/pytest" tests/cuda $(ARGS)
