@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
 from data_prep.llm.chat.template import Passage
-from data_prep.llm.word_tokens import ByteCounts, WordTokens, keeps_words_apart
+from data_prep.llm.word_tokens import WordTokens, keeps_words_apart
 
 Ranges = list[tuple[int, int]]
 
@@ -25,9 +25,9 @@ class PassageTokenizer:
         self._words = None
         if tokenizer.is_fast and spells_out_bytes(tokenizer.backend_tokenizer):
             backend = tokenizer.backend_tokenizer
-            self._byte_counts = ByteCounts(backend)
+            self._byte_counts = _ByteCounts(backend)
             if keeps_words_apart(backend, _steps(backend.pre_tokenizer, "pretokenizers")):
-                self._words = WordTokens(backend, self._byte_counts)
+                self._words = WordTokens(backend)
 
     def __call__(self, passage: Passage) -> tuple[np.ndarray, Ranges]:
         if not self._tokenizer.is_fast:
@@ -39,9 +39,8 @@ class PassageTokenizer:
         return ids, [(max(1, first), last) for first, last in trained]
 
     def _ids_alone(self, text: str) -> np.ndarray:
-        ids = self._words.ids(text) if self._words else None
-        if ids is not None:
-            return ids
+        if self._words is not None:
+            return self._words.ids(text)
         # A tokenizer spends a third of its time on offsets, which this call leaves out.
         (encoding,) = self._tokenizer.backend_tokenizer.encode_batch_fast([text], add_special_tokens=False)
         return np.array(encoding.ids, np.int32)
@@ -89,6 +88,30 @@ class PassageTokenizer:
             return len(os.path.commonprefix([prefix, ids]))  # noqa: RUF071 (these are not paths)
 
         return np.array(ids, np.int32), [(tokens_before(start), tokens_before(end)) for start, end in passage.trained]
+
+
+class _ByteCounts:
+    """The size of each token. It is filled in as tokens turn up, since a large vocabulary would delay a small job."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._added = tokenizer.get_added_tokens_decoder()
+        self._by_id = np.zeros(0, np.int64)
+
+    def __call__(self, ids: np.ndarray) -> np.ndarray:
+        try:
+            counts = self._by_id.take(ids)
+        except IndexError:
+            self._by_id = np.pad(self._by_id, (0, int(ids.max()) + 1))
+            counts = self._by_id.take(ids)
+        if counts.all():
+            return counts
+        for token_id in set(ids[counts == 0].tolist()):
+            if token_id in self._added:
+                self._by_id[token_id] = len(self._added[token_id].content.encode())
+            else:  # Each of its characters stands for a byte.
+                self._by_id[token_id] = len(self._tokenizer.id_to_token(token_id) or "")
+        return self._by_id.take(ids)
 
 
 def spells_out_bytes(tokenizer: Tokenizer) -> bool:

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 
 from data_prep.llm.chat.template import Passage
 from data_prep.llm.passage_tokens import PassageTokenizer, spells_out_bytes
-from data_prep.llm.word_tokens import ByteCounts, WordTokens, keeps_words_apart
+from data_prep.llm.word_tokens import WordTokens, keeps_words_apart
 
 PIECES = ["the", " train", " ", "  ", "\n", "12", "你好", "é", "e\u0301", "😀", "<end>", "<你>", "\x04", ".", "A"]
 BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -98,6 +98,6 @@ def test_words_are_tokenized_apart_only_where_that_changes_nothing(steps, added,
     backend = merging_all(*steps, added=added)
     described = json.loads(backend.to_str())["pre_tokenizer"]["pretokenizers"]
     assert keeps_words_apart(backend, described) == is_safe
-    words = WordTokens(backend, ByteCounts(backend))
+    words = WordTokens(backend)
     all_texts = map("".join, itertools.product(WORD_PIECES, repeat=4))
     assert all(words.ids(text).tolist() == backend.encode(text).ids for text in all_texts) == is_safe
