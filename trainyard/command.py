@@ -72,9 +72,8 @@ def run(arguments: list[str]) -> int:
     launcher_flags = arguments[:position]
     name, *script_flags = arguments[position:] or [""]
     script = _find_script(name)
-    folder = script.resolve().parent
-    is_own = folder != ROOT / "scripts"
-    _set_import_path(folder if is_own else None)
+    is_own = not script.parent.samefile(ROOT / "scripts")
+    _set_import_path(script.resolve().parent if is_own else None)
 
     is_launched = is_own or script.stem not in _IN_ONE_PROCESS
     if launcher_flags and not is_launched:
