@@ -1,12 +1,12 @@
 """Makes a model from finished ones: their mean, another dtype, or an adapter merged into its base."""
 
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 from exporting.from_export_kit import copy_model_files
 from exporting.mean import MeanWeights, Weights
@@ -18,6 +18,7 @@ from modeling import exported
 from modeling.llm import base_files
 from modeling.llm.source import ADAPTER_CONFIG, ModelSource
 from modeling.torch_files import read_state_dict, write_state_dict
+from training.engines.stored_tensors import StoredTensors
 from training.options import DTYPES
 from trainyard import atomic_files
 from trainyard.errors import UserError
@@ -30,29 +31,6 @@ _MUST_AGREE = (
 )  # fmt: skip
 """Weights can be averaged only if they mean the same, which these files decide."""
 _MAY_DIFFER = ("transformers_version", "peft_version", "torch_dtype", "dtype", "_name_or_path")
-
-
-class _FileTensors(Mapping[str, torch.Tensor]):
-    """The tensors of safetensors files. Each is read when it is asked for."""
-
-    def __init__(self, files: Sequence[Path]) -> None:
-        self._files: dict[str, Path] = {}
-        for file in files:
-            try:
-                with safe_open(file, "pt") as opened:
-                    self._files.update(dict.fromkeys(opened.keys(), file))
-            except SafetensorError as error:
-                raise UserError(f"--model: {file} is damaged: {error}") from None
-
-    def __getitem__(self, name: str) -> torch.Tensor:
-        with safe_open(self._files[name], "pt") as opened:
-            return opened.get_tensor(name)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._files)
-
-    def __len__(self) -> int:
-        return len(self._files)
 
 
 def export_folders(sources: Sequence[Path], request: Request, folder: Path) -> None:
@@ -108,8 +86,8 @@ def _write_mean(sources: Sequence[Path], request: Request, folder: Path) -> None
     copy_model_files(last, folder, without=(*rewritten, *_SINGLE_FILES, _INDEX))
 
     if _model_files(last):
-        mean = MeanWeights({str(source): _FileTensors(_model_files(source)) for source in sources})
-        layout = _FileTensors(_model_files(last))
+        mean = MeanWeights({str(source): _tensors_in(_model_files(source)) for source in sources})
+        layout = _tensors_in(_model_files(last))
         shapes = {name: converted(name, layout[name].to("meta"), request.dtype) for name in layout}
         write_tensors(shapes, lambda name: converted(name, mean[name], request.dtype), folder)
     for name in _SINGLE_FILES:
@@ -129,7 +107,7 @@ def _write_mean(sources: Sequence[Path], request: Request, folder: Path) -> None
 def _read(file: Path) -> Weights:
     if not file.is_file():
         raise UserError(f"--model: {file.parent} lacks {file.name}, which another of the models has")
-    return _FileTensors([file]) if file.suffix == ".safetensors" else read_state_dict(file)
+    return _tensors_in([file]) if file.suffix == ".safetensors" else read_state_dict(file)
 
 
 def _merge(adapter: Path, request: Request, folder: Path) -> None:
@@ -145,3 +123,10 @@ def _merge(adapter: Path, request: Request, folder: Path) -> None:
     if source.generation_config and not source.gives_rewards:
         source.generation_config.to_json_file(folder / GENERATION_CONFIG)
     copy_tokenizer(adapter, folder)
+
+
+def _tensors_in(files: list[Path]) -> StoredTensors:
+    try:
+        return StoredTensors(files, sliced_shapes={})
+    except SafetensorError as error:
+        raise UserError(f"--model: {files[0] if len(files) == 1 else files[0].parent} is damaged: {error}") from None

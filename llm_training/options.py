@@ -12,6 +12,7 @@ from data_prep.llm.encoding import Truncation
 from data_prep.llm.image_processor import MAX_PIXELS_KEY
 from data_prep.llm.records import TextRows
 from data_prep.llm.sources import with_absolute_path
+from llm_training.other_trainers.keys import SWITCH_OF_PREFIX
 from llm_training.other_trainers.translation import translate
 from llm_training.tuners.galore import Projection
 from llm_training.tuners.rope import RopeScaling
@@ -40,7 +41,6 @@ _TRAIN_TYPES_OF_GROUP = {
     "GaLore": ("full",),
 }
 
-_SWITCH_OF_PREFIX = {"galore_": "use_galore", "lisa_": "lisa_activated_layers", "bnb_": "quant_bits"}
 
 _text = partial(option, group="text")
 _layout = partial(option, group=LAYOUT_GROUP, sets_course=False)
@@ -235,7 +235,7 @@ class LanguageModelOptions(TrainingOptions):
             train_types = _TRAIN_TYPES_OF_GROUP.get(field.metadata["group"])
             if train_types and self.train_type not in train_types and not self.is_default(name):
                 raise UserError(f"--{name} needs --train_type {' or '.join(train_types)}, not {self.train_type}")
-            for prefix, switch in _SWITCH_OF_PREFIX.items():
+            for prefix, switch in SWITCH_OF_PREFIX.items():
                 if name.startswith(prefix) and not self.is_default(name) and not getattr(self, switch):
                     raise UserError(f"--{name} does nothing without --{switch}")
 

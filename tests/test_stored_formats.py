@@ -11,7 +11,20 @@ import torch
 from data_prep.prepared import PreparedData
 from inference.cosyvoice.synthesis import speak
 from modeling.cosyvoice.folder import CosyVoiceFolder
-from tests.launching import COSYVOICE, ERNIE_SAT, GRAPHDOC, LINENET, LLM, PREFERENCE, ROOT, SYNTHESIZE, VOCODER, run
+from tests.launching import (
+    COSYVOICE,
+    ERNIE_SAT,
+    EXPORT,
+    GRAPHDOC,
+    LINENET,
+    LLM,
+    PREFERENCE,
+    RECORDINGS,
+    ROOT,
+    SYNTHESIZE,
+    VOCODER,
+    run,
+)
 from tests.promises import export
 from tests.speech_files import tone
 
@@ -20,6 +33,7 @@ pytestmark = pytest.mark.slow
 STORED = ROOT / "tests/stored/format-1"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
 EXPECTED_OF_LLMS = json.loads((STORED / "llm/expected.json").read_text())
+FORMAT_3 = ROOT / "tests/stored/format-3"
 VOICE = ROOT / "tests/stored/format-2/voice"
 EXPECTED_OF_VOICE = json.loads((VOICE / "expected.json").read_text())
 
@@ -42,6 +56,31 @@ def test_a_run_in_format_2_resumes_with_its_slices_and_its_average(layout, tmp_p
     assert "checkpoint-2" in resumed.console
     for name, expected in json.loads((stored / "expected.json").read_text()).items():
         assert resumed.series(name)[4] == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_run_in_format_3_resumes_with_its_evaluations(tmp_path):
+    folder = shutil.copytree(FORMAT_3 / "run", tmp_path / "run")
+    resumed = run(COSYVOICE, folder, config=folder / "config.yaml", train_data=STORED / "rows.jsonl")
+    assert "checkpoint-2" in resumed.console
+    for name, expected in json.loads((FORMAT_3 / "expected.json").read_text()).items():
+        assert resumed.series(name)[4] == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_stored_export_knows_its_own_files(tmp_path):
+    folder = shutil.copytree(FORMAT_3 / "export", tmp_path / "export")
+    (folder / "notes.txt").write_text("mine")
+    run(EXPORT, model=ROOT / "tests/stored/format-2/linenet/checkpoint-2", output=folder, overwrite=True)
+    assert (folder / "notes.txt").read_text() == "mine"
+    assert not list(tmp_path.rglob("tokenizer.json"))
+
+
+def test_a_stored_corpus_knows_its_recordings_and_keeps_a_correction(tmp_path):
+    folder = shutil.copytree(FORMAT_3, tmp_path / "stored")
+    table = folder / "corpus/metadata.csv"
+    corrected = table.read_text().replace(",One,", ",Won,")
+    table.write_text(corrected)
+    run(RECORDINGS, input=folder / "recordings", output=folder / "corpus")
+    assert table.read_text() == corrected
 
 
 def test_a_stored_verdict_keeps_its_path_off(tmp_path):

@@ -2,12 +2,14 @@
 
 import hashlib
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from trainyard import atomic_files
+from trainyard.cache_root import private_folder
 from trainyard.errors import DataError
 
 logger = logging.getLogger(__name__)
@@ -128,7 +130,9 @@ def _own_cache(subset: str, wanted: Sequence[str]) -> Path:
     """In the usual place, other programs would take the one split for the whole data set."""
     from datasets import config
 
-    return Path(config.HF_DATASETS_CACHE, "trainyard", f"{subset}@{'+'.join(wanted)}")
+    is_named = bool(os.environ.get("HF_DATASETS_CACHE") or os.environ.get("HF_HOME"))
+    folder = private_folder(Path(config.HF_DATASETS_CACHE, "trainyard"), may_be_shared=is_named)
+    return folder / f"{subset}@{'+'.join(wanted)}"
 
 
 def _open(hub_id: str, subset: str, wanted: Sequence[str]) -> Any:

@@ -6,6 +6,9 @@ LLAMA_FACTORY = "LLaMA-Factory"
 SWIFT = "ms-swift"
 TRAINER = "transformers' Trainer"
 
+SWITCH_OF_PREFIX = {"galore_": "use_galore", "lisa_step": "lisa_activated_layers", "bnb_": "quant_bits"}
+"""Options that begin so do nothing without their switch, for the other trainers as for us."""
+
 RENAMED = {
     "model_name_or_path": "model", "cutoff_len": "max_length", "max_seq_length": "max_length",
     "finetuning_type": "train_type", "tuner_type": "train_type", "sft_type": "train_type",

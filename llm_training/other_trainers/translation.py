@@ -12,13 +12,13 @@ from typing import Any
 
 from llm_training.other_trainers import keys
 from llm_training.other_trainers.entries import Layer, Value, is_off, is_true, read_layers
+from llm_training.other_trainers.keys import SWITCH_OF_PREFIX
 from llm_training.other_trainers.rules import OPTION_OF_RULE, RULES, Context
 from training.command_line import default_of, fields_of, in_words, unknown_option, without_none
 from trainyard.errors import UserError
 
 logger = logging.getLogger(__name__)
 _SCRIPT_OF_OPTION = {"stage": "train_llm", "method": "train_preference", "vf_coef": "train_ppo"}
-_SWITCH_OF_PREFIX = {"galore_": "use_galore", "lisa_step": "lisa_activated_layers", "bnb_": "quant_bits"}
 _ALSO_OURS = {"stage", "model_name", "model_author", "neftune_noise_alpha"}
 """Some of our scripts have these. In the others they are a mistake, and no sign of another trainer."""
 _ONLY_THEIRS = {"do_train", "do_eval", "plot_loss", "overwrite_cache", "run_name", "logging_dir", "tf32"}
@@ -159,7 +159,7 @@ class _Translation:
         for name, value in self.options.items():
             values[name] = is_true(value) if isinstance(values[name], bool) else value
         unused = self.options_class.unused_with(values)
-        for prefix, switch in _SWITCH_OF_PREFIX.items():
+        for prefix, switch in SWITCH_OF_PREFIX.items():
             if is_off(self.options.get(switch)):
                 unused |= {name for name in self.options if name.startswith(prefix)}
         return [name for name in self.options if name in unused]

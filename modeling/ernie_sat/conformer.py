@@ -11,6 +11,7 @@ from modeling.bins import Bins, offsets_within
 from modeling.ernie_sat.config import MAX_POSITIONS, Stack
 from modeling.ernie_sat.sequences import Convolution, Sequences
 from modeling.host_values import to_device
+from modeling.relative_attention import RelativeAttentionWeights
 
 
 def position_table(rows: int, width: int, device: torch.device) -> torch.Tensor:
@@ -86,20 +87,8 @@ class Context:
         self.is_hidden = ~may_read[:, None]
 
 
-class RelativeAttention(nn.Module):
+class RelativeAttention(RelativeAttentionWeights):
     """Transformer-XL's attention (https://arxiv.org/abs/1901.02860, section 3.3), as ESPnet's legacy class has it."""
-
-    def __init__(self, width: int, heads: int, dropout: float) -> None:
-        super().__init__()
-        self.heads = heads
-        self.dropout = dropout
-        self.linear_q = nn.Linear(width, width)
-        self.linear_k = nn.Linear(width, width)
-        self.linear_v = nn.Linear(width, width)
-        self.linear_out = nn.Linear(width, width)
-        self.linear_pos = nn.Linear(width, width, bias=False)
-        self.pos_bias_u = nn.Parameter(nn.init.xavier_uniform_(torch.empty(heads, width // heads)))
-        self.pos_bias_v = nn.Parameter(nn.init.xavier_uniform_(torch.empty(heads, width // heads)))
 
     def forward(self, states: torch.Tensor, context: Context) -> torch.Tensor:
         """From [positions, width] to the same shape. Each position attends within its own sequence."""

@@ -9,6 +9,7 @@ from modeling.cosyvoice.flow.config import FRAMES_PER_TOKEN, FlowConfig
 from modeling.cosyvoice.flow.layers import CausalConv, Lookahead, into_heads, joined_heads, padded_heads
 from modeling.cosyvoice.flow.rows import Rows
 from modeling.recomputing import Block
+from modeling.relative_attention import RelativeAttentionWeights
 
 
 def distance_features(distances: torch.Tensor, width: int) -> torch.Tensor:
@@ -30,20 +31,8 @@ def by_key(by_distance: torch.Tensor, keys: int) -> torch.Tensor:
     return flat.unflatten(-1, (queries, distances - 1))[..., :keys]
 
 
-class RelativeAttention(nn.Module):
+class RelativeAttention(RelativeAttentionWeights):
     """Transformer-XL's attention: one score for the key's content, and one for its distance from the query."""
-
-    def __init__(self, width: int, heads: int, dropout: float) -> None:
-        super().__init__()
-        self.heads = heads
-        self.dropout = dropout
-        self.linear_q = nn.Linear(width, width)
-        self.linear_k = nn.Linear(width, width)
-        self.linear_v = nn.Linear(width, width)
-        self.linear_out = nn.Linear(width, width)
-        self.linear_pos = nn.Linear(width, width, bias=False)
-        self.pos_bias_u = nn.Parameter(nn.init.xavier_uniform_(torch.empty(heads, width // heads)))
-        self.pos_bias_v = nn.Parameter(nn.init.xavier_uniform_(torch.empty(heads, width // heads)))
 
     def forward(self, hidden: torch.Tensor, rows: Rows) -> torch.Tensor:
         projected = (self.linear_q(hidden), self.linear_k(hidden), self.linear_v(hidden))
