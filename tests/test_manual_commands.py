@@ -1,6 +1,7 @@
 """Every shell command of the manual runs at a tiny size, in order, or at least has its flags parsed."""
 
 import math
+import pydoc
 import re
 import runpy
 import shlex
@@ -121,6 +122,8 @@ def check(command):
         return
     if command.startswith("make "):
         assert f"\n{command.split()[1]}:" in (ROOT / "Makefile").read_text()
+    elif command.startswith("python -m pydoc "):
+        assert pydoc.locate(command.split()[-1])
     elif command.startswith("cp "):
         shutil.copy(*command.split()[1:])
     else:
