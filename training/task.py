@@ -69,8 +69,6 @@ class UpdateRule:
     """Gets the optimizer and the step's number, before the step's first update."""
     prune: Callable[[int, Weights, Weights], Weights] | None = None
     """Gets the step, and the weights and gradients from before an update. It gives masks of what to keep after it."""
-    apply_gradients: Callable[[Any], None] | None = None
-    """Gets the `Trainer`, in place of its own `apply_gradients`, to let a tuner work around the optimizer."""
 
 
 @dataclass

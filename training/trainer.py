@@ -80,11 +80,9 @@ class Trainer:
                 self._take_pending_update().discard_gradients()
             return
         self.backward(loss, micro_batches, network)
-        rule = self.task.update_rule
-        if rule.apply_gradients:
-            rule.apply_gradients(self)
-        elif rule.prune:
-            self._apply_gradients_and_prune(rule.prune)
+        prune = self.task.update_rule.prune
+        if prune:
+            self._apply_gradients_and_prune(prune)
         else:
             self.apply_gradients()
 

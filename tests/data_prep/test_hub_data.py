@@ -7,8 +7,8 @@ from functools import partial
 import pytest
 
 from tests import hub_stand_in
+from tests.hub_stand_in import use_hub
 from tests.launching import LLM, run
-from tests.scripts.test_llm_scripts import use_hub
 from tests.tiny_llms import chat
 
 pytestmark = pytest.mark.slow
@@ -126,7 +126,7 @@ def test_a_count_draws_from_the_whole_split_and_max_samples_fetches_its_start(hu
 
 
 def begin_as_an_earlier_release(draws_from_first_rows, folder, url, rank):
-    import llm_training.data
+    import llm_training.earlier_runs
     from trainyard import data_rules
 
     def record_the_choice(run):
@@ -135,7 +135,7 @@ def begin_as_an_earlier_release(draws_from_first_rows, folder, url, rank):
 
     use_cache(folder, url, rank)
     data_rules.CURRENT = data_rules.EARLIER
-    llm_training.data._draws_from_first_rows = record_the_choice
+    llm_training.earlier_runs.draws_from_first_rows = record_the_choice
 
 
 @pytest.mark.parametrize("draws_from_first_rows", [False, True])
