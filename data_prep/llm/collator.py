@@ -40,9 +40,7 @@ def collate(rows: Sequence[Row], images: ImageProcessor | None = None, needs_an_
     contents = [row.get("images") or [] for row in rows]
     if needs_an_image or any(contents):
         if images is None:
-            raise UserError(
-                "the rows have images, which this script would not pass on. Collate with Policy.collate"
-            )
+            raise UserError("the rows have images, which this script would not pass on. Collate with Policy.collate")
         batch["images"] = images.batch_inputs(tokens, contents)
     return batch
 

@@ -147,3 +147,8 @@ def test_an_earlier_run_goes_on_with_the_rows_that_it_drew(draws_from_first_rows
     assert (max(rows) < 120) == draws_from_first_rows
     resumed = run(LLM, tmp_path / "run", before=partial(use_cache, tmp_path / "purged", hub.url), **settings)
     assert "Resuming" in resumed.console and previewed_rows(resumed) == rows
+
+
+def test_downloaded_rows_are_private(hub, tmp_path):
+    run(LLM, tmp_path / "run", prepare_only=True, before=partial(use_cache, tmp_path, hub.url), **SETTINGS)
+    assert (tmp_path / "datasets/trainyard").stat().st_mode & 0o077 == 0

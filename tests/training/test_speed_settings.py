@@ -3,6 +3,7 @@
 import multiprocessing
 from functools import partial
 
+import psutil
 import pytest
 import torch
 from transformers.models.qwen2.modeling_qwen2 import Qwen2DecoderLayer
@@ -77,16 +78,21 @@ def test_joined_projections_equal_transformers_layer():
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
-def note_settings(note, rank):
-    cpu_tuning.keep_freed_memory = note.touch
+def resident_bytes():
+    return psutil.Process().memory_info().rss
 
+
+def check_settings(keeps_memory, rank):
     def check(_number, _engine):
         assert not torch.backends.cuda.cudnn_sdp_enabled()
+        block = torch.ones(2**27, dtype=torch.uint8)
+        while_held = resident_bytes()
+        del block
+        assert (while_held - resident_bytes() < 2**26) is keeps_memory
 
     faults._before_step(check)
 
 
 @pytest.mark.parametrize("tuning", [True, False])
-def test_cpu_tuning_has_a_switch_and_cudnns_attention_is_off(tuning, tmp_path):
-    run(TOY, tmp_path / "run", max_steps=1, cpu_tuning=tuning, before=partial(note_settings, tmp_path / "note"))
-    assert (tmp_path / "note").exists() is tuning
+def test_freed_memory_is_kept_only_with_cpu_tuning_and_cudnns_attention_is_off(tuning, tmp_path):
+    run(TOY, tmp_path, max_steps=1, cpu_tuning=tuning, before=partial(check_settings, tuning))
