@@ -23,6 +23,7 @@ from modeling.image_backbone import BackboneConfig
 from modeling.linenet import flops as linenet_flops
 from modeling.linenet.config import LineNetConfig
 from modeling.linenet.model import LineNet
+from scripts import train_ernie_sat, train_graphdoc, train_linenet
 
 
 @dataclass
@@ -84,7 +85,14 @@ def linenet(backbone=None, image_size=64, **settings):
     return Case(partial(LineNet, config), make_row, PaddingCollator(config, []), linenet_flops.TrainingFlops(config))
 
 
+def scripts_loss(model, batch):
+    if isinstance(model, GraphDoc):
+        return train_graphdoc.pretraining_loss(model, batch)
+    script = train_linenet if isinstance(model, LineNet) else train_ernie_sat
+    return script.compute_loss(model, batch)
+
+
 def train_step(model, batch):
-    sums = model.losses(batch)
+    sums = scripts_loss(model, batch)
     sum(value for name, value in sums.items() if "loss" in name).backward()
     return sums

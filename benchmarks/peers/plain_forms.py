@@ -25,9 +25,9 @@ from modeling.graphdoc.graph import Edges
 from modeling.graphdoc.model import Encoder
 from modeling.image_backbone import FrozenNorm, ImageBackbone, Smoothing
 from modeling.linenet import verifier
-from modeling.linenet.losses import candidate_losses
+from modeling.linenet.losses import candidate_losses, heatmap_loss, offset_loss
 from modeling.linenet.maps import points_along
-from modeling.linenet.model import LineNet, map_losses
+from modeling.linenet.model import LineNet, Prediction
 from modeling.linenet.sampler import sample_batch
 from modeling.window_attention import SwinBlock, WindowAttention
 
@@ -208,3 +208,12 @@ def verifier_losses(logits: tuple[torch.Tensor, ...], labels: tuple[torch.Tensor
     is_true = pad_sequence(list(labels), batch_first=True)
     is_real = pad_sequence([torch.ones_like(row) for row in labels], batch_first=True)
     return candidate_losses(padded_logits, is_true, is_real)
+
+
+def map_losses(prediction: Prediction, batch: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """Gives the losses of the three heads."""
+    return {
+        "jmap_loss": heatmap_loss(prediction.junction_logits, batch["junction_maps"]),
+        "lmap_loss": heatmap_loss(prediction.line_logits, batch["line_maps"]),
+        "joff_loss": offset_loss(prediction.offsets, batch["offsets"], batch["junction_maps"]),
+    }

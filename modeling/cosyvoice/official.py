@@ -21,7 +21,6 @@ WEIGHTS = "llm.pt"
 SETTINGS = "cosyvoice2.yaml"
 SETTINGS_OF_VERSION = {2: SETTINGS, 3: "cosyvoice3.yaml"}
 BACKBONE = "CosyVoice-BlankEN"
-SPEECH_TOKENIZER = "speech_tokenizer_v2.onnx"
 FLOW_FILES = ("flow.pt", "flow.json")
 VOCODER_FILES = ("hift.pt", "hift.json")
 RUNTIME_FILES = (

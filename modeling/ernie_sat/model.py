@@ -12,7 +12,6 @@ from torch import nn
 from modeling.batch_norm import BatchNorm
 from modeling.ernie_sat.config import MAX_PHONES, ErnieSatConfig
 from modeling.ernie_sat.conformer import Block, Conformer
-from modeling.ernie_sat.losses import masked_l1_loss, phone_loss
 from modeling.ernie_sat.sequences import Convolution, Sequences
 from modeling.host_values import to_device
 
@@ -179,15 +178,3 @@ class ErnieSat(nn.Module):
         """[scored phones, vocabulary], for the phones whose indices are given. It needs `text_masking`."""
         assert self.text_sfc is not None
         return self.text_sfc(phone_states.index_select(0, scored_phones)).float()
-
-    def losses(self, batch: dict[str, Any]) -> dict[str, torch.Tensor]:
-        """The published loss, for programs that use the model alone. Training takes `compute_loss` of its script."""
-        mels, phone_states = self(batch)
-        mel_losses = [masked_l1_loss(mel, batch["speech"], batch["masked_frames"]) for mel in mels]
-        sums = {"mlm_loss": torch.stack(mel_losses).sum(), "mel_l1": mel_losses[-1] / batch["speech"].shape[1]}
-        if self.text_sfc:
-            logits = self.phone_logits(phone_states, batch["scored_phones"])
-            targets = batch["phones"][batch["scored_phones"]]
-            sums["text_mlm_loss"] = phone_loss(logits, targets)
-            sums["accuracy"] = (logits.argmax(dim=1) == targets).sum()
-        return sums

@@ -10,9 +10,6 @@ from modeling.graphdoc.config import FRAME, REGION_TASKS, GraphDocConfig
 from modeling.graphdoc.links import LinkHead
 from modeling.graphdoc.losses import (
     IGNORED,
-    REGRESSED_TERMS,
-    classification_loss,
-    regression_loss,
     standardised_by_page,
 )
 from modeling.graphdoc.model import Encoder
@@ -72,7 +69,7 @@ class GraphDoc(nn.Module):
     def pretraining_outputs(self, batch: dict[str, Any]) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
         """Gives a prediction and its target for each pre-training term that has a head.
 
-        Both are [rows, channels] for the `REGRESSED_TERMS`. The others have logits [rows, classes] and targets [rows].
+        Both are [rows, channels] for `mlm` and `mvm`. The others have logits [rows, classes] and targets [rows].
         """
         heads = self.heads
         masked_nodes = batch["hidden_nodes"]  # their text and pixels are hidden
@@ -101,24 +98,6 @@ class GraphDoc(nn.Module):
         """Gives the image features [nodes, channels] of the pages as they were before anything was hidden."""
         features = self.encoder.region_features(batch["uncovered_images"], batch).float()
         return standardised_by_page(features, batch["page_of_node"], len(batch["sizes"]))
-
-    def losses(self, batch: dict[str, Any]) -> Sums:
-        """Gives the task's standard losses, for a caller that has none of its own. `train_graphdoc.py` has its own."""
-        if self.task != "pretrain":
-            sums, _ = self.losses_and_choices(batch)
-            return sums
-        sums = {}
-        for term, (predicted, target) in self.pretraining_outputs(batch).items():
-            loss_function = regression_loss if term in REGRESSED_TERMS else classification_loss
-            sums[f"{term}_loss"] = loss_function(predicted, target)
-        return sums
-
-    def losses_and_choices(self, batch: dict[str, Any]) -> tuple[Sums, torch.Tensor]:
-        """Gives `losses` for a fine-tuning task, and the likeliest class of each row."""
-        logits = self(batch)
-        choices = logits.argmax(1)
-        hits = (choices == batch["targets"]).sum()
-        return {"loss": classification_loss(logits, batch["targets"]), "accuracy": hits}, choices
 
 
 def _new_head(name: str, config: GraphDocConfig) -> nn.Module:

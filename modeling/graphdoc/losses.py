@@ -5,8 +5,6 @@ from torch import nn
 
 IGNORED = -100
 """The target of a row that has no loss."""
-REGRESSED_TERMS = ("mlm", "mvm")
-"""These pre-training terms predict a vector. The others choose among classes."""
 _VARIANCE_EPSILON = 1e-5
 
 

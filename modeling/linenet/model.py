@@ -9,7 +9,6 @@ from torch import nn
 from modeling.image_backbone import ImageBackbone
 from modeling.linenet.boxes import BoxBranch
 from modeling.linenet.config import LineNetConfig
-from modeling.linenet.losses import Sums, candidate_losses, heatmap_loss, offset_loss
 from modeling.linenet.maps import Junctions, Maps, all_pairs
 from modeling.linenet.sampler import Candidates, sample_batch
 from modeling.linenet.truths import padded_truths_of
@@ -100,15 +99,6 @@ class LineNet(nn.Module):
         logits = self.verifier(prediction.line_features, candidates.segments)
         return candidates, logits.view_as(candidates.is_true)
 
-    def losses(self, batch: dict[str, Any], prediction: Prediction | None = None) -> Sums:
-        """Gives the standard losses, for a caller that has none of its own. `train_linenet.py` has its own."""
-        prediction = prediction or self(batch["images"])
-        candidates, logits = self.verify_sample(prediction, batch)
-        sums = map_losses(prediction, batch) | candidate_losses(logits, candidates.is_true, candidates.is_real)
-        if self.boxes:
-            sums |= self.boxes(prediction.levels, batch)
-        return sums
-
     def detect(self, prediction: Prediction) -> list[Wireframe]:
         proposals = [self._propose(maps) for maps in prediction.maps()]
         segments = [junctions.points[pairs] for junctions, pairs in proposals]
@@ -141,12 +131,3 @@ def _new_head(channels: int, outputs: int) -> nn.Module:
         nn.ReLU(inplace=True),
         nn.Conv2d(hidden_channels, outputs, 1),
     )
-
-
-def map_losses(prediction: Prediction, batch: dict[str, Any]) -> Sums:
-    """Gives the losses of the three heads."""
-    return {
-        "jmap_loss": heatmap_loss(prediction.junction_logits, batch["junction_maps"]),
-        "lmap_loss": heatmap_loss(prediction.line_logits, batch["line_maps"]),
-        "joff_loss": offset_loss(prediction.offsets, batch["offsets"], batch["junction_maps"]),
-    }

@@ -8,7 +8,7 @@ import torch
 from modeling.devices import on_device
 from modeling.image_backbone import BackboneConfig
 from tests.launching import ERNIE_SAT, GRAPHDOC, LINENET, assert_same_run
-from tests.model_batches import ernie_sat, graphdoc, linenet, train_step
+from tests.model_batches import ernie_sat, graphdoc, linenet, scripts_loss, train_step
 from tests.on_card import run_on_card
 
 pytestmark = [pytest.mark.slow, pytest.mark.cuda]
@@ -37,7 +37,7 @@ def test_a_step_in_bf16_follows_the_cpu_and_never_waits(name):
     torch.manual_seed(0)
     case = CASES[name]()
     model, batch = case.build_model(), case.batch([9, 30, 4, 17])
-    expected = {term: value.item() for term, value in model.losses(batch).items() if "loss" in term}
+    expected = {term: value.item() for term, value in scripts_loss(model, batch).items() if "loss" in term}
     model, batch = model.cuda(), on_device(batch, torch.device("cuda"))
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -76,11 +76,6 @@ def test_outputs_and_loss_are_upstreams(variant):
     assert loss.item() == pytest.approx(stored["mlm_loss"].item(), rel=1e-5)
 
 
-def test_the_models_own_loss_is_the_scripts(dual):
-    batch = {**pack([utterance(6, seed=0, hidden=[2])]), "scored_phones": torch.tensor([2])}
-    torch.testing.assert_close(dual.losses(batch), compute_loss(dual, batch), rtol=0, atol=0)
-
-
 def test_the_log_mel_is_upstreams():
     samples = torch.tensor(soundfile.read(GOLDEN / "tone.wav", dtype="float32")[0])
     np.testing.assert_allclose(Features().log_mel(samples), np.load(GOLDEN / "tone_logmel.npy"), atol=1e-4)

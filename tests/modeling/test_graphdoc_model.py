@@ -21,6 +21,7 @@ from modeling.graphdoc.metrics import entity_scores
 from modeling.graphdoc.sentences import NGRAMS, SentenceEncoder
 from modeling.image_backbone import BackboneConfig, ImageBackbone
 from modeling.window_attention import SwinBlock, WindowAttention
+from scripts.train_graphdoc import pretraining_loss
 from tests.tiny_llms import save_model
 from trainyard.errors import UserError
 
@@ -164,9 +165,9 @@ def test_a_masked_region_shows_neither_its_text_nor_its_pixels():
 def test_every_parameter_is_used_and_nothing_masked_is_no_nan():
     config, batch = pretraining_batch(page(20), probability=0.4)
     model = GraphDoc(config)
-    sum(model.losses(batch).values()).backward()
+    sum(pretraining_loss(model, batch).values()).backward()
     assert [name for name, parameter in model.named_parameters() if not parameter.grad.any()] == []
-    sums = model.losses(pretraining_batch(page(20), probability=0)[1])
+    sums = pretraining_loss(model, pretraining_batch(page(20), probability=0)[1])
     assert [sums[f"{term}_loss"] for term in ("mlm", "mvm", "lcl")] == [0, 0, 0]
 
 

@@ -22,6 +22,7 @@ from modeling.linenet.metrics import average_precisions, match_junctions, match_
 from modeling.linenet.model import LineNet
 from modeling.linenet.sampler import sample_batch
 from modeling.linenet.truths import pad_truths
+from scripts.train_linenet import compute_loss
 from tests.launching import ROOT
 
 GOLDEN = ROOT / "tests/golden/lcnn"
@@ -137,7 +138,7 @@ def test_the_worked_losses_of_zero_logits():
     model, batch = LineNet(tiny()), collated(tiny(), SQUARE)
     for parameter in model.parameters():
         parameter.data.zero_()
-    sums = {name: value.item() for name, value in model.losses(batch).items()}
+    sums = {name: value.item() for name, value in compute_loss(model, batch).items()}
     assert sums.pop("joff_loss") == pytest.approx(batch["offsets"].abs().sum() / 4)
     assert sums == pytest.approx(dict.fromkeys(("jmap_loss", "lmap_loss", "lpos_loss", "lneg_loss"), math.log(2)))
 
@@ -145,10 +146,11 @@ def test_the_worked_losses_of_zero_logits():
 def test_each_image_is_normalised_alone():
     model, batch = LineNet(tiny()), collated(tiny(), SQUARE, SQUARE[:0], SQUARE[:1])
     alone = [
-        model.losses({name: batch[name][index : index + 1] for name in batch.keys() - {"counts"}}) for index in range(3)
+        compute_loss(model, {name: batch[name][index : index + 1] for name in batch.keys() - {"counts"}})
+        for index in range(3)
     ]
     assert alone[1]["lpos_loss"] == alone[1]["joff_loss"] == 0
-    for name, value in model.losses(batch).items():
+    for name, value in compute_loss(model, batch).items():
         torch.testing.assert_close(value, sum(own[name] for own in alone))
 
 

@@ -1,9 +1,7 @@
 """The layout does not change the result."""
 
 import json
-import os
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -64,12 +62,14 @@ def test_two_ranks_equal_one_process(
     deepspeed, stage, accumulation, settings, reference, zero3_without_reuse, tmp_path
 ):
     deepspeed = zero3_without_reuse if deepspeed == "strict" else deepspeed
+    layout = {"ranks": 2, "deepspeed": deepspeed, "gradient_accumulation_steps": accumulation}
+    extensions = tmp_path / "extensions"
     result = run(
-        COSYVOICE, tmp_path, ranks=2, deepspeed=deepspeed, gradient_accumulation_steps=accumulation, **settings
+        COSYVOICE, tmp_path / "run", environment={"TORCH_EXTENSIONS_DIR": str(extensions)}, **layout, **settings
     )
     assert_layout(result, 2, stage)
     assert_same_run(result, reference, TOLERANCE)
-    assert not list(Path(os.environ["TORCH_EXTENSIONS_DIR"]).iterdir()), "DeepSpeed compiled something"
+    assert not list(extensions.glob("*")), "DeepSpeed compiled something"
 
 
 @pytest.mark.parametrize(

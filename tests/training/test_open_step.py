@@ -109,6 +109,7 @@ def test_the_average_agrees_across_layouts_and_survives_a_kill(deepspeed, stage,
 @pytest.mark.parametrize(("deepspeed", "precision"), [(None, "fp32"), ("zero2", "bf16"), ("zero3", "bf16")])
 def test_the_exported_average_is_the_one_that_was_evaluated(deepspeed, precision, tmp_path):
     shared = {"precision": precision, "deepspeed": deepspeed, "report_to": "none"}
+    shared.update(train_data=ROOT / "data_prep/samples/timetable.jsonl", columns="rejected_response=_")
     settings = {"hidden_size": 32, "num_hidden_layers": 1, "max_steps": 4, "learning_rate": 0.01, "ema_decay": 0.8}
     trained = run(LLM, tmp_path / "run", **settings, **shared)
     exported = run(LLM, tmp_path / "eval", model=trained.path / "final", train_type="full", eval_only=True, **shared)

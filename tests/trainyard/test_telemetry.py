@@ -1,5 +1,6 @@
 """What the libraries would report is off, whichever of them and Trainyard is imported first."""
 
+import ast
 import os
 import subprocess
 import sys
@@ -59,7 +60,8 @@ def test_no_request_tells_of_the_machine_unless_the_user_has_chosen(first, secon
 def test_every_script_imports_trainyard_before_any_library():
     """ONNX Runtime reports as it starts, so switching it off afterwards would be too late."""
     for script in (ROOT / "scripts").glob("[!_]*.py"):
-        lines = script.read_text(encoding="utf-8").splitlines()
-        imported = [line.split()[1] for line in lines if line.startswith(("import ", "from "))]
+        statements = ast.parse(script.read_text(encoding="utf-8")).body
+        imports = [statement for statement in statements if isinstance(statement, ast.Import | ast.ImportFrom)]
+        imported = [getattr(statement, "module", statement.names[0].name) for statement in imports]
         libraries = [name for name in imported if name.partition(".")[0] not in sys.stdlib_module_names]
         assert libraries[0] == "trainyard.quick_imports", script
