@@ -125,11 +125,11 @@ def log_summary(split: str, report: dict[str, Any]) -> None:
         *(split, report["rows_kept"], report["rows_read"], lengths["min"], lengths["max"], lengths["mean"]),
     )
     if left_out := report["left_out"]:
-        kinds = " and ".join(f"{count} {kind}" for kind, count in Counter(row["kind"] for row in left_out).items())
+        kinds = ", ".join(f"{count} {kind}" for kind, count in Counter(row["kind"] for row in left_out).items())
         first = left_out[0]
         logger.warning(
-            "%s: left out %s, all named in data_report.json. The first is %s: %s",
-            *(split, kinds, first["place"], first["reason"]),
+            "%s: left out %d row(s) (%s), all named in data_report.json. The first is %s: %s",
+            *(split, len(left_out), kinds, first["place"], first["reason"]),
         )
     if notes := report.get("notes"):
         logger.warning(
