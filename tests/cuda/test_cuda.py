@@ -29,6 +29,7 @@ from training.reports import mfu
 
 pytestmark = [pytest.mark.slow, pytest.mark.cuda]
 SETTINGS = {"model": GOLDEN / "model", "train_data": ROWS, "eval_data": ROWS, "global_batch_size": 5, "max_steps": 10}
+SETTINGS["train_on_eval_data"] = True
 
 
 def train(folder, **options):

@@ -294,7 +294,8 @@ def test_a_job_that_meets_its_time_limit_while_stopping_is_requeued(cluster, tmp
         trap 'echo saving; sleep 4; echo saved; exit 0' TERM
         touch started
         while true; do sleep 0.2; done"""
-    job = submit_with_stand_ins(cluster, tmp_path, "slurm/train.sbatch", {"trainyard": slow_save}, "--time=60")
+    limits = ("--time=60", "--signal=B:CONT@1")  # The usual warning could come just before the moved limit.
+    job = submit_with_stand_ins(cluster, tmp_path, "slurm/train.sbatch", {"trainyard": slow_save}, *limits)
     wait_until((tmp_path / "started").exists, 60)
     cluster("scontrol", "update", f"JobId={job}", "EndTime=now+2")
     ended = cluster.wait_for(job, "COMPLETED", "TIMEOUT")
